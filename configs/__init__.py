@@ -1,0 +1,1 @@
+"""Recipes and studies, as TOML files installed with the package."""

@@ -1,0 +1,1 @@
+"""Benchmark tasks, and the files they come from."""

@@ -1,0 +1,74 @@
+"""The built-in benchmarks."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from platformdirs import user_cache_path
+
+from ..errors import InputError, require_count, unknown
+from . import readers
+from .download import OnBytes
+from .names import DEFAULT_ORDERS, DIGITS, LETTERS, PERMUTED
+from .tasks import Dataset, Task, parse_order, permuted_tasks, split_tasks
+
+PERMUTED_TASKS = 10
+
+
+def data_folder(given: str | os.PathLike[str] | None) -> Path:
+    folder = given or os.environ.get("PYRO_VCL_DATA")
+    return Path(folder).expanduser() if folder else user_cache_path("pyro-vcl")
+
+
+def benchmark(
+    name: str = "split-digits",
+    *,
+    order: str | None = None,
+    heads: Literal["multi", "single"] | None = None,
+    permutations: int | None = None,
+    validation: bool = False,
+    data_dir: str | os.PathLike[str] | None = None,
+    on_download: OnBytes | None = None,
+) -> list[Task]:
+    """The tasks of a benchmark, downloading its data if need be.
+
+    Args:
+        name: `split-digits`, `split-mnist`, `split-fashion-mnist`, `split-notmnist` or
+            `permuted-mnist`.
+        order: Each task's classes, such as `"0/8,1/3,2/7"`. Split benchmarks only.
+        heads: A head for each task, or one for all. Only Permuted MNIST has one by default.
+        permutations: The number of tasks of Permuted MNIST, 10 by default.
+        validation: Test on a held-out sixth of the training rows, for tuning.
+        data_dir: By default `PYRO_VCL_DATA`, else the user's cache folder.
+        on_download: Called with a file's name, the bytes received, and its size if known.
+    """
+    if name not in DEFAULT_ORDERS:
+        raise unknown("benchmark", name, DEFAULT_ORDERS)
+    if heads not in (None, "multi", "single"):
+        raise unknown("kind of heads", heads, ("multi", "single"))
+    if name == PERMUTED:
+        if order is not None:
+            raise InputError(f"Every task of {PERMUTED} has all ten classes. Drop the order.")
+        count = PERMUTED_TASKS if permutations is None else permutations
+        require_count("permutations", count)
+    else:
+        if permutations is not None:
+            raise InputError(f"Only {PERMUTED} has permutations. Drop them, or give an order.")
+        classes = LETTERS if name == "split-notmnist" else DIGITS
+        groups = parse_order(order or DEFAULT_ORDERS[name] or "", classes)
+
+    dataset = _read(name, data_folder(data_dir), on_download)
+    if validation:
+        dataset = dataset.for_validation()
+    if name == PERMUTED:
+        return permuted_tasks(dataset, count, heads != "multi")
+    return split_tasks(dataset, groups, heads == "single")
+
+
+def _read(name: str, folder: Path, on_download: OnBytes | None) -> Dataset:
+    if name == "split-digits":
+        return readers.digits()
+    if name == "split-notmnist":
+        return readers.notmnist(folder, on_download)
+    family = "FashionMNIST" if name == "split-fashion-mnist" else "MNIST"
+    return readers.idx_dataset(folder, family, on_download)

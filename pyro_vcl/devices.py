@@ -1,0 +1,67 @@
+"""Choosing a device, checking its memory, and keeping global state untouched on it."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from .errors import InputError
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """`auto` is the first CUDA GPU if there is one, else the CPU."""
+    name = str(name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    device = torch.device(name)
+    if device.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise InputError(f"No GPU {name!r} here: torch finds {count}. Use the device 'cpu'.")
+        if device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError("No Apple GPU ('mps') here. Use the device 'cpu'.")
+    return device
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed for one phase of a run, so that no phase depends on which ran before it."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch for this block, and give the caller's random state back afterwards."""
+    gpus = [] if device.type == "cpu" else [device.index or 0]
+    with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[gpus[0]].manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def require_memory(floats: int, device: torch.device, what: str, remedy: str) -> None:
+    needed, total = floats * torch.get_default_dtype().itemsize, total_memory(device)
+    if needed > total:
+        raise InputError(
+            f"{what} needs about {needed / 1e9:,.0f} GB of memory, and {device} has "
+            f"{total / 1e9:,.0f} GB. {remedy}"
+        )

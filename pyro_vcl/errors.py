@@ -1,0 +1,54 @@
+"""Errors whose messages name a cause and a remedy, and helpers that word them."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+
+
+class VCLError(Exception):
+    """A failure that the user can act on. The command line prints it without a traceback."""
+
+
+class InputError(VCLError, ValueError):
+    """A setting, a file or an array cannot be used."""
+
+
+class DivergenceError(VCLError, ArithmeticError):
+    """A fit stopped being finite. The learner is as it was before the fit."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, suggesting the nearest."""
+    known = list(choices)
+    nearest = get_close_matches(str(name), known, n=1)
+    if nearest:
+        return InputError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
+    return InputError(f"Unknown {kind} {name!r}. Choose from: {listing(known, 12)}.")
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number above zero, but is {value!r}.")
+
+
+def require_format(source: object, found: object, supported: int) -> None:
+    """Refuse stored data that this release cannot read whole."""
+    if isinstance(found, bool) or not isinstance(found, int) or found < 1:
+        raise InputError(f"{source} has no valid format version: it is damaged, or not ours.")
+    if found > supported:
+        raise InputError(
+            f"{source} has format {found}, newer than the {supported} that this release reads. "
+            "Upgrade pyro-vcl."
+        )

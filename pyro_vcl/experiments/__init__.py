@@ -1,0 +1,1 @@
+"""Configuration, runs, sweeps and reports."""

@@ -1,0 +1,1 @@
+"""The Pyro model, its priors and guides, and the projection that fits them."""

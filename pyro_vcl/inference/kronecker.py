@@ -1,0 +1,74 @@
+"""A guide that is diagonal in the eigenbasis of each layer's inputs."""
+
+import torch
+from pyro.infer.autoguide import AutoNormal
+from torch import Tensor
+
+from ..devices import require_memory
+from ..errors import InputError, require_positive
+from .curvature import layer_statistics
+from .guides import Fit, gaussian_factors
+from .layers import Dense
+from .model import MultiHead
+from .posterior import Diagonal, Posterior
+
+EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in double precision
+
+
+def eigenvectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues and eigenvectors in double precision, on the CPU: not every GPU has doubles."""
+    return torch.linalg.eigh(matrix.cpu().double())
+
+
+class AutoKronecker(AutoNormal):
+    """`AutoNormal` over rotated weights, with a new rotation after each fit.
+
+    A layer's inputs are correlated, so a diagonal posterior cannot keep some directions and
+    free the rest. In their eigenbasis it can (EKFAC: George et al., 2018). SVI finds the means.
+    Then, with the prior's precisions P₀, and inputs aₙ and gradients gₙ in the prior's basis:
+
+        A  = diag(Σⱼ P₀[:, j]) + λ Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ        U  = the eigenvectors of A
+        m₁ = Uᵀ m                                            Q₁ = Q₀ U
+        P₁ = (U∘U)ᵀ P₀ + λ Σₙ (Uᵀ aₙ)² (gₙ²)ᵀ
+
+    With λ = τ = 1 this is the Gauss-Newton form of the condition that the ELBO's optimal
+    variances satisfy. Larger values temper it, and the result is not exact VCL.
+    Convolutional layers keep the mean-field posterior that SVI found.
+
+    Args:
+        curvature_weight: λ, which multiplies the data's curvature.
+        temperature: τ, which divides the logits, so that confident rows still count.
+    """
+
+    def __init__(
+        self, model: MultiHead, *, curvature_weight: float = 100.0, temperature: float = 3.0
+    ) -> None:
+        require_positive("curvature_weight", curvature_weight)
+        require_positive("temperature", temperature)
+        super().__init__(model)
+        self.curvature_weight, self.temperature = curvature_weight, temperature
+        if not isinstance(model, MultiHead):
+            raise InputError("AutoKronecker guides the whole model: it cannot be part of a list.")
+        self.dense_sites = [n for n, site in model.active.items() if isinstance(site.owner, Dense)]
+        floats = EIGH_FLOATS * sum(model.active[n].shape[0] ** 2 for n in self.dense_sites)
+        require_memory(floats, model.device, "The Kronecker guide", "Use narrower dense layers.")
+
+    def to_posterior(self, fit: Fit) -> Posterior:
+        fitted = Posterior(gaussian_factors(self, fit.point_scale))
+        old = {site: 1 / fit.prior_variance(site) for site in self.dense_sites}
+
+        curvatures = {site: torch.diag(precision.sum(1)) for site, precision in old.items()}
+        for site, a, g2 in layer_statistics(fit, fitted, self.temperature):
+            curvatures[site].addmm_(a.T, a * g2.sum(1, keepdim=True), alpha=self.curvature_weight)
+        rotations = {site: eigenvectors(A)[1].to(A) for site, A in curvatures.items()}
+
+        new = {site: U.square().T @ old[site] for site, U in rotations.items()}
+        for site, a, g2 in layer_statistics(fit, fitted, self.temperature):
+            new[site].addmm_((a @ rotations[site]).square().T, g2, alpha=self.curvature_weight)
+
+        factors = [Diagonal(s, U.T @ fitted[s].loc, new[s].rsqrt()) for s, U in rotations.items()]
+        bases = {
+            site: fit.prior.bases[site] @ U if site in fit.prior.bases else U.contiguous()
+            for site, U in rotations.items()
+        }
+        return fitted.updated(Posterior(factors, bases))

@@ -1,0 +1,82 @@
+"""Monte Carlo prediction, in memory that does not grow with the draws."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .batches import as_float
+from .layers import Dense, affine
+from .model import MultiHead
+from .posterior import Diagonal, Posterior
+from .predictions import Prediction
+from .substitute import Substitute
+
+
+class SharedDraws(Substitute):
+    """Successive draws from a posterior, for one chunk of rows.
+
+    All rows share a draw's noise. Each row's prediction keeps its distribution, and does not
+    depend on which rows are beside it. The first layer's input is the same in every draw, so
+    its output's moments are computed once, and only that output is drawn.
+    """
+
+    def __init__(self, posterior: Posterior, generator: torch.Generator) -> None:
+        super().__init__({})
+        self.posterior, self.generator = posterior, generator
+        self.means = {name: posterior[name].marginal(name)[0] for name in posterior}
+        self.first_moments: tuple[Tensor, Tensor] | None = None
+        self.next_draw()
+
+    def next_draw(self) -> None:
+        self.drawn: dict[str, Tensor] = {}
+        self.at_first_layer = True
+
+    def _value(self, name: str) -> Tensor:
+        if name not in self.drawn:
+            self.drawn |= self.posterior[name].draw(self.generator)
+        return self.drawn[name]
+
+    def _pyro_sample(self, msg: Message) -> None:
+        name = msg["name"]  # a weight waits for its layer, which may not need it drawn
+        msg["value"] = self.means[name] if name.endswith(".weight") else self._value(name)
+
+    def _pyro_preactivation(self, msg: Message) -> None:
+        layer, x, _ = msg["args"]
+        factor = self.posterior[layer.site]
+        first, self.at_first_layer = self.at_first_layer, False
+        if not (first and isinstance(layer, Dense) and x.ndim == 2 and type(factor) is Diagonal):
+            msg["value"] = layer.linear_map(x, self._value(layer.site))
+            return
+        if self.first_moments is None:
+            self.first_moments = affine(x, factor.loc), affine(x * x, factor.scale**2).sqrt_()
+        mean, stddev = self.first_moments
+        noise = mean.new_empty(mean.shape[1]).normal_(generator=self.generator)
+        msg["value"] = torch.addcmul(mean, stddev, noise)
+
+
+@torch.no_grad()
+def predict(
+    model: MultiHead, posterior: Posterior, x: Tensor, head: str, draws: int, seed: int
+) -> Prediction:
+    """Average the likelihood over `draws` networks; 0 takes the mean network alone."""
+    posterior = posterior.covering(model.sites([head]))
+
+    def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
+        stemmed = model.stem(as_float(chunk.to(model.device)))
+        shared = SharedDraws(posterior, torch.Generator(model.device).manual_seed(seed))
+        for _ in range(draws or 1):
+            shared.next_draw()
+            with shared if draws else Substitute(shared.means):
+                outputs = model.head_outputs(head, model.features(stemmed))
+            yield model.likelihood(*outputs)
+
+    with pyro.validation_enabled(False):
+        model.set_prior(posterior, [head])
+        parts = [model.likelihood.average(distributions(c)) for c in x.split(model.chunk_rows)]
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
+    return type(parts[0])(*map(torch.cat, columns))

@@ -1,0 +1,104 @@
+"""Effect handlers that turn `Trace_ELBO` with an `AutoNormal` guide into the VCL objective."""
+
+from collections.abc import Mapping
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .fused import MIN_VARIANCE, NoisyAffine, NormalPrior, VarianceAndKL
+from .layers import Dense, Layer
+from .model import TARGETS
+from .priors import normal_parameters
+from .schedule import Schedule
+
+AUXILIARY = "_unconstrained"  # AutoNormal draws at `<site>_unconstrained`, then emits a Delta
+
+
+def draw_preactivation(layer: Layer, x: Tensor, loc: Tensor, variance: Tensor) -> Tensor:
+    """Local reparameterization (Kingma, Salimans and Welling, 2015), in plain autograd.
+
+    Under independent Normal weights each output is Normal, with these two moments. Where one
+    weight serves several positions, as in a convolution, their correlation is dropped.
+    """
+    stddev = layer.linear_map(x * x, variance).clamp_min(MIN_VARIANCE).sqrt()
+    return layer.linear_map(x, loc) + stddev * torch.randn_like(stddev)
+
+
+class Settled(dist.TorchDistribution):
+    """A site that needs no draw and no scoring: its value and log-density are known."""
+
+    arg_constraints: dict[str, object] = {}  # noqa: RUF012
+    support = dist.constraints.independent(dist.constraints.real, 2)
+    has_rsample = True
+
+    def __init__(self, value: Tensor, log_density: Tensor | None = None) -> None:
+        self.value = value
+        self.log_density = value.new_zeros(()) if log_density is None else log_density
+        super().__init__(torch.Size(), value.shape, validate_args=False)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self.value
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.log_density
+
+
+class LocalReparameterization(Messenger):
+    """Draw layers' outputs in place of their weights, and use the KL's closed form.
+
+    Wrap it around `SVI.step`, so that it sees the guide and then the model. It acts on each
+    site of `priors` that an `AutoNormal` guides. With a Normal prior the weight is never
+    drawn: the site holds its mean, and scores −KL. Any other prior keeps a draw for the KL.
+    """
+
+    def __init__(self, priors: Mapping[str, dist.Distribution]) -> None:
+        super().__init__()
+        self.sites = {name + AUXILIARY: name for name in priors}
+        self.normal_priors = {
+            name: NormalPrior(*parameters)
+            for name, prior in priors.items()
+            if (parameters := normal_parameters(prior))
+        }
+        self.moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self._next_visits: dict[str, list[Settled]] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if visits := self._next_visits.get(msg["name"]):
+            msg["fn"] = visits.pop(0)
+        elif (name := self.sites.get(msg["name"])) and (guide := normal_parameters(msg["fn"])):
+            loc, scale = guide
+            if name not in self.normal_priors:
+                self.moments[name] = loc, scale * scale
+                return
+            mean, variance, kl = VarianceAndKL.apply(loc, scale, self.normal_priors[name])
+            self.moments[name] = mean, variance
+            msg["fn"] = Settled(mean)
+            # The site itself comes twice: as the guide's Delta, then as the model's prior.
+            self._next_visits[name] = [msg["fn"], Settled(mean, -kl)]
+
+    def _pyro_preactivation(self, msg: Message) -> None:
+        layer, x, _ = msg["args"]
+        if moments := self.moments.get(layer.site):
+            if isinstance(layer, Dense) and x.ndim == 2:
+                msg["value"] = NoisyAffine.apply(x, *moments)
+            else:
+                msg["value"] = draw_preactivation(layer, x, *moments)
+
+
+class WeighTerms(Messenger):
+    """Weigh the ELBO's two terms. Every site but the targets' is a part of the KL."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__()
+        self.likelihood_weight = float(schedule.objective != "kl")
+        self.kl_weight = schedule.kl_weight * (schedule.objective != "likelihood")
+
+    def _pyro_sample(self, msg: Message) -> None:
+        weight = self.likelihood_weight if msg["name"].startswith(TARGETS) else self.kl_weight
+        if weight:
+            msg["scale"] = msg["scale"] * weight
+        elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
+            msg["fn"] = msg["fn"].mask(False)

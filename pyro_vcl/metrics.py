@@ -1,0 +1,48 @@
+"""Scores of predictions, and summaries of an accuracy matrix."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+CALIBRATION_BINS = 15
+
+Matrix = Sequence[Sequence[float]]
+"""Row t holds the accuracy on tasks 1 to t, after learning task t."""
+
+
+def accuracy(probs: Tensor, y: Tensor) -> float:
+    return int((probs.argmax(-1) == y).sum()) / len(y)
+
+
+def nll(probs: Tensor, y: Tensor) -> float:
+    """The mean negative log-probability of the true class, in nats."""
+    true = probs.gather(-1, y[:, None]).clamp_min(torch.finfo(probs.dtype).tiny)
+    return -float(true.log().mean())
+
+
+def reliability(probs: Tensor, y: Tensor) -> list[list[float]]:
+    """For each of 15 equal bins of confidence: its rows, summed confidence, and correct rows."""
+    confidence, labels = probs.cpu().double().max(-1)
+    bins = ((confidence * CALIBRATION_BINS).ceil().long() - 1).clamp(0, CALIBRATION_BINS - 1)
+    columns = torch.stack([torch.ones_like(confidence), confidence, labels == y.cpu()], 1)
+    return columns.new_zeros(CALIBRATION_BINS, 3).index_add_(0, bins, columns).tolist()
+
+
+def calibration_error(bins: Sequence[Sequence[float]]) -> float:
+    """The expected gap between confidence and accuracy, from the bins of `reliability`."""
+    return sum(abs(confidence - right) for _, confidence, right in bins) / sum(b[0] for b in bins)
+
+
+def forgetting(matrix: Matrix) -> float:
+    """How far each earlier task ends below its best earlier accuracy, on average."""
+    *earlier, last = matrix
+    drops = [max(row[k] for row in earlier[k:]) - last[k] for k in range(len(earlier))]
+    return fmean(drops or [0.0])
+
+
+def backward_transfer(matrix: Matrix) -> float:
+    """How far each earlier task ends above its accuracy when just learned, on average."""
+    *earlier, last = matrix
+    return fmean([last[k] - row[k] for k, row in enumerate(earlier)] or [0.0])
