@@ -19,6 +19,7 @@ _HOMES = {
     "Categorical": "inference.likelihoods",
     "Gaussian": "inference.likelihoods",
     "OneHot": "inference.likelihoods",
+    "AutoMeanField": "inference.mean_field",
     "AutoKronecker": "inference.kronecker",
     "Posterior": "inference.posterior",
     "Diagonal": "inference.posterior",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from .inference.likelihoods import Categorical as Categorical
     from .inference.likelihoods import Gaussian as Gaussian
     from .inference.likelihoods import OneHot as OneHot
+    from .inference.mean_field import AutoMeanField as AutoMeanField
     from .inference.network import Network as Network
     from .inference.network import mlp as mlp
     from .inference.network import random_features as random_features

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import AutoDelta
 from torch import nn
 
 from . import checkpoint
@@ -23,6 +23,7 @@ from .inference.catalogue import EXACT, GUIDES
 from .inference.conjugate import exact_update
 from .inference.growth import with_new_outputs
 from .inference.likelihoods import Categorical, Likelihood, OneHot
+from .inference.mean_field import AutoMeanField
 from .inference.model import MultiHead
 from .inference.network import Network
 from .inference.posterior import Posterior
@@ -62,7 +63,7 @@ class VCL:
         network: Network | nn.Module,
         *,
         prior: Prior = "normal",
-        guide: GuideFactory | str = AutoNormal,
+        guide: GuideFactory | str = AutoMeanField,
         likelihood: Likelihood | None = None,
         coreset: Coreset | None = None,
         schedule: Schedule | None = None,

@@ -9,12 +9,14 @@ from pyro.infer.autoguide import (
 )
 
 from .kronecker import AutoKronecker
+from .mean_field import AutoMeanField
 from .projection import GuideFactory
 
 EXACT = "exact"  # no guide at all: see conjugate.py
 
 GUIDES: dict[str, GuideFactory] = {
-    "normal": AutoNormal,
+    "normal": AutoMeanField,
+    "softplus-normal": AutoNormal,
     "diagonal": AutoDiagonalNormal,
     "low-rank": AutoLowRankMultivariateNormal,
     "full": AutoMultivariateNormal,

@@ -24,29 +24,29 @@ class NormalPrior:
 
 
 class VarianceAndKL(Function):
-    """For q = N(loc, scale²): `loc`, the variance, and the KL from q to a Normal prior.
+    """For q = N(loc, e^(2·log_scale)): `loc`, the variance, and the KL from q to a Normal prior.
 
-    KL = Σ ½ P ((loc − μ)² + scale²) − log scale + constant, for a prior mean μ and precision P.
-    `loc` passes through so that its two gradients are added here, in one pass.
+    KL = Σ ½ P ((loc − μ)² + variance) − log_scale + constant, for a prior mean μ and precision
+    P. `loc` passes through so that its two gradients are added here, in one pass.
     """
 
     @staticmethod
-    def forward(ctx: Any, loc: Tensor, scale: Tensor, prior: NormalPrior) -> tuple[Tensor, ...]:
-        variance = scale * scale
+    def forward(ctx: Any, loc: Tensor, log_scale: Tensor, prior: NormalPrior) -> tuple[Tensor, ...]:
         shift = loc - prior.loc
         pull = shift * prior.precision
-        quadratic = _dot(shift, pull) + _dot(variance, prior.precision)
-        ctx.save_for_backward(scale, pull, prior.precision)
-        log_scale = torch.log(scale, out=shift)
+        quadratic = _dot(shift, pull)
+        variance = torch.add(log_scale, log_scale, out=shift).exp_()
+        quadratic += _dot(variance, prior.precision)
+        ctx.save_for_backward(variance, pull, prior.precision)
         return loc.view_as(loc), variance, quadratic / 2 - log_scale.sum() + prior.constant
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loc: Tensor, d_variance: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
-        scale, pull, precision = ctx.saved_tensors
-        d_scale = (precision * d_kl).add_(d_variance, alpha=2).mul_(scale)
-        d_scale.addcdiv_(d_kl, scale, value=-1)
-        return torch.addcmul(d_loc, pull, d_kl), d_scale, None
+        variance, pull, precision = ctx.saved_tensors
+        d_log_scale = torch.addcmul(d_variance, precision, d_kl, value=0.5)
+        torch.addcmul(-d_kl, d_log_scale, variance, value=2, out=d_log_scale)
+        return torch.addcmul(d_loc, pull, d_kl), d_log_scale, None
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -62,14 +62,14 @@ class NoisyAffine(Function):
         stddev = affine(squares, variance).clamp_min_(MIN_VARIANCE).sqrt_()
         noise = torch.randn_like(stddev)
         output = affine(x, loc).addcmul_(stddev, noise)
-        ctx.save_for_backward(x, squares, loc, variance, noise.div_(stddev).mul_(0.5))
+        ctx.save_for_backward(x, squares, loc, variance, noise.div_(stddev))
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
         x, squares, loc, variance, slope = ctx.saved_tensors
-        d_spread = d_output * slope
+        d_spread = torch.addcmul(slope.new_zeros(()), d_output, slope, value=0.5)
         d_x = None
         if ctx.needs_input_grad[0]:
             inputs = x.shape[1]

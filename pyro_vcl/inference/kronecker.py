@@ -1,7 +1,6 @@
 """A guide that is diagonal in the eigenbasis of each layer's inputs."""
 
 import torch
-from pyro.infer.autoguide import AutoNormal
 from torch import Tensor
 
 from ..devices import require_memory
@@ -9,6 +8,7 @@ from ..errors import InputError, require_positive
 from .curvature import layer_statistics
 from .guides import Fit, gaussian_factors
 from .layers import Dense
+from .mean_field import AutoMeanField
 from .model import MultiHead
 from .posterior import Diagonal, Posterior
 
@@ -20,7 +20,7 @@ def eigenvectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.eigh(matrix.cpu().double())
 
 
-class AutoKronecker(AutoNormal):
+class AutoKronecker(AutoMeanField):
     """`AutoNormal` over rotated weights, with a new rotation after each fit.
 
     A layer's inputs are correlated, so a diagonal posterior cannot keep some directions and

@@ -5,20 +5,42 @@ from collections.abc import Iterable
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.optim.adam import adam
 
 
 class FusedAdam(PyroOptim):
-    """Equal to `pyro.optim.Adam`, which keeps a separate optimizer for each parameter."""
+    """Equal to `pyro.optim.Adam`, which keeps a separate optimizer for each parameter.
+
+    It calls torch's functional form: the class would import torch's compiler, for seconds.
+    """
 
     def __init__(self, lr: float) -> None:
         super().__init__(torch.optim.Adam, {"lr": lr})
         self.lr = lr
-        self._adam: torch.optim.Adam | None = None
+        self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
     def __call__(self, params: Iterable[Tensor]) -> None:
-        if self._adam is None:  # every site is drawn in every step, so this is all of them
-            self._adam = torch.optim.Adam(list(params), fused=True)
-        self._adam.param_groups[0]["lr"] = self.lr
-        self._adam.step()
-        for parameter in params:
-            parameter.grad = None  # or SVI would fill each with zeros
+        gradients = {p: p.grad for p in params if p.grad is not None}
+        for p in gradients:
+            p.grad = None  # or SVI would fill it with zeros
+            if p not in self._state:
+                steps = p.new_zeros((), dtype=torch.float32)
+                self._state[p] = torch.zeros_like(p), torch.zeros_like(p), steps
+        means, squares, counts = ([self._state[p][i] for p in gradients] for i in range(3))
+        with torch.no_grad():
+            adam(
+                list(gradients),
+                list(gradients.values()),
+                means,
+                squares,
+                [],
+                counts,
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.lr,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .fused import MIN_VARIANCE, NoisyAffine, NormalPrior, VarianceAndKL
 from .layers import Dense, Layer
+from .mean_field import LogScaleNormal
 from .model import TARGETS
 from .priors import normal_parameters
 from .schedule import Schedule
@@ -25,6 +26,13 @@ def draw_preactivation(layer: Layer, x: Tensor, loc: Tensor, variance: Tensor) -
     """
     stddev = layer.linear_map(x * x, variance).clamp_min(MIN_VARIANCE).sqrt()
     return layer.linear_map(x, loc) + stddev * torch.randn_like(stddev)
+
+
+def _loc_and_log_scale(guide: dist.Distribution) -> tuple[Tensor, Tensor] | None:
+    if isinstance(guide, LogScaleNormal):
+        return guide.loc, guide.log_scale
+    parameters = normal_parameters(guide)
+    return parameters and (parameters[0], parameters[1].log())
 
 
 class Settled(dist.TorchDistribution):
@@ -50,34 +58,35 @@ class LocalReparameterization(Messenger):
     """Draw layers' outputs in place of their weights, and use the KL's closed form.
 
     Wrap it around `SVI.step`, so that it sees the guide and then the model. It acts on each
-    site of `priors` that an `AutoNormal` guides. With a Normal prior the weight is never
+    site of `priors` whose guide is mean-field Normal. With a Normal prior the weight is never
     drawn: the site holds its mean, and scores −KL. Any other prior keeps a draw for the KL.
     """
 
     def __init__(self, priors: Mapping[str, dist.Distribution]) -> None:
         super().__init__()
-        self.sites = {name + AUXILIARY: name for name in priors}
+        self.sites = {name + suffix: name for name in priors for suffix in ("", AUXILIARY)}
         self.normal_priors = {
             name: NormalPrior(*parameters)
             for name, prior in priors.items()
             if (parameters := normal_parameters(prior))
         }
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
-        self._next_visits: dict[str, list[Settled]] = {}
+        self._kl: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
-        if visits := self._next_visits.get(msg["name"]):
-            msg["fn"] = visits.pop(0)
-        elif (name := self.sites.get(msg["name"])) and (guide := normal_parameters(msg["fn"])):
-            loc, scale = guide
-            if name not in self.normal_priors:
-                self.moments[name] = loc, scale * scale
-                return
-            mean, variance, kl = VarianceAndKL.apply(loc, scale, self.normal_priors[name])
-            self.moments[name] = mean, variance
-            msg["fn"] = Settled(mean)
-            # The site itself comes twice: as the guide's Delta, then as the model's prior.
-            self._next_visits[name] = [msg["fn"], Settled(mean, -kl)]
+        if (name := self.sites.get(msg["name"])) is None:
+            return
+        if msg["value"] is not None:  # the model, replaying the guide's value
+            if name in self._kl:
+                msg["fn"] = Settled(msg["value"], -self._kl.pop(name))
+        elif guide := _loc_and_log_scale(msg["fn"]):
+            loc, log_scale = guide
+            if prior := self.normal_priors.get(name):
+                loc, variance, self._kl[name] = VarianceAndKL.apply(loc, log_scale, prior)
+                msg["fn"] = Settled(loc)
+            else:
+                variance = (2 * log_scale).exp()
+            self.moments[name] = loc, variance
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
