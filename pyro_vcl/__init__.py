@@ -27,6 +27,8 @@ _HOMES = {
     "Coreset": "coresets",
     "benchmark": "data.benchmarks",
     "Task": "data.tasks",
+    "run_tasks": "experiments.protocol",
+    "load_results": "experiments.results",
     "VCLClassifier": "estimators",
     "VCLRegressor": "estimators",
     "VCLError": "errors",
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from .errors import VCLError as VCLError
     from .estimators import VCLClassifier as VCLClassifier
     from .estimators import VCLRegressor as VCLRegressor
+    from .experiments.protocol import run_tasks as run_tasks
+    from .experiments.results import load_results as load_results
     from .inference.kronecker import AutoKronecker as AutoKronecker
     from .inference.likelihoods import Categorical as Categorical
     from .inference.likelihoods import Gaussian as Gaussian

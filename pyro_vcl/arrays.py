@@ -16,7 +16,9 @@ def _finite_tensor(values: Any, name: str) -> Tensor:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             is_tensor = isinstance(values, Tensor)
-            tensor = values.detach() if is_tensor else torch.from_numpy(np.ascontiguousarray(values))
+            tensor = (
+                values.detach() if is_tensor else torch.from_numpy(np.ascontiguousarray(values))
+            )
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be an array of numbers. For text labels, use VCLClassifier."

@@ -71,14 +71,16 @@ def _restore(stored: Mapping[str, Any], prefix: str, tensors: Mapping[str, Tenso
         loc = tensors[f"{key}/loc"]
         if f"{key}/factor" in tensors:
             shapes = {site: (rows, columns) for site, (rows, columns) in sites}
-            factors.append(Joint(shapes, loc, tensors[f"{key}/factor"], tensors.get(f"{key}/scale")))
+            factors.append(
+                Joint(shapes, loc, tensors[f"{key}/factor"], tensors.get(f"{key}/scale"))
+            )
         else:
             factors.append(Diagonal(sites[0][0], loc, tensors[f"{key}/scale"]))
     bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
     return Posterior(tuple(factors), bases)
 
 
-def _damaged(path: Path, detail: object) -> InputError:
+def damaged(path: Path, detail: object) -> InputError:
     return InputError(
         f"{path} is cut off, damaged, or not a pyro-vcl model ({detail}). Restore it from a copy."
     )
@@ -96,7 +98,7 @@ def load(
             require_format(path, document["format"], FORMAT)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
     try:
         learner = kind(**settings.arguments(document["settings"], parts), device=device)
         _restore_state(learner, document, tensors)
@@ -104,14 +106,16 @@ def load(
     except InputError as error:
         raise InputError(f"Cannot load {path}: {error}") from error
     except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise _damaged(path, repr(error)) from error
+        raise damaged(path, repr(error)) from error
 
 
 def _restore_state(learner: "VCL", document: Mapping[str, Any], stored: dict[str, Tensor]) -> None:
     model = learner._model
     # Copies: tensors that are mapped from the file would change when it is replaced in place.
     tensors = {
-        name: t.to(model.device, torch.get_default_dtype() if t.is_floating_point() else None).clone()
+        name: t.to(
+            model.device, torch.get_default_dtype() if t.is_floating_point() else None
+        ).clone()
         for name, t in stored.items()
     }
     fixed = {name[6:]: tensor for name, tensor in tensors.items() if name.startswith("fixed/")}

@@ -1,5 +1,6 @@
 """The continual learner: observe a task, refine, predict."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,25 +19,25 @@ from .arrays import checked_inputs, checked_targets
 from .coresets import Coreset, Kept
 from .devices import derive_seed, resolve_device, seeded
 from .errors import DivergenceError, InputError, listing, require_count, require_positive, unknown
-from .inference.batches import Data, Rows, count_rows, group_by_head
+from .inference.batches import Data, Rows, group_by_head
 from .inference.catalogue import EXACT, GUIDES
-from .inference.conjugate import exact_update
+from .inference.conjugate import check_exact, exact_update
 from .inference.growth import with_new_outputs
 from .inference.likelihoods import Categorical, Likelihood, OneHot
 from .inference.mean_field import AutoMeanField
 from .inference.model import MultiHead
 from .inference.network import Network
 from .inference.posterior import Posterior
-from .inference.predictions import Prediction
 from .inference.predictive import predict
 from .inference.priors import NamedPrior, Prior
-from .inference.projection import GuideFactory, project, require_room
+from .inference.projection import GuideFactory, checked_guide, project
 from .inference.schedule import Schedule
 
 Progress = Callable[[str, int, int, float], None]
 """Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
 
 DEFAULT_HEAD = "default"
+_PYRO_LOCK = threading.RLock()  # Pyro's handler stack is global, so threads must take turns
 
 
 class VCL:
@@ -139,9 +140,7 @@ class VCL:
         task = Kept(head, x, y.to(self.device))
         with self._isolated("observe"):
             try:
-                if shape is None:
-                    model.measure(tuple(x.shape[1:]))
-                model.set_heads(heads | {head: outputs})
+                self._prepare(task, outputs)
                 kept, data = self._divide(task)
                 prior, start = self._prior_and_start(data, head, heads.get(head), progress)
                 posterior = self._project(prior, data, self.schedule, "fit", progress, start)
@@ -186,8 +185,8 @@ class VCL:
         x = checked_inputs(x, self._model.input_shape)
         posterior = self.refine(head) if refine else self._posterior
         seed = derive_seed(self.seed, "predict")
-        prediction: Prediction = predict(self._model, posterior, x, head, draws, seed)
-        return prediction
+        with _PYRO_LOCK:
+            return predict(self._model, posterior, x, head, draws, seed)
 
     def sites(self, head: str | None = None) -> list[str]:
         """The names of the trunk's sample sites, followed by those of `head` if given."""
@@ -204,6 +203,21 @@ class VCL:
         """Read a saved learner. A file holds no code, so pass your own parts again by name."""
         return checkpoint.load(cls, Path(path), device, parts)[0]
 
+    def _prepare(self, task: Kept, outputs: int) -> None:
+        """Give the model the task's head, and refuse a fit that is known not to work."""
+        model = self._model
+        if model.input_shape is None:
+            model.measure(tuple(task.x.shape[1:]))
+        model.set_heads(model.outputs | {task.head: outputs})
+        if self.guide == EXACT:
+            check_exact(model)
+        elif not self._kept:  # or the maximum-likelihood start would run before any refusal
+            checked_guide(model, Posterior(), group_by_head([task]), self._factory, self.schedule)
+
+    @property
+    def _factory(self) -> GuideFactory:
+        return GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
+
     def _divide(self, task: Kept) -> tuple[list[Kept], Data]:
         """The new coreset, and the rows that enter the recursion now."""
         if self.coreset is None:
@@ -216,8 +230,6 @@ class VCL:
         self, data: Data, head: str, old_outputs: int | None, progress: Progress | None
     ) -> tuple[Posterior, Posterior]:
         model, prior, schedule = self._model, self._posterior, self.schedule
-        rows = count_rows(data)
-        require_room(model, data, min(rows, schedule.batch_size or rows))
         if old_outputs not in (None, model.outputs[head]):
             return with_new_outputs(model, prior, head, schedule.start_scale, self.guide == EXACT)
         if self._kept or not self.init_epochs or self.guide == EXACT:
@@ -248,7 +260,7 @@ class VCL:
             self._model,
             prior,
             data,
-            GUIDES[self.guide] if isinstance(self.guide, str) else self.guide,
+            self._factory,
             schedule,
             point_scale=self.point_scale,
             start=start,
@@ -258,7 +270,7 @@ class VCL:
     @contextmanager
     def _isolated(self, *phase: str) -> Iterator[None]:
         seed = derive_seed(self.seed, len(self._kept), *phase)
-        with pyro.get_param_store().scope(), seeded(seed, self.device):
+        with _PYRO_LOCK, pyro.get_param_store().scope(), seeded(seed, self.device):
             yield
 
     def _known_head(self, head: str | None) -> str:

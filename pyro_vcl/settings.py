@@ -47,7 +47,9 @@ def arguments(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     builders: dict[str, Any] = {
         "network": rebuild,
         "prior": _build_prior,
-        "guide": lambda g: partial(GUIDES[g["name"]], **g["options"]) if g["options"] else g["name"],
+        "guide": lambda g: (
+            partial(GUIDES[g["name"]], **g["options"]) if g["options"] else g["name"]
+        ),
         "likelihood": lambda s: LIKELIHOODS[s["kind"]](**{k: s[k] for k in s if k != "kind"}),
         "coreset": lambda coreset: coreset and Coreset(**coreset),
         "schedule": lambda schedule: Schedule(**schedule),

@@ -23,7 +23,9 @@ from .tasks import Dataset, Rows, hold_out
 
 SIDE = 28
 IDX_FILES = [
-    f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+    f"{split}-{kind}-ubyte"
+    for split in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
 ]
 NOTMNIST = Remote(
     "notMNIST_small.tar.gz",

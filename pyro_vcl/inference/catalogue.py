@@ -8,6 +8,7 @@ from pyro.infer.autoguide import (
     AutoNormal,
 )
 
+from .ewc import AutoEWC
 from .kronecker import AutoKronecker
 from .mean_field import AutoMeanField
 from .projection import GuideFactory
@@ -22,4 +23,5 @@ GUIDES: dict[str, GuideFactory] = {
     "full": AutoMultivariateNormal,
     "delta": AutoDelta,
     "kronecker": AutoKronecker,
+    "ewc": AutoEWC,
 }

@@ -13,13 +13,8 @@ from .posterior import Diagonal, Posterior
 from .priors import normal_parameters
 
 
-@torch.no_grad()
-def exact_update(model: MultiHead, prior: Posterior, data: Data) -> Posterior:
-    """Bayesian linear regression: Λ₁ = Λ₀ + ΦᵀΦ/σ², and Λ₁m₁ = Λ₀m₀ + ΦᵀY/σ².
-
-    All outputs share Λ, so the posterior is diagonal in its eigenbasis. The result does not
-    depend on how the rows were divided into tasks: nothing is forgotten.
-    """
+def check_exact(model: MultiHead) -> float:
+    """Refuse a model that has no exact update, and return its noise deviation."""
     likelihood = model.likelihood
     if not isinstance(likelihood, Gaussian | OneHot) or likelihood.noise is None:
         raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
@@ -29,10 +24,22 @@ def exact_update(model: MultiHead, prior: Posterior, data: Data) -> Posterior:
         )
     floats = EIGH_FLOATS * (model.width + 1) ** 2
     require_memory(floats, torch.device("cpu"), "The exact guide", "Use fewer features.")
+    return likelihood.noise
+
+
+@torch.no_grad()
+def exact_update(model: MultiHead, prior: Posterior, data: Data) -> Posterior:
+    """Bayesian linear regression: Λ₁ = Λ₀ + ΦᵀΦ/σ², and Λ₁m₁ = Λ₀m₀ + ΦᵀY/σ².
+
+    All outputs share Λ, so the posterior is diagonal in its eigenbasis. The result does not
+    depend on how the rows were divided into tasks: nothing is forgotten.
+    """
+    noise = check_exact(model)
     posterior = prior
     for head, rows in data.items():
         site = model.output_site(head)
-        normal = normal_parameters(model.set_prior(prior, [head])[site])
+        model.set_prior(prior, [head])
+        normal = normal_parameters(model.priors[site])
         if normal is None or not (normal[1] == normal[1][:, :1]).all():
             raise InputError("The exact guide needs a Normal prior, the same for every output.")
         loc, scale = (tensor.cpu().double() for tensor in normal)
@@ -41,9 +48,9 @@ def exact_update(model: MultiHead, prior: Posterior, data: Data) -> Posterior:
         precision, shift = weighted @ basis.T, weighted @ loc
         for _, x, y in chunks({head: rows}, max(model.chunk_rows, 2048)):
             features = F.pad(model.features(model.stem(x)), (0, 1), value=1.0).cpu().double()
-            targets = F.one_hot(y, loc.shape[1]) if isinstance(likelihood, OneHot) else y
-            precision.addmm_(features.T, features, alpha=likelihood.noise**-2)
-            shift.addmm_(features.T, targets.cpu().double(), alpha=likelihood.noise**-2)
+            targets = F.one_hot(y, loc.shape[1]) if isinstance(model.likelihood, OneHot) else y
+            precision.addmm_(features.T, features, alpha=noise**-2)
+            shift.addmm_(features.T, targets.cpu().double(), alpha=noise**-2)
         if not precision.isfinite().all():
             raise DivergenceError("overflowed. Scale the inputs.")
         values, vectors = eigenvectors(precision)

@@ -27,12 +27,11 @@ from torch import Tensor
 from ..devices import require_memory
 from ..errors import InputError, listing
 from .batches import Data
-from .model import MultiHead
+from .model import COPIES_IN_A_FIT, MultiHead
 from .posterior import Diagonal, Factor, Joint, Posterior
 from .priors import Shape, moments
 
 FLAT_GUIDES = (AutoDiagonalNormal, AutoLowRankMultivariateNormal, AutoMultivariateNormal)
-COPIES_IN_A_FIT = 8  # of a parameter: itself, gradients, Adam's moments, the prior, temporaries
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class Fit:
 
     Attributes:
         model: The model that was fitted.
-        data: The inputs and targets that it was fitted to, by head.
+        data: The inputs and targets that it was fitted to, by head. Inputs may already have
+            been through `model.stem`, which then passes them on as they are.
         prior: The previous posterior. Sites that it lacks had the initial prior.
         point_scale: The deviation of the Normal that a point estimate becomes.
     """
@@ -55,7 +55,7 @@ class Fit:
         """Each weight's variance before this fit, in the basis that the guide worked in."""
         if site in self.prior:
             return self.prior[site].marginal(site)[1].square()
-        return moments(self.model.initial_prior(site, self.model.active[site]), site)[1]
+        return moments(self.model.priors[site], site)[1]
 
 
 def parts(guide: Any) -> Iterator[Any]:

@@ -51,15 +51,20 @@ class Dense(Layer):
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)
-        self.basis: Tensor | None = None
+        self.rotate(None)
+
+    def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
+        """With `by_caller`, inputs will arrive already rotated, the bias's 1 included."""
+        self.basis = None if by_caller else basis
+        self.width = self.shape[0] if by_caller and basis is not None else self.inputs
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
         return affine(x, weight)
 
     def forward(self, x: Tensor) -> Tensor:
         # One input too many would pass for the 1 of the bias.
-        if x.shape[-1] != self.inputs:
-            raise RuntimeError(f"{self.site} takes {self.inputs} inputs, not {x.shape[-1]}")
+        if x.shape[-1] != self.width:
+            raise RuntimeError(f"{self.site} takes {self.width} inputs, not {x.shape[-1]}")
         return super().forward(x if self.basis is None else affine(x, self.basis))
 
 

@@ -55,7 +55,9 @@ class AutoMeanField(AutoNormal):
         return {
             name: pyro.sample(
                 name,
-                LogScaleNormal(pyro.param(f"{name}.loc", loc), pyro.param(f"{name}.log_scale", log)),
+                LogScaleNormal(
+                    pyro.param(f"{name}.loc", loc), pyro.param(f"{name}.log_scale", log)
+                ),
             )
             for name, (loc, log) in self._site_parameters.items()
         }

@@ -1,7 +1,8 @@
 """The multi-head network, as a Pyro model."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyro
@@ -12,9 +13,10 @@ from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
 
+from ..devices import require_memory, total_memory
 from ..errors import InputError
 from .batches import Data, as_float, count_rows
-from .layers import Dense, Layer
+from .layers import Dense, Layer, affine
 from .likelihoods import Likelihood
 from .network import Network, bayesian_copy, relu_layers
 from .posterior import Joint, Posterior
@@ -22,6 +24,7 @@ from .priors import Prior, Shape, layer_prior
 from .substitute import Substitute
 
 CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
+COPIES_IN_A_FIT = 8  # of a parameter: itself, gradients, Adam's moments, the prior, temporaries
 TARGETS = "y."  # the observed sites are named y.0, y.1, … after their heads
 
 
@@ -57,7 +60,16 @@ class MultiHead(PyroModule):
         self._trunk_sites = _layer_sites(trunk)
         self._head_of: dict[str, tuple[int, PyroModule, dict[str, Site]]] = {}
         self.active: dict[str, Site] = {}
+        self.priors: dict[str, dist.Distribution] = {}
         self._joint_priors: list[tuple[list[str], dist.Distribution]] = []
+        self._stem_basis: Tensor | None = None
+        self._is_stem_done = False
+        layers = [m for _, m in trunk.named_modules(remove_duplicate=False)]
+        first = layers[1] if isinstance(trunk, nn.Sequential) and layers[1:] else None
+        is_plain = type(network.trunk) is nn.Sequential and layers.count(first) == 1
+        self._first_site = first.site if is_plain and isinstance(first, Dense) else ""
+        self.row_floats = 0
+        self.require_room(heads=(), batch_rows=0)
 
     # The model
 
@@ -80,8 +92,32 @@ class MultiHead(PyroModule):
                     pyro.sample(f"{TARGETS}{number}", distribution, obs=y)
 
     def stem(self, x: Tensor) -> Tensor:
-        """The fixed start of the trunk, which is the same for every draw."""
-        return self._stem[0](x)
+        """What is the same for every draw: frozen first layers, then the first rotation."""
+        if self._is_stem_done:
+            return x
+        x = self._stem[0](x)
+        return x if self._stem_basis is None else affine(x, self._stem_basis)
+
+    @contextmanager
+    def stem_computed_once(self, data: Data) -> Iterator[Data]:
+        """The data to fit in this block: the stem's output, if that is costly and fits."""
+        is_costly = self._stem_basis is not None or any(True for _ in self._stem[0].buffers())
+        row = self.stem(as_float(next(iter(data.values()))[0][:1]))
+        if not is_costly or row.nbytes * count_rows(data) > total_memory(self.device) / 8:
+            yield data
+            return
+        stemmed = {}
+        for head, (x, y) in data.items():
+            stemmed[head] = row.new_empty(len(x), *row.shape[1:]), y
+            for rows, out in zip(
+                *(t.split(self.chunk_rows) for t in (x, stemmed[head][0])), strict=True
+            ):
+                out.copy_(self.stem(as_float(rows)))
+        self._is_stem_done = True
+        try:
+            yield stemmed
+        finally:
+            self._is_stem_done = False
 
     def features(self, stemmed: Tensor) -> Tensor:
         return self.trunk(stemmed).flatten(1)
@@ -140,6 +176,15 @@ class MultiHead(PyroModule):
         wanted = [sites for head, (_, _, sites) in self._head_of.items() if head in heads]
         return self._trunk_sites | {name: s for sites in wanted for name, s in sites.items()}
 
+    def require_room(self, heads: Collection[str], batch_rows: float) -> None:
+        weights = sum(math.prod(site.shape) for site in self.sites(heads).values())
+        require_memory(
+            2 * COPIES_IN_A_FIT * weights + int(4 * batch_rows * self.row_floats),
+            self.device,
+            f"Fitting a network of {weights:,} weights",
+            "Lower the width, the number of layers or the batch size.",
+        )
+
     def output_site(self, head: str) -> str:
         return self._head_of[head][1][-1].site
 
@@ -153,8 +198,8 @@ class MultiHead(PyroModule):
         prior = self.first_prior if site.attribute == "weight" else "normal"
         return layer_prior(prior, name, site.shape, self.device)
 
-    def set_prior(self, prior: Posterior, heads: Collection[str]) -> dict[str, dist.Distribution]:
-        """Make the trunk and `heads` the active sites, and return the prior of each.
+    def set_prior(self, prior: Posterior, heads: Collection[str]) -> None:
+        """Make the trunk and `heads` the `active` sites, and give each its prior.
 
         Sites that `prior` lacks get the initial prior. Other heads are left out, unless a
         joint factor ties them to an active site.
@@ -165,7 +210,7 @@ class MultiHead(PyroModule):
         self.active = {name: site for name, site in everything if name in wanted or name in prior}
         joints = [factor for factor in prior.factors if isinstance(factor, Joint)]
         self._joint_priors = [(list(joint.shapes), joint.distribution()) for joint in joints]
-        priors = {}
+        self.priors = priors = {}
         for name, site in self.active.items():
             if name in prior:
                 priors[name] = dist.Normal(*prior[name].marginal(name)).to_event(2)
@@ -175,8 +220,8 @@ class MultiHead(PyroModule):
                 priors[name] = self.initial_prior(name, site)
             setattr(site.owner, site.attribute, PyroSample(priors[name]))
             if isinstance(site.owner, Dense):
-                site.owner.basis = prior.bases.get(name)
-        return priors
+                site.owner.rotate(prior.bases.get(name), by_caller=name == self._first_site)
+        self._stem_basis = prior.bases.get(self._first_site)
 
 
 class Head(PyroModule, nn.Sequential):

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import pyro
@@ -10,10 +11,9 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 from torch import Tensor
 
-from ..devices import require_memory
 from ..errors import DivergenceError, InputError, listing
 from .batches import Data, as_float, count_rows, shuffled_batches
-from .guides import COPIES_IN_A_FIT, Fit, check_guide, freeze, start_at
+from .guides import Fit, check_guide, freeze, start_at
 from .layers import Layer
 from .model import MultiHead, Site
 from .optimizer import FusedAdam
@@ -44,39 +44,52 @@ def project(
     Returns q, with the factors of `prior` for every site that `data` does not touch. The fit
     starts at `start` if given, else at `prior`.
     """
-    rows = count_rows(data)
-    passes = schedule.passes(rows)
-    steps, step = passes * schedule.batches(rows), 0
     fixed = {name: tensor._version for name, tensor in model.fixed_tensors().items()}
     with pyro.get_param_store().scope(), pyro.validation_enabled(False), torch.enable_grad():
-        priors = model.set_prior(prior, data.keys())
-        guide = _started_guide(model, guide_factory, data, start or prior, schedule)
-        optimizer = FusedAdam(schedule.lr)
-        svi = SVI(model, guide, optimizer, Trace_ELBO())
-        weights = {name: p for name, p in priors.items() if model.active[name].attribute == "weight"}
-        try:
-            with WeighTerms(schedule), LocalReparameterization(weights), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Encountered NaN")  # reported below instead
-                for _ in range(passes):
-                    for batch in shuffled_batches(data, schedule.batch_size):
-                        optimizer.lr = schedule.lr_at(step, steps)
-                        step += 1
-                        loss = svi.step(batch, rows)
-                        if not math.isfinite(loss):
-                            raise _diverged(step, steps)
-                        if on_step:
-                            on_step(step, steps, loss / rows)
-            fitted = freeze(guide, Fit(model, data, prior, point_scale))
-        except torch.linalg.LinAlgError as error:
-            raise _diverged(step, steps) from error
+        guide = checked_guide(model, prior, data, guide_factory, schedule)
+        guide(*_example(data))  # creates its parameters
+        start_at(guide, _starting_point(model, start or prior, schedule))
+        with model.stem_computed_once(data) as data:
+            steps = _optimise(model, guide, data, schedule, on_step)
+            try:
+                fitted = freeze(guide, Fit(model, data, prior, point_scale))
+            except torch.linalg.LinAlgError as error:
+                raise _diverged(steps, steps) from error
     if not fitted.is_finite():
-        raise _diverged(step, steps)
-    if moved := [n for n, tensor in model.fixed_tensors().items() if tensor._version != fixed.get(n)]:
+        raise _diverged(steps, steps)
+    if moved := [
+        n for n, tensor in model.fixed_tensors().items() if tensor._version != fixed.get(n)
+    ]:
         raise InputError(
             f"The network changes {listing(moved)} even in eval mode, so old tasks would drift. "
             "Make it keep its buffers fixed when self.training is false."
         )
     return prior.updated(fitted)
+
+
+def _optimise(
+    model: MultiHead, guide: Any, data: Data, schedule: Schedule, on_step: OnStep | None
+) -> int:
+    """Run SVI, and return the number of steps."""
+    rows = count_rows(data)
+    steps = schedule.passes(rows) * schedule.batches(rows)
+    passes = (shuffled_batches(data, schedule.batch_size) for _ in range(schedule.passes(rows)))
+    optimizer = FusedAdam(schedule.lr)
+    svi = SVI(model, guide, optimizer, Trace_ELBO())
+    weights = {name: prior for name, prior in model.priors.items() if name.endswith(".weight")}
+    with WeighTerms(schedule), LocalReparameterization(weights), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered NaN")  # reported below instead
+        for step, batch in enumerate(chain.from_iterable(passes), 1):
+            optimizer.lr = schedule.lr_at(step - 1, steps)
+            try:
+                loss = svi.step(batch, rows)
+            except torch.linalg.LinAlgError:
+                loss = math.nan
+            if not math.isfinite(loss):
+                raise _diverged(step, steps)
+            if on_step:
+                on_step(step, steps, loss / rows)
+    return steps
 
 
 def _diverged(step: int, steps: int) -> DivergenceError:
@@ -85,26 +98,22 @@ def _diverged(step: int, steps: int) -> DivergenceError:
     )
 
 
-def require_room(model: MultiHead, heads: Data, batch_rows: int) -> None:
-    weights = sum(math.prod(site.shape) for site in model.sites(heads).values())
-    require_memory(
-        2 * COPIES_IN_A_FIT * weights + 4 * batch_rows * model.row_floats,
-        model.device,
-        f"Fitting {weights:,} weights to batches of {batch_rows:,} rows",
-        "Lower the width, the number of layers or the batch size.",
-    )
-
-
-def _started_guide(
-    model: MultiHead, factory: GuideFactory, data: Data, warm: Posterior, schedule: Schedule
+def checked_guide(
+    model: MultiHead, prior: Posterior, data: Data, factory: GuideFactory, schedule: Schedule
 ) -> Any:
-    """A new guide: one traces its model only once, so an old one would miss a new head."""
-    example = {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
+    """A guide that has not run yet, once it is known that the fit can work.
+
+    Each fit needs a new one: a guide traces its model once, so would miss a new head.
+    """
+    model.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
+    model.set_prior(prior, data.keys())
     guide = factory(model)
-    check_guide(guide, model, example)
-    guide(*example)
-    start_at(guide, _starting_point(model, warm, schedule))
+    check_guide(guide, model, _example(data))
     return guide
+
+
+def _example(data: Data) -> tuple[Data, int]:
+    return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
 
 
 def _starting_point(model: MultiHead, warm: Posterior, schedule: Schedule) -> Posterior:

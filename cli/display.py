@@ -1,0 +1,167 @@
+"""Progress bars on stderr, and tables on stdout."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import click
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from pyro_vcl.experiments.monitor import Monitor, Results
+from pyro_vcl.text import printable
+
+PHASES = {"start": "maximum likelihood", "fit": "fitting", "refine": "refining"}
+MAX_MATRIX_TASKS = 12
+
+
+def console(stderr: bool = False) -> Console:
+    """With markup off, so that a label such as `[bold]` stays text."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Bars(Monitor):
+    """One bar for the whole job, and one for the fit or download in hand."""
+
+    def __init__(self) -> None:
+        errors = console(stderr=True)
+        self.progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.percentage:3.0f}%"),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=errors,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=600,
+            redirect_stdout=False,
+            disable=not errors.is_terminal,
+        )
+        self.whole = self.progress.add_task("", visible=False, detail="")
+        self.part: TaskID = self.progress.add_task("", visible=False, detail="")
+        self.in_hand, self.number = "", 0
+
+    def __enter__(self) -> Self:
+        self.progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.progress.disable:
+            self.progress.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take the bars away, while something else writes to the terminal."""
+        self.__exit__()
+        yield
+        self.__enter__()
+
+    def say(self, line: str) -> None:
+        self.progress.console.print(printable(line))
+
+    def overall(self, description: str, done: float, total: int) -> None:
+        self.progress.update(
+            self.whole,
+            description=printable(description),
+            completed=done,
+            total=total,
+            visible=True,
+        )
+
+    def _show(self, name: str, done: int, total: int | None, detail: str) -> None:
+        if name != self.in_hand or done == 1:
+            self.in_hand = name
+            self.progress.reset(self.part, description=f"  {name}", visible=True, detail="")
+        self.progress.update(self.part, completed=done, total=total, detail=detail)
+
+    def downloading(self, name: str, received: int, size: int | None) -> None:
+        if name != self.in_hand and self.progress.disable:
+            self.say(f"Downloading {name}")
+        self._show(name, received, size, f"{received / 1e6:.1f} MB")
+
+    def starting(self, number: int, count: int, name: str) -> None:
+        self.number = number
+        self.overall(f"Task {number} of {count}: {name}", number - 1, count)
+
+    def step(self, phase: str, done: int, steps: int, loss: float) -> None:
+        self._show(PHASES[phase], done, steps, f"loss {loss:.3f}")
+        if phase == "fit" and self.number:
+            self.progress.update(self.whole, completed=self.number - 1 + done / steps)
+
+    def finished(self, results: Results) -> None:
+        average = results.get("average_accuracy")
+        scored = "" if average is None else f": average accuracy {average:.2%}"
+        self.say(f"Learned task {self.number} ({results['tasks'][-1]}){scored}")
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document))
+
+
+def print_lines(*lines: str) -> None:
+    for line in lines:
+        console().print(printable(line))
+
+
+def print_table(
+    title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for number, column in enumerate(columns):
+        is_text = number < text_columns
+        table.add_column(printable(column), justify="left" if is_text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    output = console()
+    if not output.is_terminal:
+        output.width = 200  # a file or a pipe has no edge to fold at
+    print_lines(title)
+    output.print(table, soft_wrap=False)
+
+
+def print_results(results: Results) -> None:
+    names, matrix = results["tasks"], results["accuracy"]
+    rows = "validation" if results["config"]["validation"] else "test"
+    if all(matrix) and 1 < len(names) <= MAX_MATRIX_TASKS:
+        percentages = ([f"{100 * accuracy:.1f}" for accuracy in row] for row in matrix)
+        # Permuted MNIST's ten names do not fit across a terminal.
+        fits = sum(map(len, names)) < 40
+        print_table(
+            f"Accuracy on each task's {rows} rows, in percent",
+            ["After", *(names if fits else map(str, range(1, len(names) + 1)))],
+            ([name, *row] for name, row in zip(names, percentages, strict=True)),
+        )
+    scores = zip(*(results[k] for k in ("task_accuracy", "nll", "calibration_error")), strict=True)
+    print_table(
+        "After the last task",
+        ["Task", "Accuracy", "NLL", "Calibration error"],
+        (
+            [n, f"{a:.2%}", f"{nll:.3f}", f"{e:.2%}"]
+            for n, (a, nll, e) in zip(names, scores, strict=True)
+        ),
+    )
+    print_lines(f"Average accuracy   {results['average_accuracy']:.2%}")
+    if results["forgetting"] is not None:
+        print_lines(
+            f"Forgetting         {100 * results['forgetting']:.2f} points",
+            f"Backward transfer  {100 * results['backward_transfer']:+.2f} points",
+        )
+    if results["departures"]:
+        print_lines(f"Not the exact VCL objective: {', '.join(results['departures'])}.")
+    if not results["complete"]:
+        print_lines("This run is unfinished. Continue it with train --resume.")
+
+
+def describe_scores(scores: dict[str, Any]) -> str:
+    if "accuracy" not in scores:
+        return f"RMSE {scores['rmse']:.4g}, {scores['coverage']:.1%} inside the 90% interval"
+    words = f"accuracy {scores['accuracy']:.1%}"
+    if scores["nll"] is not None:
+        words += f", NLL {scores['nll']:.3f}, calibration error {scores['calibration_error']:.1%}"
+    if scores["unknown_rows"]:
+        words += f" ({scores['unknown_rows']:,} rows of classes not yet learned count as wrong)"
+    return words

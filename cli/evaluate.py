@@ -1,0 +1,49 @@
+"""`pyro-vcl evaluate`"""
+
+from pathlib import Path
+
+import click
+
+from . import options
+
+
+@click.command()
+@click.argument("source", metavar="RUN|MODEL", type=options.PATH)
+@click.argument("data", type=options.PATH, required=False)
+@click.option("--refine/--no-refine", default=True, help="Use the coreset, as by default, or not.")
+@options.task
+@options.decimal
+@options.device
+@options.data_dir
+@options.as_json
+def evaluate(
+    source: Path,
+    data: Path | None,
+    refine: bool,
+    task: str | None,
+    decimal: str | None,
+    device: str,
+    data_dir: Path | None,
+    as_json: bool,
+) -> None:
+    """Score a run on its benchmark, or a model on labelled DATA."""
+    if data is None and (source.is_file() or task or decimal):
+        raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
+
+    from . import display
+
+    if data is not None:
+        from pyro_vcl.tables.model import TableModel
+
+        scores = TableModel.load(source, device).evaluate(data, task, decimal, refine)
+        if as_json:
+            display.print_json(scores)
+        else:
+            display.print_lines(f"{scores['rows']:,} rows: {display.describe_scores(scores)}")
+        return
+
+    from pyro_vcl.experiments.run import rescore
+
+    with display.Bars() as bars:
+        results = rescore(source, refine=refine, device=device, data_dir=data_dir, monitor=bars)
+    (display.print_json if as_json else display.print_results)(results)

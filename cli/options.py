@@ -1,0 +1,74 @@
+"""Flags that several commands share. A setting's flag follows from its field in the config."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from pyro_vcl.experiments.config import ModelConfig, flag
+
+Decorator = Callable[[Any], Any]
+PATH = click.Path(path_type=Path)
+
+
+def _metavar(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    if parts := get_args(annotation):
+        return "|".join(filter(None, map(_metavar, parts)))
+    return {int: "N", float: "X", str: "TEXT"}.get(annotation, "") if callable(annotation) else ""
+
+
+def settings(kind: type[ModelConfig]) -> Decorator:
+    """A flag for each field. Values stay text here: the config converts and checks them."""
+
+    def decorate(command: Any) -> Any:
+        for key, field in reversed(kind.model_fields.items()):
+            if field.annotation is bool:
+                names = f"{flag(key)}/{flag('no_' + key)}"
+                option = click.option(names, default=None, help=field.description)
+            else:
+                metavar = _metavar(field.annotation)
+                option = click.option(flag(key), metavar=metavar, help=field.description)
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _check_device(ctx: click.Context, param: click.Parameter, value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
+        raise click.BadParameter(f"{value!r} is not auto, cpu, cuda, cuda:N or mps.")
+    return value
+
+
+device = click.option(
+    "--device",
+    default="auto",
+    metavar="auto|cpu|cuda|cuda:N|mps",
+    callback=_check_device,
+    help="auto takes a CUDA GPU if there is one.",
+)
+data_dir = click.option(
+    "--data-dir",
+    type=PATH,
+    metavar="DIR",
+    envvar="PYRO_VCL_DATA",
+    help="Where the data sets are. By default PYRO_VCL_DATA, else your cache folder.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+config = click.option(
+    "--config",
+    metavar="NAME|FILE",
+    help="A recipe (best, paper, poster, improved, new-classes) or a TOML file. Flags override it.",
+)
+task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
+decimal = click.option(
+    "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file is ambiguous."
+)

@@ -1,0 +1,113 @@
+"""`pyro-vcl sweep`, and `pyro-vcl reproduce`, which is five sweeps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pyro_vcl.experiments.config import RunConfig
+
+from . import options
+from .report import write_and_print
+
+if TYPE_CHECKING:
+    from pyro_vcl.experiments.sweep import Run
+
+SHARED_OPTIONS = [
+    click.option("--out", type=options.PATH, metavar="DIR", help="Its finished runs are skipped."),
+    click.option(
+        "--jobs",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Local processes. By default one for each GPU, or else each core.",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Send the runs to a Dask cluster."),
+    click.option("--dry-run", is_flag=True, help="List the runs, and start none."),
+    options.device,
+    options.data_dir,
+    options.settings(RunConfig),
+]
+
+
+def _shared_options(command: Any) -> Any:
+    for option in reversed(SHARED_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("source", metavar="NAME|FILE")
+@_shared_options
+def sweep(source: str, **arguments: Any) -> None:
+    """Run a grid of settings, and report on it.
+
+    FILE is a train config with a [grid] table, [variants], or both. NAME is plasticity,
+    coreset-size, task-accuracy, ordering, architecture or baselines. Flags override the file.
+    """
+    _run_studies([source], quick=False, **arguments)
+
+
+@click.command()
+@click.option("--quick", is_flag=True, help="Only a preview, on the embedded digits.")
+@_shared_options
+def reproduce(quick: bool, **arguments: Any) -> None:
+    """Run the VCL poster's five experiments, and write one report."""
+    from pyro_vcl.experiments.sweep import POSTER_STUDIES
+
+    _run_studies(POSTER_STUDIES, quick, **arguments)
+
+
+def _run_studies(
+    sources: Sequence[str],
+    quick: bool,
+    out: Path | None,
+    jobs: int | None,
+    scheduler: str | None,
+    dry_run: bool,
+    device: str,
+    data_dir: Path | None,
+    **flags: Any,
+) -> None:
+    from pyro_vcl.experiments.sweep import plan, unfinished
+
+    if out is None and not dry_run:
+        raise click.UsageError("Give --out DIR for the results, or --dry-run to list the runs.")
+    if jobs and scheduler:
+        raise click.UsageError("Give --jobs or --scheduler, not both.")
+    sweeps = [plan(source, options.given(flags), quick) for source in sources]
+
+    from . import display
+
+    waiting = {run.id for run in unfinished(sweeps, out)}
+    everything = {run.id for study in sweeps for run in study.runs}
+    count = f"{len(everything)} runs, of which {len(everything) - len(waiting)} have finished."
+    if dry_run or out is None:
+        for study in sweeps:
+            rows = ([r.label, r.id, "to run" if r.id in waiting else "done"] for r in study.runs)
+            display.print_table(study.title, ["Settings", "Folder", "State"], rows, text_columns=3)
+        display.print_lines(count)
+        return
+
+    from pyro_vcl.experiments.execute import execute
+
+    ended: list[str] = []
+
+    def on_done(run: "Run", error: str | None) -> None:
+        ended.append(run.id)
+        bars.overall("Runs", len(ended), len(waiting))
+        outcome = f"FAILED. {error}" if error else "done"
+        bars.say(f"[{len(ended)}/{len(waiting)}] {run.id} ({run.label}): {outcome}")
+
+    with display.Bars() as bars:
+        bars.say(count)
+        bars.overall("Runs", 0, len(waiting))
+        where: dict[str, Any] = {"device": device, "data_dir": data_dir, "monitor": bars}
+        failures = execute(sweeps, out, on_done, jobs=jobs, scheduler=scheduler, **where)
+    if failures < len(everything):
+        write_and_print(out)
+    if failures:
+        raise click.ClickException(
+            f"{failures} of {len(everything)} runs failed, for the reasons above. "
+            "The same command tries them again, and skips the rest."
+        )

@@ -1,0 +1,66 @@
+"""`pyro-vcl train`"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pyro_vcl.experiments.config import RunConfig
+
+from . import options
+
+
+@click.command()
+@options.config
+@click.option("--out", type=options.PATH, metavar="DIR", help="By default a new folder in runs/.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out from its last task.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@options.device
+@options.data_dir
+@options.as_json
+@options.settings(RunConfig)
+def train(
+    config: str | None,
+    out: Path | None,
+    resume: bool,
+    overwrite: bool,
+    device: str,
+    data_dir: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Learn a benchmark's tasks in turn, and score them.
+
+    Defaults depend on the benchmark; a run folder's config.toml shows every value used.
+
+    \b
+    pyro-vcl train
+    pyro-vcl train --tasks split-mnist --coreset kcenter --size 200
+    """
+    from pyro_vcl.experiments import recipes
+
+    if resume and (overwrite or out is None):
+        raise click.UsageError("--resume needs the --out of the run, and no --overwrite.")
+    base = recipes.read(config) if config else {}
+    if resume and out and not config and (out / "config.toml").is_file():
+        base = recipes.read(out / "config.toml")
+    settings = recipes.resolve([base, options.given(flags)], RunConfig)
+
+    from pyro_vcl.experiments import run
+
+    from . import display
+
+    out, began = out or run.new_folder(settings), time.monotonic()
+    with display.Bars() as bars:
+        results = run.train(
+            settings,
+            out,
+            device=device,
+            data_dir=data_dir,
+            resume=resume,
+            overwrite=overwrite,
+            monitor=bars,
+        )
+    (display.print_json if as_json else display.print_results)(results)
+    bars.say(f"Saved in {out}, after {time.monotonic() - began:.0f} s.")

@@ -1,0 +1,94 @@
+"""A run folder. The model file carries the results too, so one atomic write commits a task."""
+
+import json
+import platform
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from .. import __version__, checkpoint
+from ..errors import InputError
+from ..files import write_atomically
+from ..learner import VCL
+from . import recipes
+from .build import learner_class
+from .config import RunConfig
+from .monitor import Results
+from .results import RESULTS, RESULTS_FORMAT, read_json
+
+CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
+FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
+PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / MODEL
+
+    @property
+    def is_started(self) -> bool:
+        return (self.path / CONFIG).is_file()
+
+    def config(self) -> RunConfig:
+        if not self.is_started:
+            raise InputError(f"{self.path} is not a run folder. Give the one that --out named.")
+        return RunConfig.checked(recipes.read(self.path / CONFIG))
+
+    def data_dir(self) -> Path | None:
+        """The data folder that the run was given, if this machine has it."""
+        if not (self.path / VERSIONS).is_file():
+            return None
+        folder = read_json(self.path / VERSIONS, RESULTS_FORMAT).get("data_dir")
+        return Path(folder) if folder and Path(folder).is_dir() else None
+
+    def require_vacant(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        if any((self.path / name).exists() for name in FILES):
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with --resume, replace it with "
+                "--overwrite, or choose another --out."
+            )
+
+    def begin(self, config: RunConfig, device: torch.device, data_dir: Path | None) -> None:
+        for name in reversed(FILES):
+            (self.path / name).unlink(missing_ok=True)
+        write_atomically(self.path / CONFIG, recipes.to_toml(config))
+        versions = {
+            "format": RESULTS_FORMAT,
+            "pyro-vcl": __version__,
+            **{package: version(package) for package in PACKAGES},
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "device": str(device),
+            "threads": torch.get_num_threads(),
+            "data_dir": data_dir and str(data_dir.resolve()),
+        }
+        write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
+
+    def commit(self, learner: VCL, results: Results) -> None:
+        checkpoint.save(learner, self.model, {"results": results})
+        self.publish(results)
+
+    def publish(self, results: Results) -> None:
+        """Write the files that follow from the model's own copy of the results."""
+        if any(results["accuracy"]):
+            from .. import plots  # matplotlib is slow to import
+
+            write_atomically(self.path / PLOT, plots.render(plots.task_accuracy(results), "png"))
+        write_atomically(self.path / RESULTS, json.dumps(results, indent=1) + "\n")
+
+    def load(self, device: str | torch.device) -> tuple[VCL, Results]:
+        kind = learner_class(self.config())
+        if not self.model.is_file():
+            raise InputError(f"{self.path} has no finished task. Continue it with train --resume.")
+        learner, notes = checkpoint.load(kind, self.model, device, {})
+        if "results" not in notes:
+            raise InputError(f"{self.model} was not written by train. Restore the run's own model.")
+        return learner, notes["results"]

@@ -1,0 +1,171 @@
+"""A report on a run or a sweep: one HTML page, its figures, and a tidy table."""
+
+import base64
+import csv
+import io
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .. import plots
+from ..files import write_atomically
+from ..text import spreadsheet_safe
+from .results import Cell, Study, read_studies
+from .sweep import slug
+
+MAX_LINES = 12  # more settings than this in one figure cannot be told apart
+COLUMNS = ("Setting", "Accuracy, %", "Forgetting, points", "NLL", "Calibration error, %", "Seeds")
+PREVIEW = "This is only a preview, on the small embedded digits. It does not reproduce the poster."
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse } td, th { padding: .2rem .8rem; text-align: right }
+td:first-child, th:first-child { text-align: left } tr { border-bottom: 1px solid #ddd }
+img { max-width: 100%; max-height: 44rem } figure { margin: 1.5rem 0 }
+figcaption, .note { color: #555 } .preview { background: #fff3cd; padding: .6rem 1rem }
+"""
+
+
+def _spread(cell: Cell, key: str, scale: float, digits: int) -> str:
+    values = [run[key] * scale for run in cell.runs if run[key] is not None]
+    if not values:
+        return "–"
+    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+
+
+def summary_rows(study: Study) -> list[list[str]]:
+    """For each setting, the mean ± standard deviation over seeds, under `COLUMNS`."""
+    return [
+        [
+            (cell.label() or study.title) + (" *" if cell.runs[0]["departures"] else ""),
+            _spread(cell, "average_accuracy", 100, 2),
+            _spread(cell, "forgetting", 100, 2),
+            _spread(cell, "average_nll", 1, 3),
+            _spread(cell, "average_calibration_error", 100, 2),
+            str(len(cell.runs)),
+        ]
+        for cell in study.cells
+    ]
+
+
+def notes(study: Study) -> list[str]:
+    found = ["Mean ± standard deviation over seeds, after the last task."]
+    if any(cell.runs[0]["config"]["validation"] for cell in study.cells):
+        found.append("Runs with `validation` are scored on held-out training rows.")
+    departures = dict.fromkeys(", ".join(cell.runs[0]["departures"]) for cell in study.cells)
+    if any(departures):
+        found.append(f"* Not the exact VCL objective: {'; '.join(filter(None, departures))}.")
+    if study.missing:
+        found.append(f"{study.missing} of its runs failed or are unfinished, and are left out.")
+    return found
+
+
+def _figures(study: Study) -> Iterator[tuple[str, str, Figure]]:
+    """Each figure's name, caption and drawing, for one benchmark at a time."""
+    benchmarks: dict[str, list[Cell]] = {}
+    for cell in study.cells:
+        benchmarks.setdefault(Path(cell.runs[0]["config"]["tasks"]).name, []).append(cell)
+    for benchmark, cells in benchmarks.items():
+        prefix = study.name if len(benchmarks) == 1 else f"{study.name}-{slug(benchmark)}"
+        for name, caption, figure in _benchmark_figures(cells, benchmark):
+            figure.suptitle(plots.plain(benchmark + (" (preview)" if study.preview else "")))
+            yield f"{prefix}-{name}", caption, figure
+
+
+def _benchmark_figures(cells: list[Cell], benchmark: str) -> Iterator[tuple[str, str, Figure]]:
+    runs = {cell.label("tasks") or benchmark: cell.runs for cell in cells}
+    swept = [
+        key
+        for key in dict.fromkeys(key for cell in cells for key in cell.settings)
+        if {type(cell.settings.get(key)) for cell in cells} <= {int, float, type(None)}
+        and len({cell.settings.get(key) for cell in cells} - {None}) > 1
+    ]
+    for key in swept:
+        lines: dict[str, list[Any]] = {}
+        for cell in cells:
+            lines.setdefault(cell.label("tasks", key) or benchmark, []).extend(cell.runs)
+        if len(lines) <= MAX_LINES:
+            yield f"by-{key}", f"Final accuracy against {key}.", plots.against(lines, key)
+    if len(cells) > 1:
+        yield "final", "Final accuracy. Small dots are single seeds.", plots.final_accuracy(runs)
+    if len(cells) > MAX_LINES:
+        return
+    if timed := {label: r for label, r in runs.items() if all(all(x["accuracy"]) for x in r)}:
+        yield "tasks", "Each task's accuracy as later ones arrive.", plots.task_accuracy(timed)
+        yield "average", "Accuracy over the tasks so far.", plots.average_accuracy(timed)
+        yield "matrix", "Accuracy on each task, after each task.", plots.accuracy_matrix(timed)
+    yield "reliability", "Accuracy against confidence, over all tasks.", plots.reliability(runs)
+
+
+def _tidy_rows(study: Study) -> Iterator[dict[str, Any]]:
+    """One row for each run, task learned, and task scored."""
+    for cell in study.cells:
+        for run in cell.runs:
+            config, last = run["config"], len(run["accuracy"])
+            for after, row in enumerate(run["accuracy"], 1):
+                for task, accuracy in enumerate(row or []):
+                    yield {
+                        "study": study.name,
+                        "setting": cell.label(),
+                        "after_task": after,
+                        "task": task + 1,
+                        "task_name": run["tasks"][task],
+                        "accuracy": accuracy,
+                        "nll": run["nll"][task] if after == last else None,
+                        "calibration_error": run["calibration_error"][task]
+                        if after == last
+                        else None,
+                        **config,
+                    }
+
+
+def _csv(studies: list[Study]) -> str:
+    rows = [row for study in studies for row in _tidy_rows(study)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {k: spreadsheet_safe(v) if isinstance(v, str) else v for k, v in row.items()}
+        )
+    return text.getvalue()
+
+
+def _section(study: Study, figures: Path) -> Iterator[str]:
+    yield f"<h2>{escape(study.title)}</h2>"
+    if study.preview:
+        yield f'<p class="preview">{PREVIEW}</p>'
+    yield f"<p>{escape(study.description)}</p><table>"
+    for tag, row in [("th", COLUMNS), *(("td", row) for row in summary_rows(study))]:
+        yield "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in row) + "</tr>"
+    yield f'</table><p class="note">{escape(" ".join(notes(study)))}</p>'
+    for name, caption, figure in _figures(study):
+        png = plots.render(figure, "png")
+        write_atomically(figures / f"{name}.png", png)
+        write_atomically(figures / f"{name}.pdf", plots.render(figure, "pdf"))
+        yield (
+            f'<figure><img alt="{escape(caption)}" width="{figure.get_figwidth() * 100:.0f}" '
+            f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+            f"<figcaption>{escape(caption)}</figcaption></figure>"
+        )
+
+
+def write_report(folder: Path) -> list[Study]:
+    """Write report.html, results.csv and figures/ into `folder`."""
+    studies = read_studies(folder)
+    (folder / "figures").mkdir(exist_ok=True)
+    page = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>pyro-vcl report</title><style>{STYLE}</style>",
+        "<h1>Variational Continual Learning</h1>",
+        "<p>Bands and bars show one standard deviation over seeds.</p>",
+        *(part for study in studies for part in _section(study, folder / "figures")),
+        "</html>",
+    ]
+    write_atomically(folder / "results.csv", _csv(studies))
+    write_atomically(folder / "report.html", "\n".join(page) + "\n")
+    return studies

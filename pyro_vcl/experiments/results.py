@@ -1,0 +1,109 @@
+"""Reading the results in a run folder or a sweep folder. Importing this does not import torch."""
+
+import json
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, require_format, unknown
+
+RESULTS_FORMAT = 1
+MANIFEST_FORMAT = 1
+RESULTS, MANIFEST, RUNS = "results.json", "sweep.json", "runs"
+SCORES = ("accuracy", "average_accuracy", "average_nll", "average_calibration_error")
+DETAILS = ("tasks", "config", "nll", "calibration_error", "reliability", "forgetting", "departures")
+
+
+@dataclass
+class Cell:
+    """Runs that differ only in their seed."""
+
+    settings: dict[str, Any]
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+    def label(self, *without: str) -> str:
+        return describe({k: v for k, v in self.settings.items() if k not in without})
+
+
+@dataclass
+class Study:
+    name: str
+    title: str
+    cells: list[Cell]
+    description: str = ""
+    preview: bool = False
+    missing: int = 0
+
+
+def describe(settings: dict[str, Any]) -> str:
+    """Such as "kcenter, size 40": a name speaks for itself, and a number needs its key."""
+    words = [v if isinstance(v, str) else f"{k} {v}" for k, v in settings.items() if v is not None]
+    return ", ".join("no coreset" if word == "none" else word for word in words)
+
+
+def read_json(path: Path, supported: int) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+        require_format(path, document.get("format"), supported)
+    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it, and run it again.") from None
+    return document
+
+
+def finished_results(folder: Path) -> dict[str, Any] | None:
+    if not (folder / RESULTS).is_file():
+        return None
+    results = read_json(folder / RESULTS, RESULTS_FORMAT)
+    if not results.get("complete"):
+        return None
+    if missing := [key for key in (*SCORES, *DETAILS) if key not in results]:
+        raise InputError(f"{folder / RESULTS} lacks {missing[0]}. Delete it, and resume the run.")
+    return results
+
+
+def read_studies(folder: Path) -> list[Study]:
+    """The finished runs of a sweep folder, or a run folder as a study of one run."""
+    if not (folder / MANIFEST).is_file():
+        if not (folder / RESULTS).is_file():
+            raise InputError(f"{folder} holds no run or sweep. Give the folder that --out named.")
+        if (results := finished_results(folder)) is None:
+            raise InputError(f"The run in {folder} is unfinished. Finish it with train --resume.")
+        tasks = Path(results["config"]["tasks"]).name
+        return [Study("run", tasks, [Cell({"tasks": tasks}, [results])])]
+    try:
+        entries = read_json(folder / MANIFEST, MANIFEST_FORMAT)["studies"]
+        studies = [_read_study(folder, entry) for entry in entries]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder / MANIFEST} is damaged. Delete it, and sweep again.") from error
+    if not any(study.cells for study in studies):
+        raise InputError(f"No run in {folder} has finished. Run the sweep again to continue it.")
+    return studies
+
+
+def _read_study(folder: Path, entry: dict[str, Any]) -> Study:
+    cells: dict[str, Cell] = {}
+    missing = 0
+    for run in entry["runs"]:
+        if (results := finished_results(folder / RUNS / run["id"])) is None:
+            missing += 1
+            continue
+        settings = {key: value for key, value in run["settings"].items() if key != "seed"}
+        cells.setdefault(repr(settings), Cell(settings)).runs.append(results)
+    words = entry["description"], entry["preview"]
+    return Study(entry["name"], entry["title"], list(cells.values()), *words, missing)
+
+
+def load_results(
+    folder: str | PathLike[str], study: str | None = None
+) -> dict[str, list[dict[str, Any]]]:
+    """Each setting's label and its seeds' results, as `pyro_vcl.plots` takes them.
+
+    Name the `study` if the folder holds several.
+    """
+    studies = {found.name: found for found in read_studies(Path(folder))}
+    if study is None and len(studies) == 1:
+        [study] = studies
+    if study not in studies:
+        raise unknown("study", study, studies)
+    return {cell.label() or "run": cell.runs for cell in studies[study].cells}

@@ -1,0 +1,123 @@
+"""A sweep file, expanded into validated runs. Importing this does not import torch."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, unknown
+from ..files import write_atomically
+from . import recipes
+from .config import RunConfig
+from .recipes import Layer, normalised, table
+from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
+
+POSTER_STUDIES = ("plasticity", "coreset-size", "task-accuracy", "ordering", "architecture")
+MAX_RUNS = 10_000
+SIZES = ("size", "budget")
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RunConfig
+    settings: dict[str, Any]
+    """What sets it apart in its study."""
+
+    @property
+    def id(self) -> str:
+        """Follows from the config alone, so that studies share the runs that they have in common."""
+        text = json.dumps(self.config.model_dump(exclude_defaults=True), sort_keys=True)
+        return (
+            f"{slug(Path(self.config.tasks).stem)}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+        )
+
+    @property
+    def label(self) -> str:
+        return describe(self.settings) or "the only run"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    title: str
+    description: str
+    preview: bool
+    runs: list[Run]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w-]+", "-", text).strip("-")[:60] or "study"
+
+
+def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
+    """Every run of a sweep file. `quick` applies its `[quick]` table, on the embedded digits."""
+    base = recipes.read(source)
+    words = table(base.pop("report", {}), "report")
+    for key in words.keys() - {"title", "description"}:
+        raise unknown("key of [report]", key, ("title", "description"))
+    grid = _grid(base.pop("grid", {}))
+    variants = table(base.pop("variants", {}), "variants") or {"": {}}
+    preview = _grid(base.pop("quick", {}))
+    if quick:
+        grid |= preview
+        flags = {"tasks": "split-digits", **flags}
+
+    runs: dict[str, Run] = {}
+    for name, variant in variants.items():
+        variant = normalised(table(variant, f"variants.{name}"))
+        axes = grid | _grid(variant.pop("grid", {}))
+        fixed = {*variant, *flags} | (set(SIZES) if {*variant, *flags} & set(SIZES) else set())
+        for point in _points({key: axes[key] for key in axes if key not in fixed}):
+            label = {"variant": name} if name else {}
+            try:
+                config = recipes.resolve([base, point, variant, flags], RunConfig)
+            except InputError as error:
+                where = f" ({describe(label | point)})" if label or point else ""
+                raise InputError(f"In {source}{where}: {error}") from None
+            run = Run(config, label | {key: getattr(config, key, point[key]) for key in point})
+            runs.setdefault(name + run.id, run)
+    stem = Path(source).stem
+    title, description = str(words.get("title", stem)), str(words.get("description", ""))
+    return Sweep(slug(stem), title, description, quick, list(runs.values()))
+
+
+def _grid(value: Any) -> dict[str, list[Any]]:
+    grid = normalised(table(value, "grid"))
+    for key, values in grid.items():
+        if key not in (keys := [*RunConfig.model_fields, "recipe"]):
+            raise unknown("setting in [grid]", key, keys)
+        if not isinstance(values, list) or not values:
+            raise InputError(f"In [grid], {key} must be a list of values, such as [1, 2].")
+    return grid
+
+
+def _points(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"The grid has {count:,} runs, above the limit of {MAX_RUNS:,}. Split it.")
+    for values in product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        if point.get("coreset") == "none":  # one run with no coreset, not one for each size
+            point |= {key: None for key in SIZES if key in point}
+        yield point
+
+
+def write_manifest(out: Path, sweeps: Sequence[Sweep]) -> None:
+    """Record the studies in `out`. One of the same name is replaced, but its runs stay."""
+    path = out / MANIFEST
+    earlier = read_json(path, MANIFEST_FORMAT)["studies"] if path.exists() else []
+    studies = {study["name"]: study for study in earlier}
+    for sweep in sweeps:
+        runs = [{"id": run.id, "settings": run.settings} for run in sweep.runs]
+        studies[sweep.name] = vars(sweep) | {"runs": runs}
+    document = {"format": MANIFEST_FORMAT, "studies": list(studies.values())}
+    write_atomically(path, json.dumps(document, indent=1) + "\n")
+
+
+def unfinished(sweeps: Sequence[Sweep], out: Path | None) -> list[Run]:
+    runs = {run.id: run for sweep in sweeps for run in sweep.runs}
+    return [r for r in runs.values() if out is None or not finished_results(out / RUNS / r.id)]

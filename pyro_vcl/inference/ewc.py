@@ -1,0 +1,26 @@
+"""Elastic weight consolidation, as a guide."""
+
+from pyro.infer.autoguide import AutoDelta, init_to_feasible
+
+from .curvature import layer_statistics
+from .guides import Fit, gaussian_factors
+from .model import MultiHead
+from .posterior import Diagonal, Posterior
+
+
+class AutoEWC(AutoDelta):
+    """A point estimate, whose precision grows by λ times the diagonal Fisher information.
+
+    This is the online form of EWC: one penalty, centred on the latest weights.
+    """
+
+    def __init__(self, model: MultiHead, *, curvature_weight: float = 100.0) -> None:
+        super().__init__(model, init_loc_fn=init_to_feasible)
+        self.curvature_weight = curvature_weight
+
+    def to_posterior(self, fit: Fit) -> Posterior:
+        point = Posterior(gaussian_factors(self, fit.point_scale))
+        precisions = {site: 1 / fit.prior_variance(site) for site in point}
+        for site, a, g2 in layer_statistics(fit, point, temperature=1.0, noisy=False):
+            precisions[site].addmm_(a.square().T, g2, alpha=self.curvature_weight)
+        return Posterior([Diagonal(s, point[s].loc, p.rsqrt()) for s, p in precisions.items()])

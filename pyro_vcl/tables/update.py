@@ -1,0 +1,126 @@
+"""Updating a model file: locked, atomic, and with the previous version kept."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, VCLError
+from ..experiments.config import ModelConfig
+from ..experiments.recipes import Layer, resolve
+from ..files import locked, replacing
+from ..learner import DEFAULT_HEAD, Progress
+from .cells import Cells
+from .model import TableModel
+from .schema import Batch, column_list, fit_schema, read_first
+from .table import joined
+from .targets import Target
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a batch. A model remembers all of it but the task and the decimal mark."""
+
+    task: str | None = None
+    label: str | None = None
+    regression: bool = False
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    decimal: str | None = None
+
+
+def previous_version(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f"{path.name}.previous")
+
+
+def learn(
+    path: Path,
+    data: Path,
+    reading: Reading,
+    layers: Sequence[Layer] = (),
+    *,
+    force: bool = False,
+    device: str = "auto",
+    on_score: Callable[[dict[str, Any]], None] | None = None,
+    progress: Progress | None = None,
+) -> TableModel:
+    """Create the model at `path`, or continue it. `layers` are settings, as for `resolve`."""
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
+    with locked(path):
+        if path.exists():
+            model = TableModel.load(path, device)
+            model.reconfigure(resolve([model.config.model_dump(), *layers], ModelConfig))
+            task, batch = _later_batch(model, data, reading)
+        else:
+            model, batch = _first_batch(resolve(layers, ModelConfig), data, reading, device)
+            task = reading.task or DEFAULT_HEAD
+        if not force:
+            model.require_unseen(batch, data)
+        if coreset := model.learner.coreset:
+            coreset.require_room(len(model.updates) + 1, len(batch.y), task)
+        scores = model.score(batch, task) if task in model.targets else None
+        if scores and on_score:
+            on_score(scores)
+        new_classes = model.warn_of_new_classes(batch, task)
+        record = {"file": data.resolve().name, "new_classes": new_classes, "score_before": scores}
+        model.learn(batch, task, record, progress)
+        _replace(path, model.serialise())
+    return model
+
+
+def _first_batch(
+    config: ModelConfig, data: Path, reading: Reading, device: str
+) -> tuple[TableModel, Batch]:
+    cells = Cells(reading.decimal)
+    table, label, images = read_first(data, reading.label)
+    columns = {"ignore": reading.ignore, "categorical": reading.categorical}
+    schema = fit_schema(table, label, images, cells, regression=reading.regression, **columns)
+    return TableModel.create(config, schema, device), schema.batch(table, Target(label), cells)
+
+
+def _later_batch(model: TableModel, data: Path, reading: Reading) -> tuple[str, Batch]:
+    schema = model.schema
+    if reading.regression and not schema.regression:
+        raise InputError("This model predicts classes. Start a new one for --regression.")
+    task = reading.task or model.known_task(None)
+    target = model.targets.get(task) or Target(next(iter(model.targets.values())).label)
+    label = target.label if schema.images else reading.label or target.label
+    table = joined(schema.chunks(data, label))
+    if task in model.targets:
+        model.require_same_label(task, label)
+    else:
+        target = Target(label)
+    ignore = column_list(reading.ignore, table)
+    schema.require_unchanged(ignore, column_list(reading.categorical, table))
+    batch = schema.batch(table, target, Cells(reading.decimal))
+    schema.warn_of_unused(table, label, *ignore, *(t.label for t in model.targets.values()))
+    return task, batch
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The new model is written whole before anything moves, so a full disk changes nothing."""
+    try:
+        with replacing(path) as new:
+            new.write_bytes(content)
+            if path.exists():
+                with replacing(previous_version(path)) as old:
+                    shutil.copy(path, old)
+    except OSError as error:
+        raise VCLError(
+            f"Cannot write {path}: {error.strerror or error}. The model is as it was; free some "
+            "space or check the folder's permissions, and run this again."
+        ) from error
+
+
+def restore(path: Path) -> TableModel:
+    """Swap the model with its previous version, so that a second call undoes the first."""
+    previous = previous_version(path)
+    if not previous.is_file():
+        raise InputError(f"{path} has no previous version. One is kept from its second update on.")
+    with locked(path):
+        model = TableModel.load(previous, "cpu")
+        _replace(path, previous.read_bytes())
+    return model
