@@ -62,8 +62,8 @@ class _VCLEstimator(BaseEstimator):
             flags["seed"] = int(self.random_state)
         else:
             flags["seed"] = int(check_random_state(self.random_state).randint(2**31 - 1))
-        base = self.config if isinstance(self.config, dict) else read(self.config or "default")
-        self.config_ = resolve([base, flags], ModelConfig)
+        base = read(self.config) if isinstance(self.config, str) else self.config or {}
+        self.config_ = resolve([base, flags], ModelConfig, regression=likelihood is not None)
         self.scaling_ = fit_scaling(x)
         self.learner_ = build_learner(self.config_, x.shape[1], self.device, likelihood)
 

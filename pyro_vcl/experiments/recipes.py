@@ -14,9 +14,10 @@ from .config import ModelConfig, RunConfig, flag
 
 FORMAT = 1
 MAX_BYTES = 1_000_000
-OWN_DATA = "own-data"  # what `when.tasks` calls any data that is not a built-in benchmark
+# What `when.tasks` calls data that is not a built-in benchmark.
+OWN_DATA, OWN_REGRESSION = "own-data", "own-regression"
 CONDITIONS = {
-    "tasks": [*DEFAULT_ORDERS, OWN_DATA],
+    "tasks": [*DEFAULT_ORDERS, OWN_DATA, OWN_REGRESSION],
     **{key: RunConfig.model_fields[key].annotation.__args__ for key in ("guide", "method")},  # type: ignore[union-attr]
 }
 ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs", "scheduler")
@@ -74,10 +75,11 @@ def normalised(layer: Layer) -> dict[str, Any]:
     return renamed
 
 
-def resolve(layers: Sequence[Layer], kind: type[Config]) -> Config:
+def resolve(layers: Sequence[Layer], kind: type[Config], regression: bool = False) -> Config:
     """Later layers win. A layer may name a `recipe` to start from, and have `when` sections."""
     stack = [read("default"), *(part for layer in layers for part in _with_recipe(layer, ()))]
-    chosen = {"tasks": "split-digits" if issubclass(kind, RunConfig) else OWN_DATA}
+    own = OWN_REGRESSION if regression else OWN_DATA
+    chosen = {"tasks": "split-digits" if issubclass(kind, RunConfig) else own}
     chosen |= {"guide": "normal", "method": "vcl"}
     for layer in stack:
         chosen |= {key: layer[key] for key in CONDITIONS if isinstance(layer.get(key), str)}
@@ -126,8 +128,11 @@ def _applicable(layer: Layer, chosen: Mapping[str, str]) -> Iterator[Layer]:
         for value, settings in table(cases, f"when.{key}").items():
             if value not in CONDITIONS[key]:
                 raise unknown(f"value of when.{key}", value, CONDITIONS[key])
-            if table(settings, f"when.{key}.{value}").keys() & CONDITIONS:
-                raise InputError(f"[when.{key}.{value}] cannot set {', '.join(CONDITIONS)}.")
+            for name in normalised(table(settings, f"when.{key}.{value}")):
+                if name in CONDITIONS:
+                    raise InputError(f"[when.{key}.{value}] cannot set {name}. Move it to the top.")
+                if name not in (*RunConfig.model_fields, "when"):
+                    raise unknown("setting", name, RunConfig.model_fields)
             if value == chosen[key]:
                 yield from _applicable(settings, chosen)
 

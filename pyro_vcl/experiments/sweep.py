@@ -30,7 +30,7 @@ class Run:
 
     @property
     def id(self) -> str:
-        """Follows from the config alone, so that studies share the runs that they have in common."""
+        """Follows from the config alone, so that studies share the runs they have in common."""
         text = json.dumps(self.config.model_dump(exclude_defaults=True), sort_keys=True)
         return (
             f"{slug(Path(self.config.tasks).stem)}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"

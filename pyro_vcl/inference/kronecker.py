@@ -11,6 +11,7 @@ from .layers import Dense
 from .mean_field import AutoMeanField
 from .model import MultiHead
 from .posterior import Diagonal, Posterior
+from .priors import moments
 
 EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in double precision
 
@@ -50,6 +51,8 @@ class AutoKronecker(AutoMeanField):
         if not isinstance(model, MultiHead):
             raise InputError("AutoKronecker guides the whole model: it cannot be part of a list.")
         self.dense_sites = [n for n, site in model.active.items() if isinstance(site.owner, Dense)]
+        for site in self.dense_sites:
+            moments(model.priors[site], site)  # refuses a prior with no variance before the fit
         floats = EIGH_FLOATS * sum(model.active[n].shape[0] ** 2 for n in self.dense_sites)
         require_memory(floats, model.device, "The Kronecker guide", "Use narrower dense layers.")
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import pyro
 import pyro.distributions as dist
@@ -178,6 +179,8 @@ class MultiHead(PyroModule):
 
     def require_room(self, heads: Collection[str], batch_rows: float) -> None:
         weights = sum(math.prod(site.shape) for site in self.sites(heads).values())
+        if not heads:  # none exists yet, but the size of its hidden layers is known
+            weights += sum(a * b for a, b in pairwise(self.head_widths))
         require_memory(
             2 * COPIES_IN_A_FIT * weights + int(4 * batch_rows * self.row_floats),
             self.device,

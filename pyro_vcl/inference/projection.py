@@ -24,6 +24,7 @@ from .schedule import Schedule
 GuideFactory = Callable[[MultiHead], Any]
 OnStep = Callable[[int, int, float], None]
 """Called with the steps done, the steps in all, and the loss for each row."""
+Step = Callable[[Data, int, float], float]
 
 RANDOM_START_SCALE = 0.1
 
@@ -44,22 +45,18 @@ def project(
     Returns q, with the factors of `prior` for every site that `data` does not touch. The fit
     starts at `start` if given, else at `prior`.
     """
-    fixed = {name: tensor._version for name, tensor in model.fixed_tensors().items()}
+    fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
     with pyro.get_param_store().scope(), pyro.validation_enabled(False), torch.enable_grad():
-        guide = checked_guide(model, prior, data, guide_factory, schedule)
-        guide(*_example(data))  # creates its parameters
-        start_at(guide, _starting_point(model, start or prior, schedule))
+        guide, step = started_svi(model, prior, data, guide_factory, schedule, start)
         with model.stem_computed_once(data) as data:
-            steps = _optimise(model, guide, data, schedule, on_step)
+            steps = _optimise(step, data, schedule, on_step)
             try:
                 fitted = freeze(guide, Fit(model, data, prior, point_scale))
             except torch.linalg.LinAlgError as error:
                 raise _diverged(steps, steps) from error
     if not fitted.is_finite():
         raise _diverged(steps, steps)
-    if moved := [
-        n for n, tensor in model.fixed_tensors().items() if tensor._version != fixed.get(n)
-    ]:
+    if moved := [n for n, now in model.fixed_tensors().items() if not now.equal(fixed.get(n, now))]:
         raise InputError(
             f"The network changes {listing(moved)} even in eval mode, so old tasks would drift. "
             "Make it keep its buffers fixed when self.training is false."
@@ -67,28 +64,49 @@ def project(
     return prior.updated(fitted)
 
 
-def _optimise(
-    model: MultiHead, guide: Any, data: Data, schedule: Schedule, on_step: OnStep | None
-) -> int:
-    """Run SVI, and return the number of steps."""
-    rows = count_rows(data)
-    steps = schedule.passes(rows) * schedule.batches(rows)
-    passes = (shuffled_batches(data, schedule.batch_size) for _ in range(schedule.passes(rows)))
+def started_svi(
+    model: MultiHead,
+    prior: Posterior,
+    data: Data,
+    guide_factory: GuideFactory,
+    schedule: Schedule,
+    start: Posterior | None = None,
+) -> tuple[Any, Step]:
+    """A guide at its starting point, and the function that takes one step of SVI on it."""
+    guide = checked_guide(model, prior, data, guide_factory, schedule)
+    guide(*_example(data))  # creates its parameters
+    start_at(guide, _starting_point(model, start or prior, schedule))
     optimizer = FusedAdam(schedule.lr)
     svi = SVI(model, guide, optimizer, Trace_ELBO())
     weights = {name: prior for name, prior in model.priors.items() if name.endswith(".weight")}
-    with WeighTerms(schedule), LocalReparameterization(weights), warnings.catch_warnings():
+    weigh_terms, reparameterize = WeighTerms(schedule), LocalReparameterization(weights)
+
+    def step(batch: Data, total_rows: int, lr: float) -> float:
+        optimizer.lr = lr
+        # A short last batch counts by its size, or its few rows would jolt the whole fit.
+        weigh_terms.share = count_rows(batch) / min(schedule.batch_size or total_rows, total_rows)
+        with weigh_terms, reparameterize:
+            return svi.step(batch, total_rows) / weigh_terms.share
+
+    return guide, step
+
+
+def _optimise(step: Step, data: Data, schedule: Schedule, on_step: OnStep | None) -> int:
+    """Take all of the schedule's steps, and return their number."""
+    rows = count_rows(data)
+    steps = schedule.passes(rows) * schedule.batches(rows)
+    passes = (shuffled_batches(data, schedule.batch_size) for _ in range(schedule.passes(rows)))
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")  # reported below instead
-        for step, batch in enumerate(chain.from_iterable(passes), 1):
-            optimizer.lr = schedule.lr_at(step - 1, steps)
+        for done, batch in enumerate(chain.from_iterable(passes)):
             try:
-                loss = svi.step(batch, rows)
+                loss = step(batch, rows, schedule.lr_at(done, steps))
             except torch.linalg.LinAlgError:
                 loss = math.nan
             if not math.isfinite(loss):
-                raise _diverged(step, steps)
+                raise _diverged(done + 1, steps)
             if on_step:
-                on_step(step, steps, loss / rows)
+                on_step(done + 1, steps, loss / rows)
     return steps
 
 

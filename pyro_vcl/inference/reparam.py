@@ -104,10 +104,11 @@ class WeighTerms(Messenger):
         super().__init__()
         self.likelihood_weight = float(schedule.objective != "kl")
         self.kl_weight = schedule.kl_weight * (schedule.objective != "likelihood")
+        self.share = 1.0  # multiplies both
 
     def _pyro_sample(self, msg: Message) -> None:
         weight = self.likelihood_weight if msg["name"].startswith(TARGETS) else self.kl_weight
         if weight:
-            msg["scale"] = msg["scale"] * weight
+            msg["scale"] = msg["scale"] * weight * self.share
         elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
             msg["fn"] = msg["fn"].mask(False)

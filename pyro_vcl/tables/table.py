@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -148,16 +148,15 @@ def from_rows(
     names = [name.strip() for name in sample[place][1]]
     require_width(path, len(names))
     width, named = len(names), max(i for i, name in enumerate(names) if name) + 1
-    pending = sample[place + 1 :]
-    while pending := pending + list(islice(rows, chunk_rows(width) - len(pending))):
+    body = chain(sample[place + 1 :], rows)
+    while pending := list(islice(body, chunk_rows(width))):
         grid = np.full((len(pending), width), "", dtype=object)
         for index, (number, cells) in enumerate(pending):
             # A spreadsheet leaves out empty cells at a row's end; a text file that does is cut.
             if not is_blank(cells[width:]) or (delimiter and len(cells) < named):
                 raise InputError(
                     f"{path}, row {number}: it has {len(cells)} cells, and the header in row "
-                    f"{sample[place][0]} has {named}. Check its separators and quotes, or delete it."
+                    f"{sample[place][0]} has {named}. Check its separators, or delete it."
                 )
             grid[index, : len(cells)] = cells[:width]
         yield Table(path, names, list(grid.T), np.array([n for n, _ in pending]), delimiter)
-        pending = []

@@ -52,10 +52,12 @@ def learn(
     with locked(path):
         if path.exists():
             model = TableModel.load(path, device)
-            model.reconfigure(resolve([model.config.model_dump(), *layers], ModelConfig))
+            stack = [model.config.model_dump(), *layers]
+            model.reconfigure(resolve(stack, ModelConfig, model.schema.regression))
             task, batch = _later_batch(model, data, reading)
         else:
-            model, batch = _first_batch(resolve(layers, ModelConfig), data, reading, device)
+            config = resolve(layers, ModelConfig, reading.regression)
+            model, batch = _first_batch(config, data, reading, device)
             task = reading.task or DEFAULT_HEAD
         if not force:
             model.require_unseen(batch, data)

@@ -1,0 +1,43 @@
+import subprocess
+import sys
+import time
+
+import torch
+
+import pyro_vcl as vcl
+
+COMMAND = [sys.executable, "-m", "pyro_vcl_cli"]
+TINY = "--width 8 --epochs 3 --init-epochs 1 --refine-epochs 2 --draws 3 --device cpu"
+
+
+def quick_learner(network=None, epochs=3, **arguments):
+    arguments.setdefault("schedule", vcl.Schedule(epochs=epochs, batch_size=128, lr=1e-2))
+    arguments.setdefault("refinement", vcl.Schedule(epochs=2))
+    arguments.setdefault("init_epochs", 1)
+    return vcl.VCL(vcl.mlp(64, 6) if network is None else network, **arguments)
+
+
+def teach(learner, tasks):
+    for task in tasks:
+        learner.observe(*task.train, task.head)
+    return learner
+
+
+def snapshot(posterior):
+    return {site: (posterior.mean(site), posterior.stddev(site)) for site in posterior}
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def start(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen([*COMMAND, *" ".join(map(str, arguments)).split()], **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_wine
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from pyro_vcl import VCLClassifier, VCLRegressor
+
+QUICK = {"epochs": 30, "width": 16, "lr": 0.05, "config": {"draws": 10}}
+
+
+@parametrize_with_checks([VCLClassifier(**QUICK), VCLRegressor(**QUICK)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_a_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(StandardScaler(), VCLClassifier(**QUICK, random_state=0))
+    search = GridSearchCV(pipeline, {"vclclassifier__lr": [1e-7, 0.05]}, cv=2)
+    search.fit(*load_wine(return_X_y=True))
+    assert search.best_params_ == {"vclclassifier__lr": 0.05} and search.best_score_ > 0.9
+
+
+def test_a_later_class_takes_its_sorted_place():
+    x, y = load_wine(return_X_y=True)
+    y = np.array(["m", "z", "a-longer-name"])[y]
+    model = VCLClassifier(config="new-classes", width=300, random_state=0)
+    model.partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
+    assert model.classes_.tolist() == ["a-longer-name", "m", "z"]
+    assert model.score(x, y) > 0.97
+    with pytest.warns(UserWarning, match="new-classes"):
+        VCLClassifier(**QUICK).partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
+
+
+def test_a_regressors_deviation_is_in_the_targets_units():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    model = VCLRegressor(epochs=150, width=8, random_state=0).fit(
+        x[:, :1], 50 * x[:, 0] + 20 * x[:, 1]
+    )
+    mean, deviation = model.predict([[1.0]], return_std=True)
+    assert (mean[0], deviation[0]) == pytest.approx((50, 20), rel=0.2)

@@ -1,0 +1,265 @@
+"""Each format, and each way that people save a table, against the clean file."""
+
+import csv
+import io
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from pyro_vcl import InputError
+from pyro_vcl.scaling import fit_scaling, scaled
+from pyro_vcl.tables.cells import Cells
+from pyro_vcl.tables.schema import fit_schema, read_first
+from pyro_vcl.tables.table import Table, joined
+from pyro_vcl.tables.targets import Target
+
+ROWS = [
+    ["length", "mass", "région", "grade"],
+    ["1.5", "1200.25", "nord", "1"],
+    ["-0.25", "", "côte", "2"],
+    ["3", "980.5", "nord", "1"],
+    ["2.125", "1010", "", "2.5"],
+]
+
+
+def text(rows=ROWS, delimiter=",", cell=lambda value: value, **dialect):
+    stream = io.StringIO()
+    writer = csv.writer(stream, delimiter=delimiter, **{"lineterminator": "\n"} | dialect)
+    writer.writerows([[cell(value) for value in row] for row in rows])
+    return stream.getvalue()
+
+
+def save(content, name="data.csv"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Path(name)
+
+
+def read(path, label="grade", decimal=None, **options):
+    cells = Cells(decimal)
+    table, label, images = read_first(path, label)
+    schema = fit_schema(table, label, images, cells, **options)
+    return schema, schema.batch(table, Target(label), cells)
+
+
+def later(schema, target, path):
+    return schema.batch(joined(schema.chunks(path, target.label)), target, Cells())
+
+
+def assert_clean(path):
+    """As a first batch and as a later one."""
+    schema, clean = read(save(text(), "clean.csv"))
+    again = later(schema, clean.target, path)
+    assert again.target == clean.target
+    for batch in (read(path)[1], again):
+        np.testing.assert_allclose(batch.x, clean.x, atol=1e-6)
+        assert (batch.y.tolist(), batch.fingerprint) == (clean.y.tolist(), clean.fingerprint)
+
+
+def test_the_clean_file_by_hand():
+    _, batch = read(save(text()))
+    length, mass = np.array([1.5, -0.25, 3, 2.125]), np.array([1200.25, 980.5, 1010])
+    expected = [
+        (length - length.mean()) / length.std(),
+        np.insert((mass - mass.mean()) / mass.std(), 1, 0),
+        *([0, 1, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0], [1, 0, 1, 0]),  # no mass; no région; côte; nord
+    ]
+    np.testing.assert_allclose(batch.x.T, expected, rtol=1e-6)
+    assert (batch.y.tolist(), list(batch.target.classes.values())) == (
+        [0, 1, 0, 2],
+        ["1", "2", "2.5"],
+    )
+
+
+def commas(value):
+    return value.replace(".", ",")
+
+
+SAVED = {
+    "tabs": text(delimiter="\t"),
+    "pipes": text(delimiter="|"),
+    "semicolons": text(delimiter=";"),
+    "semicolons and decimal commas": text(delimiter=";", cell=commas),
+    "tabs and decimal commas": text(delimiter="\t", cell=commas),
+    "quoted decimal commas": text(cell=commas),
+    "thousands": text().replace("1200.25", '"1,200.25"').replace("1010", '"1,010"'),
+    "european thousands": text(delimiter=";", cell=commas)
+    .replace("1200", "1.200")
+    .replace("1010", "1\u00a0010"),
+    **{
+        name: text().encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+    },
+    "crlf": text(lineterminator="\r\n"),
+    "cr": text(lineterminator="\r"),
+    "all quoted": text(quoting=csv.QUOTE_ALL),
+    "blank rows": "\n" + text().replace("\n", "\n\n,,,\n  \n"),
+    "a title": "Samples, by grade; June\n\n" + text(),
+    "a padded title that names the label": "Grade;;;\n" + text(delimiter=";", cell=commas),
+    "excel's separator line": "sep=;\n" + text(delimiter=";"),
+    "a trailing separator": text().replace("\n", ",\n"),
+    "stray spaces": text(cell=lambda value: f" {value}  "),
+    "letter case": text([[name.upper() for name in ROWS[0]], *ROWS[1:]]),
+    "decomposed accents": text().replace("é", "e\u0301").replace("ô", "o\u0302"),
+    **{
+        f"missing as {word}": text(cell=lambda v, word=word: v or word)
+        for word in ("NA", "n/a", "NaN", "NULL")
+    },
+    "labels as floats": text().replace(",1\n", ",1.0\n").replace(",2\n", ",2.00\n"),
+    "a minus sign and an exponent": text().replace("-0.25", "−2.5E-1"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_ways_of_saving_give_the_clean_result(way):
+    assert_clean(save(SAVED[way]))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "xlsx", "npz"])
+def test_other_formats_give_the_clean_result(kind):
+    frame, path = pd.read_csv(io.StringIO(text())), Path(f"data.{kind}")
+    if kind == "parquet":
+        pytest.importorskip("pyarrow")
+        frame.set_axis([9, 7, 8, 3]).to_parquet(path)
+    elif kind == "xlsx":
+        pytest.importorskip("openpyxl")
+        with pd.ExcelWriter(path) as book:
+            pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(
+                book, sheet_name="about", index=False
+            )
+            frame.to_excel(book, sheet_name="data", index=False, startrow=2, startcol=1)
+    else:
+        columns = {name: frame[name].to_numpy() for name in frame}
+        np.savez(path, **columns | {"région": np.array(frame["région"].fillna(""), str)})
+    assert_clean(path)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match="not a whole"):
+        read(path)
+
+
+@pytest.mark.filterwarnings("ignore:Column .* has categories")
+def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
+    schema, clean = read(save(text()))
+    shuffled = later(schema, clean.target, save(text([r[::-1] for r in (ROWS[0], *ROWS[:0:-1])])))
+    assert np.array_equal(shuffled.x[::-1], clean.x) and shuffled.fingerprint == clean.fingerprint
+    for change in (("1.5", "1.6"), ("côte", "sud"), (",2\n", ",1\n")):
+        assert (
+            later(schema, clean.target, save(text().replace(*change))).fingerprint
+            != clean.fingerprint
+        )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (text().replace("1.5", "1.5o"), "data.csv, row 2, column 'length': '1.5o' is not a number"),
+        (text().replace("1.5", "1_5"), "row 2, column 'length'"),
+        (text().replace("1.5", '"1,5"'), "row 2, column 'length'"),
+        ("Title\n\n" + text().replace("980.5", "-inf"), "row 6, column 'mass': '-inf' is infinite"),
+        (text().replace("980.5", "1e999"), "infinite"),
+        (text().replace(",2\n", ",NA\n"), "row 3, column 'grade': the label is missing"),
+        (text().replace("grade", "grades"), "no column 'grade'. Did you mean 'grades'"),
+        (text().replace("mass", "Length"), "several columns named 'length'"),
+        (text() + "1,2", "row 6: it has 2 cells"),
+        (text() + "1,2,a,1,more", "row 6: it has 5 cells"),
+        (text() + '1,2,"open,1\n', "row 6.*quotes"),
+        ("price,grade\n$1.50,a\n$2,b", "'\\$1.50' is not a number"),
+        ("a;grade\n1.234;x\n2.500;y", "row 2, column 'a'.*--decimal"),
+        ('a,grade\n"1,234",x\n"2,500",y', "--decimal"),
+        ("", "is empty"),
+        (text(ROWS[:1]), "is empty"),
+        ("grade\na\nb", "no columns to learn from"),
+        (b"\x89PNG\0\0\0\rIHDR" * 9, "not text"),
+        (
+            text([["a", "grade"], *([n % 3, n + 0.5] for n in range(99))], cell=str),
+            "column 'grade'.*--regression",
+        ),
+        (
+            text([["id", "grade"], *([f"p{n}", n % 2] for n in range(99))], cell=str),
+            "column 'id'.*--ignore",
+        ),
+        ("grade," + ",".join(f"c{n}" for n in range(20_001)), "above the limit of 20,000"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_bad_tables_name_the_cause(content, message):
+    with pytest.raises(InputError, match=message):
+        read(save(content))
+
+
+def test_options_settle_what_is_ambiguous():
+    path = save("a;grade\n1.234;x\n2.500;y")
+    offsets = [read(path, decimal=mark)[0].features[0].offset for mark in ".,"]
+    assert offsets == pytest.approx([1.867, 1867])
+    schema, _ = read(save("rooms,grade\n1,x\n2.0,y\n3+,y"), categorical=["Rooms"])
+    assert schema.features[0].categories == ["1", "2", "3+"]
+
+
+@given(st.floats(-1e29, 1e29), st.sampled_from(".,"), st.sampled_from(["r", ",.3f"]))
+def test_any_number_reads_back_under_either_mark(number, mark, style):
+    cell = repr(number) if style == "r" else format(number, style)
+    written = cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell
+    column = np.array([written, "NA"], dtype=object)
+    table = Table(Path("any.csv"), ["a"], [column], np.array([2, 3]), ";")
+    assert Cells(mark).numbers(table, "a", column, "")[0] == float(cell.replace(",", ""))
+
+
+def test_a_constant_column_and_a_new_category_do_not_break_later_batches():
+    schema, first = read(save("a,b,grade\n0,p,x\n0,q,y"))
+    with pytest.warns(UserWarning, match="categories that the first batch lacked"):
+        batch = later(schema, first.target, save("a,b,grade\n1e9,new,z\n,P,x"))
+    np.testing.assert_allclose(batch.x, [[5 + np.log(1e9 - 4), 0, 0], [0, 1, 0]], rtol=1e-6)
+    assert batch.y.tolist() == [2, 0]
+
+
+def test_pixel_columns_share_one_scale():
+    pixels = np.zeros((4, 40))
+    pixels[0, :20], pixels[1, 39] = 255, 3
+    assert scaled(np.full((1, 40), 51.0), *fit_scaling(pixels)) == pytest.approx(0.2)
+
+
+def test_unsafe_and_oversized_archives_are_refused(monkeypatch):
+    np.savez("objects.npz", x=np.array([{}, {}]), y=[0, 1])
+    with pytest.raises(InputError, match="Python objects"):
+        read(Path("objects.npz"), "y")
+    monkeypatch.setattr("pyro_vcl.tables.binary.MAX_UNPACKED_BYTES", 1000)
+    for name in ("big.npz", "big.xlsx"):
+        with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("x.npy", bytes(2000))
+        with pytest.raises(InputError, match=r"above the limit|extra `xlsx`"):
+            read(Path(name), "y")
+
+
+def test_an_image_folder_gives_the_result_of_its_arrays(monkeypatch):
+    shades = {
+        "dark/a.png": 0,
+        "dark/b.bmp": 51,
+        "dark/c.png": 102,
+        "light/d.png": 204,
+        "light/e.png": 255,
+    }
+    for folder in ("dark", "light", ".hidden"):
+        Path("images", folder).mkdir(parents=True)
+    Image.new("L", (4, 4), 0).save("images/dark/a.png")
+    Image.new("RGB", (9, 7), (51,) * 3).save("images/dark/b.bmp")
+    Image.fromarray(np.full((4, 4), 102 * 257, np.uint16)).save("images/dark/c.png")
+    Image.new("L", (4, 4), 204).convert("P").save("images/light/d.png")
+    Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save("images/light/e.png")
+    Image.new("L", (4, 4)).save("images/.hidden/f.png")
+    for junk in ("dark/.DS_Store", "dark/._a.png", "light/Thumbs.db", "light/broken.jpg"):
+        Path("images", junk).write_text("junk")
+    with pytest.warns(UserWarning, match="Skipped 1 unreadable images: 'light/broken.jpg'"):
+        _, batch = read(Path("images"), None)
+    x = np.array(list(shades.values()), np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2)
+    np.savez("arrays.npz", x=x, y=[name.split("/")[0] for name in shades])
+    np.testing.assert_allclose(batch.x, x.reshape(5, -1) / 255)
+    assert batch.fingerprint == read(Path("arrays.npz"), None)[1].fingerprint
+
+    monkeypatch.setattr("pyro_vcl.tables.images.MAX_IMAGE_PIXELS", 60)
+    with pytest.raises(InputError, match=r"b\.bmp has over 60 pixels"):
+        read(Path("images"), None)

@@ -1,0 +1,38 @@
+"""The big data sets. One seed each, as a guard: docs/results.md has the full figures."""
+
+import json
+
+import pytest
+from torch import nn
+
+import pyro_vcl as vcl
+
+pytestmark = pytest.mark.real_data
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("split-mnist", 70_000), ("split-fashion-mnist", 70_000), ("split-notmnist", 18_724)],
+)
+@pytest.mark.filterwarnings("ignore:Skipped 2 unreadable")
+def test_every_image_is_in_one_task(real_data, name, rows):
+    tasks = vcl.benchmark(name, data_dir=real_data)
+    assert sum(len(task) + len(task.test[1]) for task in tasks) == rows
+
+
+@pytest.mark.parametrize(
+    ("flags", "least"), [("--coreset kcenter --size 200", 0.988), ("--config best", 0.995)]
+)
+def test_split_mnist(cli, real_data, flags, least):
+    output = cli("train --tasks split-mnist --score end --json", flags, "--data-dir", real_data)
+    assert json.loads(output.stdout)["average_accuracy"] >= least
+
+
+def test_a_small_convolutional_trunk(real_data):
+    trunk = nn.Sequential(
+        nn.Unflatten(1, (1, 28, 28)),
+        *(nn.Conv2d(1, 8, 5, stride=2), nn.ReLU(), nn.Conv2d(8, 16, 5, stride=2), nn.ReLU()),
+    )
+    learner = vcl.VCL(trunk, schedule=vcl.Schedule(epochs=3, lr=5e-3, start_log_variance=-12))
+    tasks = vcl.benchmark("split-mnist", data_dir=real_data)
+    assert vcl.run_tasks(learner, tasks, draws=10, score_each=False)["average_accuracy"] >= 0.97
