@@ -61,7 +61,7 @@ def run(task: vcl.Task, device: torch.device) -> None:
     rows = []
     for job, ours, name, peer, rounds in contests:
         ours()
-        with pyro.get_param_store().scope(), pyro.validation_enabled(False):
+        with pyro.get_param_store().scope():
             mine, theirs = medians({"ours": ours, "peer": peer}, rounds).values()
         rows.append([job, f"{mine:.2f}", name, f"{theirs:.2f}", f"{theirs / mine:.1f}×"])
     print_table("Other jobs: median seconds", ["Job", "Ours", "Peer", "Its time", "Ratio"], rows)

@@ -1,4 +1,4 @@
-"""One training step, five ways. Each takes the same batch and the same N(0, 1) prior."""
+"""One training step, five ways, on the same batch."""
 
 import importlib.util
 import warnings
@@ -24,6 +24,11 @@ ROWS = 12_000
 Step = Callable[[], object]
 
 
+def unvalidated(step: Step) -> Step:
+    """Our fits check their inputs once, and turn off Pyro's checks, which are on by default."""
+    return pyro.validation_enabled(False)(step)
+
+
 def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     """The step that `VCL.observe` takes on a second task, under the same handlers."""
     schedule = vcl.Schedule(epochs=1)
@@ -31,7 +36,7 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     learner.observe(x[:8], y[:8], classes=widths[-1])
     data = {"default": (x, y)}
     _, step = started_svi(learner._model, learner.posterior, data, vcl.AutoMeanField, schedule)
-    return partial(step, data, ROWS, schedule.lr)
+    return unvalidated(partial(step, data, ROWS, schedule.lr))
 
 
 def tyxe(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
@@ -134,21 +139,17 @@ def matrix_products(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
 
 
 def run(task: vcl.Task, device: torch.device) -> None:
-    rivals = {"Ours": ours, "TyXe": tyxe, "Stock Pyro": stock_pyro, "Plain torch": plain_torch}
-    rivals["Matrix products"] = matrix_products
-    if importlib.util.find_spec("tyxe") is None:
+    rivals = {"Ours": ours}
+    if importlib.util.find_spec("tyxe"):
+        rivals |= {"TyXe": tyxe, "TyXe, checks off": lambda *case: unvalidated(tyxe(*case))}
+    else:
         print("\nTyXe is left out. To include it: pip install --no-deps tyxe==0.0.2")
-        del rivals["TyXe"]
+    rivals |= {"Stock Pyro": stock_pyro, "Plain torch": plain_torch, "Products": matrix_products}
     rows = []
     cases = [((784, 256, 256, 2), 256), ((784, 256, 256, 2), ROWS), ((784, 100, 100, 10), 256)]
     for widths, batch in cases:
         x, y = (tensor[:batch].to(device) for tensor in task.train)
-        # Validation is off for everyone, as it is in our fits.
-        with (
-            pyro.get_param_store().scope(),
-            pyro.validation_enabled(False),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore"):
             steps = {name: make(widths, x / 255, y) for name, make in rivals.items()}
             medians(steps, rounds=1, calls=2)
             seconds = medians(steps, *((12, 15) if batch < ROWS else (5, 1)))

@@ -14,7 +14,7 @@ from torch import nn
 
 import pyro_vcl as vcl
 from pyro_vcl.inference.batches import count_rows, shuffled_batches
-from pyro_vcl.inference.fused import NoisyAffine, NormalPrior, VarianceAndKL
+from pyro_vcl.inference.fused import MomentsAndKL, NoisyAffine, NormalPrior
 from pyro_vcl.inference.guides import start_at
 from pyro_vcl.inference.layers import Dense, bayesian_twin
 from pyro_vcl.inference.model import MultiHead
@@ -208,9 +208,9 @@ def test_local_reparameterization_has_the_moments_of_weight_sampling(kind):
     loc, scale = torch.randn(layer.shape), torch.rand(layer.shape) + 0.2
     copies = x.expand(20_000, *x.shape[1:])
     if kind == "dense":
-        local = NoisyAffine.apply(copies, loc, scale**2)
+        local = NoisyAffine.apply(copies, torch.stack([loc, scale**2]))
     else:
-        local = draw_preactivation(layer, copies, loc, scale**2)
+        local = draw_preactivation(layer, copies, torch.stack([loc, scale**2]))
     weights = loc + scale * torch.randn(20_000, *layer.shape)
     sampled = torch.vmap(lambda weight: layer.linear_map(x, weight))(weights)[:, 0]
     torch.testing.assert_close(local.mean(0), sampled.mean(0), atol=0.08, rtol=0)
@@ -222,14 +222,14 @@ def test_in_training_equal_rows_get_different_noise():
     batch = {"a": (torch.ones(6, 3), torch.zeros(6, dtype=torch.long))}
     with pyro.poutine.trace() as tracer:
         pyro.poutine.block(hide_fn=lambda msg: msg["name"] != "y.0")(problem.pyro_loss)(batch, 6)
-    assert len(tracer.trace.nodes["y.0"]["fn"].logits.unique(dim=0)) == 6
+    assert len(tracer.trace.nodes["y.0"]["fn"].base_dist.logits.unique(dim=0)) == 6
 
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_fused_layer_equals_autograd(bias):
     layer = Dense(4, 3, bias)
     x = torch.cat([torch.randn(5, 4), torch.zeros(1, 4)])  # with no bias, that row has no variance
-    inputs = [t.requires_grad_() for t in (x, torch.randn(layer.shape), torch.rand(layer.shape))]
+    inputs = [t.requires_grad_() for t in (x, torch.rand(2, *layer.shape))]
     results = []
     for function in (NoisyAffine.apply, lambda *a: draw_preactivation(layer, *a)):
         torch.manual_seed(1)
@@ -243,8 +243,8 @@ def test_the_fused_kl_equals_torchs_and_its_gradient_equals_finite_differences()
     prior = dist.Normal(torch.randn(3, 2), torch.rand(3, 2) + 0.1)
     terms = NormalPrior(prior.loc, prior.scale)
     expected = torch.distributions.kl_divergence(dist.Normal(loc, log_scale.exp()), prior).sum()
-    torch.testing.assert_close(VarianceAndKL.apply(loc, log_scale, terms)[2], expected)
-    assert torch.autograd.gradcheck(lambda *q: VarianceAndKL.apply(*q, terms), (loc, log_scale))
+    torch.testing.assert_close(MomentsAndKL.apply(loc, log_scale, terms)[1], expected)
+    assert torch.autograd.gradcheck(lambda *q: MomentsAndKL.apply(*q, terms), (loc, log_scale))
 
 
 def test_fused_adam_equals_pyros():

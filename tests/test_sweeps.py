@@ -145,8 +145,8 @@ def test_shipped_studies_have_three_seeds_and_a_preview_that_fits_the_digits(nam
 
 def test_a_quick_reproduction_says_that_it_is_a_preview(cli, monkeypatch):
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
-    cli("reproduce --quick --out out --jobs 1 --seed 0 --epochs 1 --init-epochs 1 --refine-epochs 1",
-        "--width 2 --draws 1 --order 0/1")  # fmt: skip
+    short = "--seed 0 --epochs 1 --init-epochs 1 --refine-epochs 1 --width 2 --draws 1 --order 0/1"
+    cli("reproduce --quick --out out --jobs 1", short)
     page = Path("out/report.html").read_text()
     assert page.count("<h2>") == page.count("only a preview") == 5
 

@@ -16,8 +16,9 @@ from .substitute import Substitute
 
 class _Recorder(Substitute):
     def __init__(self, posterior: Posterior, noisy: bool) -> None:
-        super().__init__({name: posterior[name].marginal(name)[0] for name in posterior})
-        self.variances = {name: posterior[name].marginal(name)[1] ** 2 for name in posterior}
+        marginals = {name: posterior[name].marginal(name) for name in posterior}
+        super().__init__({name: loc for name, (loc, _) in marginals.items()})
+        self.moments = {n: torch.stack([loc, scale**2]) for n, (loc, scale) in marginals.items()}
         self.noisy = noisy
         self.records: list[tuple[Dense, Tensor, Tensor]] = []
 
@@ -26,7 +27,7 @@ class _Recorder(Substitute):
         if isinstance(layer, Dense):
             rows = x.reshape(-1, x.shape[-1])
             if self.noisy:
-                output = NoisyAffine.apply(rows, loc, self.variances[layer.site])
+                output = NoisyAffine.apply(rows, self.moments[layer.site])
             else:
                 output = layer.linear_map(rows, loc)
             self.records.append((layer, rows.detach(), output.requires_grad_()))

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-def affine(x: Tensor, matrix: Tensor) -> Tensor:
+def affine(x: Tensor, matrix: Tensor, out: Tensor | None = None) -> Tensor:
     """`[x, 1] @ matrix`, or `x @ matrix` where the matrix has no row for a bias."""
-    if len(matrix) == x.shape[-1]:
-        return x @ matrix
-    return F.linear(x, matrix[:-1].T, matrix[-1])
+    width = x.shape[-1]
+    product = torch.matmul(x, matrix[:width], out=out)
+    return product if len(matrix) == width else product.add_(matrix[width])
 
 
 @effectful(type="preactivation")

@@ -34,6 +34,19 @@ class Likelihood(ABC):
         """For each row a vector g, with E[g gᵀ] the Fisher information of its outputs."""
 
 
+class _Softmax(dist.TorchDistribution):
+    """`dist.Categorical`, scored by one fused kernel."""
+
+    arg_constraints: dict[str, object] = {}  # noqa: RUF012
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+        super().__init__(logits.shape[:-1], validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -F.cross_entropy(self.logits, value, reduction="none")
+
+
 @dataclass(frozen=True)
 class Categorical(Likelihood):
     """Softmax classification. Targets are class numbers, from 0."""
@@ -47,10 +60,10 @@ class Categorical(Likelihood):
         return y.long(), max(int(y.max()) + 1, 2)
 
     def __call__(self, outputs: Tensor, log_noise: Tensor | None) -> dist.Distribution:
-        return dist.Categorical(logits=outputs, validate_args=False)
+        return _Softmax(outputs)
 
     def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
-        return _average_probabilities(draw.logits.exp() for draw in draws)
+        return _average_probabilities(draw.logits.softmax(-1) for draw in draws)
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         probs = (outputs / temperature).softmax(-1)

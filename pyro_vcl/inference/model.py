@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import pyro
@@ -76,7 +77,7 @@ class MultiHead(PyroModule):
 
     def forward(self, batch: Data, total: int) -> None:
         """Observe `batch`, a random part of `total` rows."""
-        # Drawn here, so that the plates below do not scale them and idle heads are drawn too.
+        # Drawn here, so that they are not scaled with the rows, and idle heads are drawn too.
         latents = {name: getattr(site.owner, site.attribute) for name, site in self.active.items()}
         for index, (sites, joint) in enumerate(self._joint_priors):
             flat = torch.cat([latents[site].flatten() for site in sites])
@@ -89,8 +90,8 @@ class MultiHead(PyroModule):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
                 number = self._head_of[head][0]
                 distribution = self.likelihood(*self.head_outputs(head, part))
-                with pyro.plate(f"rows.{number}", len(y), device=self.device):
-                    pyro.sample(f"{TARGETS}{number}", distribution, obs=y)
+                # One event, not a plate: a plate is slower, and nothing here needs one.
+                pyro.sample(f"{TARGETS}{number}", distribution.to_event(1), obs=y)
 
     def stem(self, x: Tensor) -> Tensor:
         """What is the same for every draw: frozen first layers, then the first rotation."""
@@ -132,13 +133,16 @@ class MultiHead(PyroModule):
 
     def measure(self, input_shape: tuple[int, ...]) -> None:
         """Run one blank row through the trunk, for the number of features and the chunk size."""
-        sizes = [math.prod(input_shape), *self.head_widths]
+        once, each_draw = [math.prod(input_shape)], [1, *self.head_widths]
 
-        def record(module: nn.Module, inputs: object, output: object) -> None:
+        def record(sizes: list[int], module: nn.Module, inputs: object, output: object) -> None:
             sizes.append(output.numel() if isinstance(output, Tensor) else 0)
 
-        parts = [*self._stem[0].modules(), *self.trunk.modules()]
-        hooks = [part.register_forward_hook(record) for part in parts]
+        hooks = [
+            part.register_forward_hook(partial(record, sizes))
+            for sizes, module in ((once, self._stem[0]), (each_draw, self.trunk))
+            for part in module.modules()
+        ]
         self.set_prior(Posterior(), heads=())
         zero = torch.zeros((), device=self.device)
         try:
@@ -153,8 +157,9 @@ class MultiHead(PyroModule):
             for hook in hooks:
                 hook.remove()
         self.input_shape = input_shape
-        self.row_floats = sum(sizes)
-        self.chunk_rows = min(max(CHUNK_FLOATS // max(sizes), 16), 4096)
+        self.row_floats = sum(once + each_draw)
+        widest = max(*each_draw, max(once) // 4)
+        self.chunk_rows = min(max(CHUNK_FLOATS // widest, 16), 4096)
 
     def set_heads(self, outputs: Mapping[str, int]) -> None:
         """Have these heads, with these numbers of outputs."""

@@ -30,11 +30,12 @@ class SharedDraws(Substitute):
         self.posterior, self.generator = posterior, generator
         self.means = {name: posterior[name].marginal(name)[0] for name in posterior}
         self.first_moments: tuple[Tensor, Tensor] | None = None
+        self.outputs: dict[int, Tensor] = {}  # reused, as fresh memory costs more than the maths
         self.next_draw()
 
     def next_draw(self) -> None:
         self.drawn: dict[str, Tensor] = {}
-        self.at_first_layer = True
+        self.depth = 0
 
     def _value(self, name: str) -> Tensor:
         if name not in self.drawn:
@@ -47,16 +48,20 @@ class SharedDraws(Substitute):
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
-        factor = self.posterior[layer.site]
-        first, self.at_first_layer = self.at_first_layer, False
-        if not (first and isinstance(layer, Dense) and x.ndim == 2 and type(factor) is Diagonal):
+        self.depth += 1
+        if not isinstance(layer, Dense) or x.ndim != 2:
             msg["value"] = layer.linear_map(x, self._value(layer.site))
+            return
+        if self.depth not in self.outputs:
+            self.outputs[self.depth] = x.new_empty(len(x), layer.shape[1])
+        factor, out = self.posterior[layer.site], self.outputs[self.depth]
+        if self.depth > 1 or not isinstance(factor, Diagonal):
+            msg["value"] = affine(x, self._value(layer.site), out)
             return
         if self.first_moments is None:
             self.first_moments = affine(x, factor.loc), affine(x * x, factor.scale**2).sqrt_()
-        mean, stddev = self.first_moments
-        noise = mean.new_empty(mean.shape[1]).normal_(generator=self.generator)
-        msg["value"] = torch.addcmul(mean, stddev, noise)
+        noise = x.new_empty(layer.shape[1]).normal_(generator=self.generator)
+        msg["value"] = torch.addcmul(*self.first_moments, noise, out=out)
 
 
 @torch.no_grad()

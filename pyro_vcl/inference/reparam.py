@@ -8,7 +8,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from .fused import MIN_VARIANCE, NoisyAffine, NormalPrior, VarianceAndKL
+from .fused import MIN_VARIANCE, MomentsAndKL, NoisyAffine, NormalPrior
 from .layers import Dense, Layer
 from .mean_field import LogScaleNormal
 from .model import TARGETS
@@ -18,12 +18,13 @@ from .schedule import Schedule
 AUXILIARY = "_unconstrained"  # AutoNormal draws at `<site>_unconstrained`, then emits a Delta
 
 
-def draw_preactivation(layer: Layer, x: Tensor, loc: Tensor, variance: Tensor) -> Tensor:
+def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
     """Local reparameterization (Kingma, Salimans and Welling, 2015), in plain autograd.
 
     Under independent Normal weights each output is Normal, with these two moments. Where one
     weight serves several positions, as in a convolution, their correlation is dropped.
     """
+    loc, variance = moments
     stddev = layer.linear_map(x * x, variance).clamp_min(MIN_VARIANCE).sqrt()
     return layer.linear_map(x, loc) + stddev * torch.randn_like(stddev)
 
@@ -70,7 +71,7 @@ class LocalReparameterization(Messenger):
             for name, prior in priors.items()
             if (parameters := normal_parameters(prior))
         }
-        self.moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self.moments: dict[str, Tensor] = {}
         self._kl: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -82,19 +83,19 @@ class LocalReparameterization(Messenger):
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
             if prior := self.normal_priors.get(name):
-                loc, variance, self._kl[name] = VarianceAndKL.apply(loc, log_scale, prior)
+                self.moments[name], self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior)
                 msg["fn"] = Settled(loc)
             else:
-                variance = (2 * log_scale).exp()
-            self.moments[name] = loc, variance
+                self.moments[name] = torch.stack([loc, (2 * log_scale).exp()])
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
-        if moments := self.moments.get(layer.site):
-            if isinstance(layer, Dense) and x.ndim == 2:
-                msg["value"] = NoisyAffine.apply(x, *moments)
-            else:
-                msg["value"] = draw_preactivation(layer, x, *moments)
+        if (moments := self.moments.get(layer.site)) is None:
+            return
+        if isinstance(layer, Dense) and x.ndim == 2:
+            msg["value"] = NoisyAffine.apply(x, moments)
+        else:
+            msg["value"] = draw_preactivation(layer, x, moments)
 
 
 class WeighTerms(Messenger):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..errors import InputError, require_count, require_positive, unknown
 
-AUTOMATIC_STEPS = 1000
+AUTOMATIC_STEPS = 500
 AUTOMATIC_MIN_EPOCHS = 3
 
 
@@ -15,7 +15,7 @@ class Schedule:
     """The objective of a projection, and the Adam steps that maximise it.
 
     Attributes:
-        epochs: Passes over the data. `None` takes enough for 1,000 steps, and at least 3.
+        epochs: Passes over the data. `None` takes enough for 500 steps, and at least 3.
         batch_size: Rows in a step. `None` takes them all.
         lr: Adam's learning rate.
         lr_decay: Whether the rate falls linearly to zero over the second half of the steps.
