@@ -25,7 +25,9 @@ def settings(kind: type[ModelConfig]) -> Decorator:
     """A flag for each field. Values stay text here: the config converts and checks them."""
 
     def decorate(command: Any) -> Any:
-        for key, field in reversed(kind.model_fields.items()):
+        # What to run on reads better before how to learn it.
+        fields = sorted(kind.model_fields.items(), key=lambda f: f[0] in ModelConfig.model_fields)
+        for key, field in reversed(fields):
             if field.annotation is bool:
                 names = f"{flag(key)}/{flag('no_' + key)}"
                 option = click.option(names, default=None, help=field.description)

@@ -76,6 +76,8 @@ class _VCLEstimator(BaseEstimator):
 class VCLClassifier(ClassifierMixin, _VCLEstimator):
     """A Bayesian network classifier. `partial_fit` is one VCL update, and may bring new classes."""
 
+    output_classes_: np.ndarray
+
     def fit(self, X: Any, y: Any) -> Self:
         self._forget()
         return self.partial_fit(X, y)

@@ -233,6 +233,8 @@ class MultiHead(PyroModule):
 
 
 class Head(PyroModule, nn.Sequential):
+    log_noise: Tensor
+
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
         for layer in layers:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -57,8 +57,8 @@ class NamedPrior:
             return FAMILIES[self.name](float(self.scale), shape[0])
 
 
-LayerPrior = str | dist.Distribution | Callable[[str, Shape], dist.Distribution]
-Prior = LayerPrior | Mapping[str, LayerPrior]
+LayerPrior: TypeAlias = str | dist.Distribution | Callable[[str, Shape], dist.Distribution]
+Prior: TypeAlias = LayerPrior | Mapping[str, LayerPrior]
 
 
 def layer_prior(prior: Prior, site: str, shape: Shape, device: torch.device) -> dist.Distribution:
