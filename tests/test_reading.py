@@ -111,6 +111,8 @@ SAVED = {
         for word in ("NA", "n/a", "NaN", "NULL")
     },
     "labels as floats": text().replace(",1\n", ",1.0\n").replace(",2\n", ",2.00\n"),
+    "other column order": text([row[::-1] for row in ROWS]),
+    "full-width characters": text().replace("980.5", "９８０．５").replace("nord", "ｎord", 1),
     "a minus sign and an exponent": text().replace("-0.25", "−2.5E-1"),
 }
 

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ..devices import require_memory
 from ..errors import InputError, listing
-from .batches import Data
+from .batches import Data, as_float
 from .model import COPIES_IN_A_FIT, MultiHead
 from .posterior import Diagonal, Factor, Joint, Posterior
 from .priors import Shape, moments
@@ -51,11 +51,20 @@ class Fit:
     prior: Posterior
     point_scale: float
 
+    @property
+    def example(self) -> tuple[Data, int]:
+        """Arguments that the model and the guide can be called with."""
+        return example_of(self.data)
+
     def prior_variance(self, site: str) -> Tensor:
         """Each weight's variance before this fit, in the basis that the guide worked in."""
         if site in self.prior:
             return self.prior[site].marginal(site)[1].square()
         return moments(self.model.priors[site], site)[1]
+
+
+def example_of(data: Data) -> tuple[Data, int]:
+    return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
 
 
 def parts(guide: Any) -> Iterator[Any]:

@@ -12,8 +12,8 @@ from pyro.infer import SVI, Trace_ELBO
 from torch import Tensor
 
 from ..errors import DivergenceError, InputError, listing
-from .batches import Data, as_float, count_rows, shuffled_batches
-from .guides import Fit, check_guide, freeze, start_at
+from .batches import Data, count_rows, shuffled_batches
+from .guides import Fit, check_guide, example_of, freeze, start_at
 from .layers import Layer
 from .model import MultiHead, Site
 from .optimizer import FusedAdam
@@ -74,7 +74,7 @@ def started_svi(
 ) -> tuple[Any, Step]:
     """A guide at its starting point, and the function that takes one step of SVI on it."""
     guide = checked_guide(model, prior, data, guide_factory, schedule)
-    guide(*_example(data))  # creates its parameters
+    guide(*example_of(data))  # creates its parameters
     start_at(guide, _starting_point(model, start or prior, schedule))
     optimizer = FusedAdam(schedule.lr)
     svi = SVI(model, guide, optimizer, Trace_ELBO())
@@ -126,12 +126,8 @@ def checked_guide(
     model.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
     model.set_prior(prior, data.keys())
     guide = factory(model)
-    check_guide(guide, model, _example(data))
+    check_guide(guide, model, example_of(data))
     return guide
-
-
-def _example(data: Data) -> tuple[Data, int]:
-    return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
 
 
 def _starting_point(model: MultiHead, warm: Posterior, schedule: Schedule) -> Posterior:

@@ -15,6 +15,12 @@ MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 MISSING_NUMBER = MISSING | {"none", "?", "-", "--", "–", "—", ".", "\\n"}
 MAX_MAGNITUDE = 1e30
 
+# Full-width characters, unbreakable spaces and the minus sign, as their ASCII twins.
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {
+    0xA0: 32,
+    0x202F: 32,
+    0x2212: 45,
+}
 _INFINITE = re.compile(r"[+-]?(inf|infinity|∞)", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"[(+-]?[$€£¥]? ?[+-]?\d[\d., ]*[$€£¥%)]?")
 _NUMBERS = {
@@ -28,7 +34,7 @@ _NUMBERS = {
 
 
 def _tidy(cell: str) -> str:
-    return re.sub("[\u00a0\u202f]", " ", cell).strip().replace("−", "-")
+    return cell.translate(_PLAIN).strip()
 
 
 def looks_numeric(cell: str) -> bool:
@@ -121,7 +127,7 @@ class Cells:
         return codes, [self._key(table, cell) for cell in cells], [cell.strip() for cell in cells]
 
     def _key(self, table: Table, cell: str) -> str:
-        text = unicodedata.normalize("NFC", " ".join(cell.split()))
+        text = unicodedata.normalize("NFC", " ".join(_tidy(cell).split()))
         if (folded := text.casefold()) in MISSING:
             return ""
         number = self._plain_number(table, cell)

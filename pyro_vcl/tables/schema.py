@@ -126,7 +126,8 @@ def fit_schema(
     columns = zip(table.names, table.columns, strict=True)
     if any(not name and "".join(as_text(column)).strip() for name, column in columns):
         warnings.warn(f"Ignoring a column of {table.path} that has no name.", stacklevel=2)
-    names = [name for name in table.names if name_key(name) not in left_out]
+    # Sorted, so that the order of the columns changes nothing, in the first batch either.
+    names = sorted((name for name in table.names if name_key(name) not in left_out), key=name_key)
     is_forced = [name_key(name) in map(name_key, forced) for name in names]
     features = fit_features(table, names, is_forced, cells)
     used = {feature.name for feature in features}
