@@ -151,17 +151,26 @@ def test_a_quick_reproduction_says_that_it_is_a_preview(cli, monkeypatch):
     assert page.count("<h2>") == page.count("only a preview") == 5
 
 
-def test_baselines_order_as_expected(digits):
-    def accuracy(**settings):
-        base = {"width": 8, "epochs": 60, "init_epochs": 0, "heads": "single", "lr": 0.03}
-        config = recipes.resolve([base, settings], RunConfig)
-        tasks = vcl.benchmark(order="0/1,2/3", heads="single")
-        return vcl.run_tasks(checked_learner(config, tasks, "cpu"), tasks, draws=0)["accuracy"][-1][
-            0
-        ]
+@pytest.mark.parametrize(
+    ("settings", "rows", "remembers"),
+    [
+        ({"method": "finetune"}, 289, False),
+        ({"method": "coreset-only", "size": 20}, 40, True),
+        ({"method": "joint"}, 289 + 289, True),
+    ],
+)
+def test_what_each_baseline_trains_on_and_remembers(settings, rows, remembers):
+    config = recipes.resolve([{"width": 16, "epochs": 60, "lr": 0.03}, settings], RunConfig)
+    first, second = tasks = vcl.benchmark(order="0/1,2/3", heads="single")
+    learner, steps = checked_learner(config, tasks, "cpu"), []
+    learner.observe(*first.train, classes=4).observe(*second.train)
+    share = (learner.predict(first.test[0], draws=0).labels == first.test[1]).float().mean()
+    assert share > 0.85 if remembers else share < 0.3
 
-    assert accuracy(method="finetune") < 0.3
-    assert 0.7 < accuracy(method="coreset-only", size=20) <= accuracy(method="joint")
+    learner = checked_learner(config, tasks, "cpu").observe(*first.train)
+    learner.schedule = vcl.Schedule(epochs=1, batch_size=1, objective="likelihood")
+    learner.observe(*second.train, progress=lambda phase, done, *_: steps.append(done))
+    assert steps[-1] == rows
 
 
 @pytest.fixture
