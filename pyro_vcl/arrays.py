@@ -23,6 +23,8 @@ def _finite_tensor(values: Any, name: str) -> Tensor:
         raise InputError(
             f"{name} must be an array of numbers. For text labels, use VCLClassifier."
         ) from error
+    if tensor.is_inference():  # autograd cannot use it
+        tensor = tensor.clone()
     if tensor.is_complex() or tensor.ndim == 0 or tensor.numel() == 0:
         raise InputError(f"{name} must hold at least one row of real numbers.")
     if tensor.is_floating_point():

@@ -30,7 +30,7 @@ def serialise(learner: "VCL", notes: Mapping[str, Any] | None = None) -> bytes:
     tensors = {f"fixed/{name}": tensor for name, tensor in model.fixed_tensors().items()}
     for number, part in enumerate(learner._kept):
         tensors |= {f"coreset/{number}/x": part.x, f"coreset/{number}/y": part.y}
-    refined = [(h, q) for h, (how, q) in learner._refined.items() if how == learner.refinement]
+    refined = [(h, q) for h, (how, q) in learner._refined.items() if how == learner._refined_by]
     document = {
         "format": FORMAT,
         "written_by": __version__,
@@ -86,6 +86,7 @@ def damaged(path: Path, detail: object) -> InputError:
     )
 
 
+@torch.inference_mode(False)
 def load(
     kind: type[Learner], path: Path, device: str | torch.device, parts: Mapping[str, Any]
 ) -> tuple[Learner, dict[str, Any]]:
@@ -101,6 +102,8 @@ def load(
         raise damaged(path, error) from error
     try:
         learner = kind(**settings.arguments(document["settings"], parts), device=device)
+        if parts.keys() & {"refinement", "guide", "point_scale", "seed"}:
+            document["refined"] = []  # perhaps made under other settings
         _restore_state(learner, document, tensors)
         return learner, document["notes"]
     except InputError as error:
@@ -140,9 +143,8 @@ def _restore_state(learner: "VCL", document: Mapping[str, Any], stored: dict[str
         Kept(head, tensors[f"coreset/{number}/x"], tensors[f"coreset/{number}/y"])
         for number, head in enumerate(document["tasks"])
     ]
-    refinement = settings.Schedule(**document["settings"]["refinement"])
     learner._refined = {
-        head: (refinement, _restore(refined, f"refined/{number}", tensors))
+        head: (learner._refined_by, _restore(refined, f"refined/{number}", tensors))
         for number, (head, refined) in enumerate(document["refined"])
     }
 

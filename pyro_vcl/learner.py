@@ -59,6 +59,7 @@ class VCL:
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         network: Network | nn.Module,
@@ -96,7 +97,8 @@ class VCL:
         )
         self._posterior = Posterior()
         self._kept: list[Kept] = []  # one entry for each task observed
-        self._refined: dict[str, tuple[Schedule, Posterior]] = {}
+        self._refined: dict[str, tuple[object, Posterior]] = {}  # with the settings that made it
+        self._is_busy = False
 
     @property
     def posterior(self) -> Posterior:
@@ -117,6 +119,7 @@ class VCL:
     def device(self) -> torch.device:
         return self._model.device
 
+    @torch.inference_mode(False)
     def observe(
         self,
         x: Any,
@@ -154,6 +157,7 @@ class VCL:
         self._posterior, self._kept, self._refined = posterior, kept, {}
         return self
 
+    @torch.inference_mode(False)
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
         """The posterior, updated by the head's coreset under `self.refinement`.
 
@@ -163,14 +167,14 @@ class VCL:
         rows = group_by_head(part for part in self._kept if part.head == head)
         if not rows:
             return self._posterior
-        if head not in self._refined or self._refined[head][0] != self.refinement:
+        if head not in self._refined or self._refined[head][0] != self._refined_by:
             prior = self._posterior.covering(self._model.sites([head]))
             with self._isolated("refine", head):
                 try:
                     refined = self._project(prior, rows, self.refinement, "refine", progress)
                 except DivergenceError as error:
                     raise DivergenceError(f"The refinement of {head!r} {error}") from None
-            self._refined[head] = self.refinement, refined
+            self._refined[head] = self._refined_by, refined
         return self._refined[head][1]
 
     def predict(
@@ -185,7 +189,7 @@ class VCL:
         x = checked_inputs(x, self._model.input_shape)
         posterior = self.refine(head) if refine else self._posterior
         seed = derive_seed(self.seed, "predict")
-        with _PYRO_LOCK:
+        with self._turn():
             return predict(self._model, posterior, x, head, draws, seed)
 
     def sites(self, head: str | None = None) -> list[str]:
@@ -194,7 +198,8 @@ class VCL:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the posterior, the coreset and the settings to a safetensors file, atomically."""
-        checkpoint.save(self, Path(path))
+        with self._turn():
+            checkpoint.save(self, Path(path))
 
     @classmethod
     def load(
@@ -213,6 +218,10 @@ class VCL:
             check_exact(model)
         elif not self._kept:  # or the maximum-likelihood start would run before any refusal
             checked_guide(model, Posterior(), group_by_head([task]), self._factory, self.schedule)
+
+    @property
+    def _refined_by(self) -> object:
+        return self.refinement, self.guide, self.point_scale, self.seed
 
     @property
     def _factory(self) -> GuideFactory:
@@ -270,8 +279,20 @@ class VCL:
     @contextmanager
     def _isolated(self, *phase: str) -> Iterator[None]:
         seed = derive_seed(self.seed, len(self._kept), *phase)
-        with _PYRO_LOCK, pyro.get_param_store().scope(), seeded(seed, self.device):
+        with self._turn(), pyro.get_param_store().scope(), seeded(seed, self.device):
             yield
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Exclusive use of the model, whose priors and heads a fit changes."""
+        with _PYRO_LOCK, pyro.settings.context(module_local_params=False):
+            if self._is_busy:
+                raise InputError("A learner cannot be used from its own progress callback.")
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
 
     def _known_head(self, head: str | None) -> str:
         heads: Mapping[str, int] = self._model.outputs

@@ -193,5 +193,37 @@ def test_predicting_needs_a_known_head(digits):
         learner.predict(x, "2/4")
 
 
+def test_the_callers_modes_and_settings_change_nothing(digits):
+    def run():
+        x, y = digits[0].train
+        learner = quick_learner(coreset=vcl.Coreset("random", 5), guide="kronecker")
+        learner.observe(x.clone(), y.numpy().astype(np.uint16)).save("model.safetensors")
+        return vcl.VCL.load("model.safetensors").predict(x, draws=2).probs
+
+    expected = run()
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert_same(run(), expected)
+    with pyro.settings.context(module_local_params=True):
+        assert_same(run(), expected)
+
+
+def test_a_callback_cannot_disturb_its_own_fit(digits):
+    learner, (x, y) = teach(quick_learner(), digits[:1]), digits[1].train
+    for use in (lambda *_: learner.predict(x, "0/1"), lambda *_: learner.save("model.safetensors")):
+        with pytest.raises(vcl.InputError, match="its own progress callback"):
+            learner.observe(x, y, "new", progress=use)
+    assert learner.heads == {"0/1": 2}
+
+
+def test_a_refinement_is_not_reused_under_another_guide(digits):
+    learner = teach(quick_learner(coreset=vcl.Coreset("random", 5), point_scale=0.5), digits[:1])
+    learner.refine()
+    learner.save("model.safetensors")
+    learner.guide = "delta"
+    for model in (learner, vcl.VCL.load("model.safetensors", guide="delta")):
+        assert model.refine().stddev("trunk.0.weight").unique().tolist() == [0.5]
+
+
 def test_every_public_name_loads():
     assert [getattr(vcl, name).__name__ for name in vcl.__all__] == vcl.__all__

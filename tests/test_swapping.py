@@ -85,11 +85,15 @@ def test_two_tasks_a_refinement_a_save_and_a_load(guide, prior):
     x, y = tasks["b"]
     prediction = learner.predict(x, "b", draws=5)
     assert (prediction.labels == y).float().mean() >= 0.9
+    assert (learner.predict(tasks["a"][0], "a", draws=5).labels == y).float().mean() >= 0.8
     learner.save("model.safetensors")
 
     custom = {"guide": guide in ("list", "own"), "prior": prior == "own"}
     loaded = vcl.VCL.load("model.safetensors", **{k: parts[k] for k in parts if custom[k]})
     assert_same(vars(loaded.predict(x, "b", draws=5)), vars(prediction))
+    for model in (learner, loaded):
+        model.refinement = vcl.Schedule(epochs=3)
+    assert_same(snapshot(loaded.refine("a")), snapshot(learner.refine("a")))
     for model in (learner, loaded):  # a third class, for a head that exists
         model.schedule = vcl.Schedule(epochs=1)
         model.observe(x, y * 2, "a")

@@ -4,6 +4,7 @@ from pyro.infer.autoguide import AutoDelta, init_to_feasible
 
 from .curvature import layer_statistics
 from .guides import Fit, gaussian_factors
+from .layers import Dense
 from .model import MultiHead
 from .posterior import Diagonal, Posterior
 
@@ -11,7 +12,8 @@ from .posterior import Diagonal, Posterior
 class AutoEWC(AutoDelta):
     """A point estimate, whose precision grows by λ times the diagonal Fisher information.
 
-    This is the online form of EWC: one penalty, centred on the latest weights.
+    This is the online form of EWC: one penalty, centred on the latest weights. Sites other
+    than dense layers keep a point estimate's fixed scale.
     """
 
     def __init__(self, model: MultiHead, *, curvature_weight: float = 100.0) -> None:
@@ -20,7 +22,12 @@ class AutoEWC(AutoDelta):
 
     def to_posterior(self, fit: Fit) -> Posterior:
         point = Posterior(gaussian_factors(self, fit.point_scale))
-        precisions = {site: 1 / fit.prior_variance(site) for site in point}
+        precisions = {
+            site: 1 / fit.prior_variance(site)
+            for site in point
+            if isinstance(fit.model.active[site].owner, Dense)
+        }
         for site, a, g2 in layer_statistics(fit, point, temperature=1.0, noisy=False):
             precisions[site].addmm_(a.square().T, g2, alpha=self.curvature_weight)
-        return Posterior([Diagonal(s, point[s].loc, p.rsqrt()) for s, p in precisions.items()])
+        factors = [Diagonal(s, point[s].loc, p.rsqrt()) for s, p in precisions.items()]
+        return point.updated(Posterior(factors))

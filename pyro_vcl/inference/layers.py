@@ -34,6 +34,7 @@ class Layer(PyroModule):
         self.inputs = inputs
         self.shape = (inputs + bias, outputs)
         self.site = ""
+        self.is_reused = False  # whether one row meets these weights several times
         self.initial: Tensor | None = None  # the weights of the module that this replaced
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -51,6 +52,7 @@ class Dense(Layer):
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)
+        self.in_features, self.out_features = inputs, outputs
         self.rotate(None)
 
     def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
@@ -72,6 +74,7 @@ class Conv(Layer):
     def __init__(self, source: Convolution) -> None:
         self.kernel_shape = source.weight.shape
         super().__init__(source.weight[0].numel(), source.out_channels, source.bias is not None)
+        self.in_channels, self.out_channels = source.in_channels, source.out_channels
         self.convolve = (F.conv1d, F.conv2d, F.conv3d)[len(source.kernel_size) - 1]
         self.stride, self.dilation, self.groups = source.stride, source.dilation, source.groups
         self.padding, self.padding_mode = source.padding, source.padding_mode
@@ -88,6 +91,8 @@ class Conv(Layer):
 
 def bayesian_twin(module: nn.Module) -> Layer | None:
     """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return None  # they are part of what it computes
     if type(module) is nn.Linear:
         layer: Layer = Dense(module.in_features, module.out_features, module.bias is not None)
     elif isinstance(module, Convolution) and type(module) in Convolution.__args__:

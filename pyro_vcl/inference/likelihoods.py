@@ -52,6 +52,7 @@ class Categorical(Likelihood):
     """Softmax classification. Targets are class numbers, from 0."""
 
     def targets(self, y: Tensor) -> tuple[Tensor, int]:
+        y = y if y.is_floating_point() else y.long()
         if y.ndim != 1 or (y < 0).any() or (y.is_floating_point() and (y != y.round()).any()):
             raise InputError(
                 "Class labels must be one whole number from 0 for each row. "

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import pyro
@@ -16,13 +15,13 @@ from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
 
 from ..devices import require_memory, total_memory
-from ..errors import InputError
 from .batches import Data, as_float, count_rows
 from .layers import Dense, Layer, affine
 from .likelihoods import Likelihood
 from .network import Network, bayesian_copy, relu_layers
 from .posterior import Joint, Posterior
 from .priors import Prior, Shape, layer_prior
+from .probe import probe
 from .substitute import Substitute
 
 CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
@@ -52,6 +51,9 @@ class MultiHead(PyroModule):
         super().__init__()
         stem, trunk = (m.to(device, torch.get_default_dtype()) for m in bayesian_copy(network))
         to_pyro_module_(trunk)
+        for module in trunk.modules():
+            if type(module) is PyroModule[nn.Sequential]:
+                module.__class__ = _Sequential
         self._stem = (stem,)  # in a tuple, so that Pyro does not search it on every call
         self.trunk = trunk
         self.heads = PyroModule()
@@ -65,7 +67,7 @@ class MultiHead(PyroModule):
         self.priors: dict[str, dist.Distribution] = {}
         self._joint_priors: list[tuple[list[str], dist.Distribution]] = []
         self._stem_basis: Tensor | None = None
-        self._is_stem_done = False
+        self._is_stem_done = self._edits_input = False
         layers = [m for _, m in trunk.named_modules(remove_duplicate=False)]
         first = layers[1] if isinstance(trunk, nn.Sequential) and layers[1:] else None
         is_plain = type(network.trunk) is nn.Sequential and layers.count(first) == 1
@@ -97,7 +99,7 @@ class MultiHead(PyroModule):
         """What is the same for every draw: frozen first layers, then the first rotation."""
         if self._is_stem_done:
             return x
-        x = self._stem[0](x)
+        x = self._stem[0](x.clone() if self._edits_input else x)
         return x if self._stem_basis is None else affine(x, self._stem_basis)
 
     @contextmanager
@@ -122,7 +124,7 @@ class MultiHead(PyroModule):
             self._is_stem_done = False
 
     def features(self, stemmed: Tensor) -> Tensor:
-        return self.trunk(stemmed).flatten(1)
+        return self.trunk(stemmed.clone() if self._edits_input else stemmed).flatten(1)
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
@@ -132,33 +134,19 @@ class MultiHead(PyroModule):
     # Its shape
 
     def measure(self, input_shape: tuple[int, ...]) -> None:
-        """Run one blank row through the trunk, for the number of features and the chunk size."""
-        once, each_draw = [math.prod(input_shape)], [1, *self.head_widths]
-
-        def record(sizes: list[int], module: nn.Module, inputs: object, output: object) -> None:
-            sizes.append(output.numel() if isinstance(output, Tensor) else 0)
-
-        hooks = [
-            part.register_forward_hook(partial(record, sizes))
-            for sizes, module in ((once, self._stem[0]), (each_draw, self.trunk))
-            for part in module.modules()
-        ]
+        """Learn what the trunk does with rows of this shape."""
         self.set_prior(Posterior(), heads=())
         zero = torch.zeros((), device=self.device)
-        try:
-            with Substitute({name: zero.expand(s.shape) for name, s in self.active.items()}):
-                blank = as_float(zero.new_zeros(1, *input_shape))
-                self.width = self.features(self.stem(blank)).shape[1]
-        except (RuntimeError, ValueError, IndexError, AttributeError) as error:
-            raise InputError(
-                f"The network cannot turn rows of shape {input_shape} into features: {error}"
-            ) from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self.input_shape = input_shape
-        self.row_floats = sum(once + each_draw)
-        widest = max(*each_draw, max(once) // 4)
+        with Substitute({name: zero.expand(site.shape) for name, site in self.active.items()}):
+            found = probe(self._stem[0], self.trunk, zero.new_zeros(1, *input_shape))
+        self.input_shape, self.width, self._edits_input = (
+            input_shape,
+            found.features,
+            found.edits_input,
+        )
+        each_draw = [*found.trunk_sizes, *self.head_widths]
+        self.row_floats = sum(found.stem_sizes + each_draw)
+        widest = max(*each_draw, max(found.stem_sizes) // 4)
         self.chunk_rows = min(max(CHUNK_FLOATS // widest, 16), 4096)
 
     def set_heads(self, outputs: Mapping[str, int]) -> None:
@@ -230,6 +218,13 @@ class MultiHead(PyroModule):
             if isinstance(site.owner, Dense):
                 site.owner.rotate(prior.bases.get(name), by_caller=name == self._first_site)
         self._stem_basis = prior.bases.get(self._first_site)
+
+
+class _Sequential(PyroModule[nn.Sequential]):  # type: ignore[misc]
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        """A slice is plain: a new `PyroModule` would adopt the layers, and rename their sites."""
+        layers = list(self)
+        return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
 
 
 class Head(PyroModule, nn.Sequential):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..devices import require_memory
 from ..errors import InputError, listing, require_count, unknown
@@ -23,7 +24,7 @@ class Network:
     Attributes:
         trunk: Maps a batch of inputs to features. The learner works on a copy, in eval mode.
         frozen: Names of submodules to keep as they are; `""` names the whole trunk. Every
-            other `nn.Linear` and `nn.ConvNd` becomes Bayesian.
+            other `nn.Linear` and `nn.ConvNd` that requires gradients becomes Bayesian.
         head: Widths of each head's hidden layers, before its output layer.
     """
 
@@ -103,21 +104,29 @@ def bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
 
     The copy has no parameters: what is not Bayesian becomes a buffer, so nothing can train it.
     """
-    trunk = copy.deepcopy(network.trunk).eval()
+    try:
+        trunk = copy.deepcopy(network.trunk).eval()
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The trunk must allow copy.deepcopy, which says: {error}") from error
     frozen = {part for name in network.frozen for part in trunk.get_submodule(name).modules()}
+    for module in trunk.modules():
+        parameters = list(module.parameters())
+        if parameters and not any(parameter.requires_grad for parameter in parameters):
+            frozen.add(module)
+    _refuse_unsupported(trunk, frozen)
     trunk = _make_bayesian(trunk, frozen, {})
     left_out = []
     for name, module in trunk.named_modules():
-        parameters = list(module.named_parameters(recurse=False))
-        if parameters and module not in frozen:
+        own = list(module.named_parameters(recurse=False))
+        if own and module not in frozen:
             left_out.append(name or type(module).__name__)
-        for key, parameter in parameters:
+        for key, parameter in own:
             delattr(module, key)
             module.register_buffer(key, parameter.detach())
     if left_out:
         warnings.warn(
-            f"Only linear and convolutional layers become Bayesian, so {listing(left_out)} will "
-            "stay fixed. List them in Network(frozen=...) to confirm that.",
+            f"Only plain linear and convolutional layers become Bayesian, so {listing(left_out)} "
+            "will stay fixed. List them in Network(frozen=...) to confirm that.",
             stacklevel=4,
         )
     if not _is_bayesian(trunk):
@@ -129,6 +138,26 @@ def bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
     return nn.Sequential(OrderedDict(parts[:first])), nn.Sequential(OrderedDict(parts[first:]))
 
 
+def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module]) -> None:
+    owners: dict[nn.Parameter, str] = {}
+    for name, module in trunk.named_modules():
+        own, problem = list(module.parameters(recurse=False)), None
+        if any(map(nn.parameter.is_lazy, own)):
+            problem = "has no shape yet. Run a batch through it first."
+        elif isinstance(module, _BatchNorm) and not module.track_running_stats:
+            problem = (
+                "normalises by its batch, so rows would affect each other. Track its statistics."
+            )
+        elif module in frozen:
+            continue
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            problem = "reads its layers' weights directly. List it in Network(frozen=...)."
+        elif twins := [owners[p] for p in own if owners.setdefault(p, name) != name]:
+            problem = f"shares a parameter with {twins[0]!r}. Use one module in both places."
+        if problem:
+            raise InputError(f"{name or 'The trunk'!r} {problem}")
+
+
 def _is_bayesian(module: nn.Module) -> bool:
     return any(isinstance(part, Layer) for part in module.modules())
 
@@ -138,11 +167,6 @@ def _make_bayesian(module: nn.Module, frozen: set[nn.Module], twins: dict[int, A
         return module
     if (twin := twins.setdefault(id(module), (module, bayesian_twin(module)))[1]) is not None:
         return twin
-    if isinstance(module, nn.TransformerEncoderLayer):
-        raise InputError(
-            "nn.TransformerEncoderLayer reads its layers' weights directly, so they cannot become "
-            "Bayesian. List it in Network(frozen=...)."
-        )
     for name, child in list(module._modules.items()):
         if child is not None:
             setattr(module, name, _make_bayesian(child, frozen, twins))

@@ -49,7 +49,7 @@ class SharedDraws(Substitute):
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
         self.depth += 1
-        if not isinstance(layer, Dense) or x.ndim != 2:
+        if not isinstance(layer, Dense) or layer.is_reused:
             msg["value"] = layer.linear_map(x, self._value(layer.site))
             return
         if self.depth not in self.outputs:

@@ -83,8 +83,10 @@ def layer_prior(prior: Prior, site: str, shape: Shape, device: torch.device) -> 
 def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distribution:
     if isinstance(prior, dist.MixtureSameFamily) and _is_real(prior.component_distribution):
         prior = RealMixture(prior.mixture_distribution, prior.component_distribution)
-    if not _is_real(prior):
-        raise InputError(f"The prior of {site} must cover all real numbers, and {prior} does not.")
+    if not _is_real(prior) or isinstance(prior, dist.ImproperUniform):
+        raise InputError(
+            f"The prior of {site} must be a proper one over all real numbers, unlike {prior}."
+        )
     batch = 2 - prior.event_dim
     try:
         expanded = prior.expand(torch.Size(shape[:batch])).to_event(batch)

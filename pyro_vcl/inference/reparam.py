@@ -73,6 +73,7 @@ class LocalReparameterization(Messenger):
         }
         self.moments: dict[str, Tensor] = {}
         self._kl: dict[str, Tensor] = {}
+        self._drawn: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
         if (name := self.sites.get(msg["name"])) is None:
@@ -82,6 +83,7 @@ class LocalReparameterization(Messenger):
                 msg["fn"] = Settled(msg["value"], -self._kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
+            self._drawn.pop(name, None)
             if prior := self.normal_priors.get(name):
                 self.moments[name], self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior)
                 msg["fn"] = Settled(loc)
@@ -92,7 +94,12 @@ class LocalReparameterization(Messenger):
         layer, x, _ = msg["args"]
         if (moments := self.moments.get(layer.site)) is None:
             return
-        if isinstance(layer, Dense) and x.ndim == 2:
+        if layer.is_reused:  # every use must see the same weights, so they are drawn after all
+            if layer.site not in self._drawn:
+                mean, variance = moments
+                self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)
+            msg["value"] = layer.linear_map(x, self._drawn[layer.site])
+        elif isinstance(layer, Dense):
             msg["value"] = NoisyAffine.apply(x, moments)
         else:
             msg["value"] = draw_preactivation(layer, x, moments)
