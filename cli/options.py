@@ -31,6 +31,14 @@ def settings(kind: type[ModelConfig]) -> Decorator:
             if field.annotation is bool:
                 names = f"{flag(key)}/{flag('no_' + key)}"
                 option = click.option(names, default=None, help=field.description)
+            elif key in ("ignore", "categorical"):
+                option = click.option(
+                    flag(key),
+                    metavar="COLUMNS",
+                    multiple=True,
+                    callback=lambda ctx, param, names: ",".join(names) or None,
+                    help=field.description,
+                )
             else:
                 metavar = _metavar(field.annotation)
                 option = click.option(flag(key), metavar=metavar, help=field.description)

@@ -80,8 +80,12 @@ def _restore(stored: Mapping[str, Any], prefix: str, tensors: Mapping[str, Tenso
     return Posterior(tuple(factors), bases)
 
 
+class DamagedModelError(InputError):
+    pass
+
+
 def damaged(path: Path, detail: object) -> InputError:
-    return InputError(
+    return DamagedModelError(
         f"{path} is cut off, damaged, or not a pyro-vcl model ({detail}). Restore it from a copy."
     )
 

@@ -20,11 +20,13 @@ class DivergenceError(VCLError, ArithmeticError):
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, suggesting the nearest."""
+    return InputError(f"Unknown {kind} {name!r}. {suggestion(name, choices)}")
+
+
+def suggestion(name: object, choices: Iterable[str], otherwise: str = "Choose from") -> str:
     known = list(choices)
     nearest = get_close_matches(str(name), known, n=1)
-    if nearest:
-        return InputError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
-    return InputError(f"Unknown {kind} {name!r}. Choose from: {listing(known, 12)}.")
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"{otherwise}: {listing(known, 12)}."
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

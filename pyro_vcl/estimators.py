@@ -92,8 +92,9 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
             self._begin(x, None)
         known = present[:0] if is_first else self.output_classes_
         new = np.setdiff1d(unique_labels(known, present) if len(known) else present, known)
-        if len(known) and len(new):
-            warn_of_fading(new.tolist(), self.config_, 'config="new-classes"')
+        if len(known):
+            absent = np.setdiff1d(known, y).tolist()
+            warn_of_fading(new.tolist(), absent, self.config_, 'config="new-classes"')
         # Outputs stay in order of arrival, while scikit-learn wants classes_ sorted.
         outputs = np.concatenate([known, new])
         order = np.argsort(outputs)

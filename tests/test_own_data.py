@@ -19,7 +19,7 @@ from pyro_vcl.tables import update
 from pyro_vcl.tables.model import TableModel
 
 MODEL = Path("model.safetensors")
-FAST = "--width 16 --epochs 40 --draws 10 --refine-epochs 5 --device cpu"
+FAST = "--width 16 --epochs 40 --lr 0.02 --draws 10 --refine-epochs 5 --device cpu"
 CENTRES = {"ash": (4, 0), "elm": (0, 4), "oak": (-4, 0), "yew": (0, -4)}
 
 
@@ -171,6 +171,7 @@ def test_the_same_batch_is_refused_in_any_dialect_unless_forced(cli, first):
         ("learn model.safetensors good.csv --ignore east", "first batch fixed"),
         ("learn model.safetensors good.csv --lr 1e20", "diverged"),
         ("learn good.csv model.safetensors", "not a pyro-vcl model"),
+        ("learn model.safetensors good.csv --ignore idd", "no column 'idd'"),
         ("learn other.safetensors good.csv", "--label"),
         ("learn other.safetensors good.csv --label species --ignore idd", "Did you mean 'id'"),
         ("predict model.safetensors good.csv --task defualt", "Did you mean 'default'"),
@@ -195,6 +196,18 @@ def test_restore_undoes_an_update_and_then_itself(cli, first):
     for expected in (old, new):
         cli("restore", MODEL)
         assert MODEL.read_bytes() == expected
+    MODEL.write_bytes(new[:99])
+    cli("learn", MODEL, "february.csv", fails="pyro-vcl restore")
+    cli("restore", MODEL)
+    assert MODEL.read_bytes() == old
+
+
+def test_restore_refuses_the_version_of_an_earlier_model(cli, first):
+    batch("february.csv", ("ash",))
+    assert "No rows of 'elm' arrive" in cli("learn", MODEL, "february.csv").stderr
+    MODEL.unlink()
+    cli("learn", MODEL, "february.csv --label species --ignore id", FAST)
+    cli("restore", MODEL, fails="earlier model of the same name")
 
 
 def test_a_full_disk_or_a_second_writer_changes_nothing(cli, first, monkeypatch):
@@ -268,4 +281,7 @@ def test_train_runs_the_benchmark_protocol_on_a_file(cli):
     results = json.loads(cli(flags, FAST).stdout)
     assert (results["tasks"], results["average_accuracy"]) == (["ash/elm", "oak/yew"], 1)
     assert json.loads(cli("evaluate run --json --device cpu").stdout) == results
+    batch("trees.csv", list(CENTRES), rows=96)
+    for command in ("evaluate run", "train --resume --out run"):
+        cli(command, fails="has changed since")
     cli(flags, "--overwrite --order ash/fir", fails="Unknown class in the order 'fir'")

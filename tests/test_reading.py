@@ -173,6 +173,8 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
         ("price,grade\n$1.50,a\n$2,b", "'\\$1.50' is not a number"),
         ("a;grade\n1.234;x\n2.500;y", "row 2, column 'a'.*--decimal"),
         ('a,grade\n"1,234",x\n"2,500",y', "--decimal"),
+        (text() + text(), "row 6: it repeats the header"),
+        (text().encode() + "1,2,côte,1".encode("cp1252"), "mixes UTF-8"),
         ("", "is empty"),
         (text(ROWS[:1]), "is empty"),
         ("grade\na\nb", "no columns to learn from"),
@@ -192,6 +194,20 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
 def test_bad_tables_name_the_cause(content, message):
     with pytest.raises(InputError, match=message):
         read(save(content))
+
+
+@pytest.mark.parametrize("rows", ["1.5,class,a\n2,b,c", "u,y,a\nv,n,c"])
+def test_a_value_that_looks_like_a_labels_name_is_not_the_header(rows):
+    with pytest.raises(InputError, match="--label: 'a', 'b', 'c'"):
+        read(save("a,b,c\n" + rows), None)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [(["1.1", "1.10", "2"], "count as one"), (range(12), "--regression")]
+)
+def test_doubtful_labels_get_a_warning(labels, message):
+    with pytest.warns(UserWarning, match=message):
+        read(save(text([["a", "grade"], *enumerate(labels)], cell=str)))
 
 
 def test_options_settle_what_is_ambiguous():

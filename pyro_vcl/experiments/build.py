@@ -20,9 +20,10 @@ from ..inference.priors import NamedPrior
 from ..inference.schedule import Schedule
 from ..learner import VCL, default_refinement
 from .baselines import Replay
-from .config import ModelConfig, RunConfig
+from .config import ModelConfig, RunConfig, flag
 
-TASK_SETTINGS = ("tasks", "order", "heads", "permutations", "validation", "label", "ignore")
+OWN_DATA_SETTINGS = ("label", "ignore", "categorical", "decimal")
+TASK_SETTINGS = ("tasks", "order", "heads", "permutations", "validation", *OWN_DATA_SETTINGS)
 
 
 def _method(config: ModelConfig) -> str:
@@ -106,8 +107,8 @@ def load_tasks(
         from ..tables.tasks import own_tasks  # pandas is slow to import
 
         return own_tasks(config)
-    if config.label or config.ignore:
-        raise InputError(f"{config.tasks} has no columns. Drop --label and --ignore.")
+    if given := [key for key in OWN_DATA_SETTINGS if getattr(config, key)]:
+        raise InputError(f"{config.tasks} has no columns. Drop {flag(given[0])}.")
     return benchmark(
         config.tasks,
         order=config.order,

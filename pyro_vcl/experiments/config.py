@@ -4,11 +4,14 @@ A field's default here never changes, since stored configs and sweeps rely on it
 that are tuned are in configs/default.toml. Importing this does not import torch.
 """
 
+import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from ..data.names import DEFAULT_ORDERS
 from ..errors import InputError, unknown
 
 Count = Annotated[int, Field(gt=0, le=10**9)]
@@ -144,6 +147,8 @@ class RunConfig(ModelConfig):
     )
     label: str | None = _option(None, "The label column of your own data.")
     ignore: str | None = _option(None, "Columns of your own data to drop, separated by commas.")
+    categorical: str | None = _option(None, "Columns of your own data whose numbers are names.")
+    decimal: Literal[".", ","] | None = _option(None, "The decimal mark of your own data.")
     method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = _option(
         "vcl", "VCL, or a baseline."
     )
@@ -161,6 +166,20 @@ class RunConfig(ModelConfig):
 
     def departures(self) -> list[str]:
         return super().departures() if self.method == "vcl" else [f"the {self.method} baseline"]
+
+    def data_digest(self) -> str | None:
+        """Changes when the user's own data does: a file's bytes, or a folder's names and sizes."""
+        path = Path(self.tasks)
+        if self.tasks in DEFAULT_ORDERS or not path.exists():
+            return None
+        if path.is_dir():
+            files = (file for file in path.rglob("[!.]*") if file.is_file())
+            sizes = sorted(
+                (file.relative_to(path).as_posix(), file.stat().st_size) for file in files
+            )
+            return hashlib.sha256(ascii(sizes).encode()).hexdigest()
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def flag(key: str) -> str:

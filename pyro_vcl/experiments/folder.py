@@ -5,17 +5,19 @@ import platform
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import __version__, checkpoint
+from ..data.tasks import Task
 from ..errors import InputError
 from ..files import write_atomically
 from ..learner import VCL
 from . import recipes
-from .build import learner_class
+from .build import learner_class, load_tasks
 from .config import RunConfig
-from .monitor import Results
+from .monitor import Monitor, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
@@ -40,11 +42,22 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder. Give the one that --out named.")
         return RunConfig.checked(recipes.read(self.path / CONFIG))
 
+    def _versions(self) -> dict[str, Any]:
+        path = self.path / VERSIONS
+        return read_json(path, RESULTS_FORMAT) if path.is_file() else {}
+
+    def tasks(self, data_dir: Path | None, monitor: Monitor) -> list[Task]:
+        """The run's tasks again, by default from the data folder that it was given."""
+        config, versions = self.config(), self._versions()
+        if (digest := versions.get("data_digest")) and config.data_digest() not in (digest, None):
+            raise InputError(
+                f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
+                "data back, or train a new run."
+            )
+        return load_tasks(config, data_dir or self.data_dir(), monitor.downloading)
+
     def data_dir(self) -> Path | None:
-        """The data folder that the run was given, if this machine has it."""
-        if not (self.path / VERSIONS).is_file():
-            return None
-        folder = read_json(self.path / VERSIONS, RESULTS_FORMAT).get("data_dir")
+        folder = self._versions().get("data_dir")
         return Path(folder) if folder and Path(folder).is_dir() else None
 
     def require_vacant(self) -> None:
@@ -69,6 +82,7 @@ class RunFolder:
             "device": str(device),
             "threads": torch.get_num_threads(),
             "data_dir": data_dir and str(data_dir.resolve()),
+            "data_digest": config.data_digest(),
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
 

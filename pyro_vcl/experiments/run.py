@@ -47,7 +47,7 @@ def train(
                 f"{out} was started with other settings: {changed}. Resume with the same ones, "
                 "or choose another --out."
             )
-        data_dir = data_dir or folder.data_dir()
+        tasks = tasks or folder.tasks(data_dir, monitor)
     elif not overwrite:
         folder.require_vacant()
     tasks = tasks or load_tasks(config, data_dir, monitor.downloading)
@@ -95,8 +95,7 @@ def rescore(
     if out:
         RunFolder(out).require_vacant()
     learner, stored = folder.load(resolve_device(device))
-    data_dir = data_dir or folder.data_dir()
-    tasks = load_tasks(config, data_dir, monitor.downloading)
+    tasks = folder.tasks(data_dir, monitor)
     learner.refinement = adjustable_parts(config)["refinement"]
     *earlier, _ = stored["accuracy"]
     scores = score(learner, tasks[: len(earlier) + 1], draws(config), monitor, refine)
@@ -106,6 +105,6 @@ def rescore(
     results = _labelled(with_history(scores, matrix, len(tasks)), config)
     if out:
         out.mkdir(parents=True, exist_ok=True)
-        RunFolder(out).begin(config, learner.device, data_dir)
+        RunFolder(out).begin(config, learner.device, data_dir or folder.data_dir())
         RunFolder(out).commit(learner, results)
     return results

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,11 @@ class Run:
     settings: dict[str, Any]
     """What sets it apart in its study."""
 
-    @property
+    @cached_property
     def id(self) -> str:
-        """Follows from the config alone, so that studies share the runs they have in common."""
+        """Follows from config and data, so that studies share the runs they have in common."""
         text = json.dumps(self.config.model_dump(exclude_defaults=True), sort_keys=True)
+        text += self.config.data_digest() or ""
         return (
             f"{slug(Path(self.config.tasks).stem)}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
         )

@@ -220,7 +220,7 @@ class MultiHead(PyroModule):
         self._stem_basis = prior.bases.get(self._first_site)
 
 
-class _Sequential(PyroModule[nn.Sequential]):  # type: ignore[misc]
+class _Sequential(PyroModule[nn.Sequential]):
     def __getitem__(self, index: int | slice) -> nn.Module:
         """A slice is plain: a new `PyroModule` would adopt the layers, and rename their sites."""
         layers = list(self)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ import numpy as np
 
 from ..errors import InputError, listing
 from .table import (
+    HEADER_SEARCH_ROWS,
     MAX_UNPACKED_BYTES,
     Table,
     chunk_rows,
+    find_header,
     from_rows,
     is_blank,
-    name_key,
     require_width,
 )
 
@@ -98,24 +100,25 @@ def read_parquet(path: Path, expected: Sequence[str]) -> Iterator[Table]:
 
 
 def read_xlsx(path: Path, expected: Sequence[str]) -> Iterator[Table]:
-    """The first visible sheet that has one of the expected columns, with formulas' last values."""
+    """The first visible sheet that has the expected columns, with formulas' last values."""
     openpyxl = _optional("openpyxl", "xlsx", path)
     with _reading(path, "xlsx"), path.open("rb") as file:
         _require_small_archive(path)
         with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        keys, fallback = set(map(name_key, expected)), None
+        sheets = []
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             sheet.reset_dimensions()  # some programs record a wrong size
             texts = enumerate(([_cell(v) for v in row] for row in sheet.values), 1)
-            chunks = from_rows(path, (row for row in texts if not is_blank(row[1])), expected, None)
-            if (first := next(chunks, None)) and keys & set(map(name_key, first.names)):
-                yield first
-                yield from chunks
-                return
-            fallback = fallback or first
-        if fallback:
-            yield fallback  # its columns make the message about the missing ones
+            rows = (row for row in texts if not is_blank(row[1]))
+            if sample := list(islice(rows, HEADER_SEARCH_ROWS)):
+                sheets.append((find_header(sample, expected)[0], sheet.title, chain(sample, rows)))
+        if not sheets:
+            return
+        matches, title, chosen = max(sheets, key=lambda sheet: sheet[0])
+        if matches and sum(sheet[0] == matches for sheet in sheets) > 1:
+            warnings.warn(f"Only the sheet {title!r} of {path} is read.", stacklevel=1)
+        yield from from_rows(path, chosen, expected, None)
 
 
 def read_npz(path: Path, expected: Sequence[str]) -> Iterator[Table]:

@@ -40,6 +40,15 @@ def _encoding(path: Path) -> str:
             for _ in codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"):
                 pass
         except UnicodeDecodeError:
+            file.seek(0)
+            text = file.read(2**24).decode(errors="replace")
+            broken = text.count("\ufffd")
+            if len(text) - len(text.encode("ascii", "ignore")) >= max(
+                2 * broken, 1
+            ):  # mostly valid
+                raise InputError(
+                    f"{path} mixes UTF-8 with another encoding. Save it as UTF-8."
+                ) from None
             return "cp1252"
     return "utf-8"
 

@@ -14,6 +14,7 @@ from .cells import MISSING_NUMBER, Cells, looks_numeric
 from .table import MAX_CATEGORIES, Table, require_width
 
 MIN_ROWS_TO_SPOT_AN_ID = 30
+MIN_ROWS_TO_SPOT_A_GAP = 5
 TYPE_SAMPLE = 2000
 
 
@@ -64,7 +65,7 @@ def fit_features(
     features, numbers = {}, {}
     for name, column, kind in zip(names, columns, kinds, strict=True):
         if kind:
-            remedy = "Correct it, or if the column holds names, list it in --categorical."
+            remedy = "Correct it, remove its unit, or list the column in --ignore or --categorical."
             numbers[name] = cells.numbers(table, name, column, remedy)
             features[name] = Feature(name, flags_missing=bool(np.isnan(numbers[name]).any()))
         elif kind is not None:
@@ -98,6 +99,8 @@ def encode(
     for feature, column, identity in zip(features, columns, identities, strict=True):
         if feature.categories is None:
             values = cells.numbers(table, feature.name, column, "Correct it, or empty the cell.")
+            if len(values) >= MIN_ROWS_TO_SPOT_A_GAP and np.isnan(values).all():
+                warnings.warn(f"Column {feature.name!r} of {table.path} is empty.", stacklevel=1)
             x[at] = scaled(values, feature.offset, feature.scale)
             if feature.flags_missing:
                 x[at + 1] = np.isnan(values)

@@ -17,6 +17,13 @@ FILE_COLUMN, LABEL_COLUMN = "file", "label"
 MAX_SIDE = 32  # a dense network gains little from more
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none runs another program
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+SUFFIXES |= {
+    ".jfif",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".svg",
+}  # read if possible, else counted as skipped
 SAMPLE = 200
 
 
@@ -75,8 +82,15 @@ def choose_shape(folder: Path) -> ImageShape:
 def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
     broken: list[str] = []
 
+    paths = _files(folder)
+    if paths and all(len(path.relative_to(folder).parts) > 2 for path in paths):
+        warnings.warn(
+            f"The classes are the folders directly under {folder}, though every image lies deeper.",
+            stacklevel=2,
+        )
+
     def pictures() -> Iterator[tuple[Path, np.ndarray]]:
-        for path in _files(folder):
+        for path in paths:
             if (image := _open(path)) is None:
                 broken.append(path.relative_to(folder).as_posix())
                 continue

@@ -29,13 +29,20 @@ FIXED_SETTINGS = (
 )
 
 
-def warn_of_fading(new_classes: Sequence[object], config: ModelConfig, remedy: str) -> None:
-    if config.guide != "exact":
-        warnings.warn(
-            f"New classes arrive ({listing(new_classes)}), and under these settings old classes "
-            f"that a batch lacks will fade. A model started with {remedy} keeps them.",
-            stacklevel=3,
-        )
+def warn_of_fading(
+    new: Sequence[object], absent: Sequence[object], config: ModelConfig, remedy: str
+) -> None:
+    """For a later batch that brings `new` classes, or has no rows of the `absent` ones."""
+    if config.guide == "exact" or not (new or (absent and config.coreset == "none")):
+        return
+    event = (
+        f"New classes arrive ({listing(new)})" if new else f"No rows of {listing(absent)} arrive"
+    )
+    warnings.warn(
+        f"{event}, and under these settings old classes that a batch lacks will fade. "
+        f"A model started with {remedy} keeps them.",
+        stacklevel=3,
+    )
 
 
 @dataclass
@@ -55,6 +62,8 @@ class TableModel:
 
     @classmethod
     def load(cls, path: Path, device: str) -> "TableModel":
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
         learner, notes = checkpoint.load(VCL, path, device, {})
         if "table" not in notes:
             raise InputError(
@@ -123,8 +132,10 @@ class TableModel:
     def warn_of_new_classes(self, batch: Batch, task: str) -> list[str]:
         old = self.targets[task].classes if task in self.targets else {}
         new = [name for key, name in batch.target.classes.items() if key not in old]
-        if old and new:
-            warn_of_fading(new, self.config, "--config new-classes")
+        if old:
+            present = set(batch.y.tolist())
+            absent = [name for number, name in enumerate(old.values()) if number not in present]
+            warn_of_fading(new, absent, self.config, "--config new-classes")
         folded = [key.casefold() for key in batch.target.classes]
         if alike := [name for name in new if folded.count(name.casefold()) > 1]:
             warnings.warn(

@@ -1,6 +1,7 @@
 """Predictions as CSV, a chunk at a time."""
 
 import csv
+import warnings
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -33,6 +34,8 @@ def write_predictions(
         raise InputError("--min-confidence is for classes. For regression, use the interval.")
     if not schema.regression and level is not None:
         raise InputError("--interval is for regression. For classes, use --min-confidence.")
+    if any(value != value for value in (min_confidence, level)):
+        raise InputError("A probability cannot be NaN. Give a number between 0 and 1.")
     ids = [id_column] if id_column else [FILE_COLUMN] * bool(schema.images)
     classes = list(model.targets[task].classes.values())
     writer, cells = csv.writer(stream, lineterminator="\n"), Cells(decimal)
@@ -43,6 +46,8 @@ def write_predictions(
             columns = _real_columns(prediction, level or 0.9)
         else:
             columns = _class_columns(prediction, classes, min_confidence or 0, stream)
+        if not ids and table.rows[-1] - table.rows[0] >= len(table):
+            warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
         if number == 0:
             writer.writerow([_safe(name, stream) for name in (*ids, *columns)])
         writer.writerows(zip(*carried, *columns.values(), strict=True))

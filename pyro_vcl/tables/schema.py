@@ -104,7 +104,7 @@ def read_first(path: Path, label: str | None) -> tuple[Table, str, ImageShape | 
                 f"Name the label column of {path} with --label: {listing(table.names, 12)}."
             )
         [label] = usual
-    table.select([label])
+    table.require([label])
     return table, next(name for name in table.names if name_key(name) == name_key(label)), None
 
 
@@ -120,9 +120,8 @@ def fit_schema(
 ) -> Schema:
     ignored = [*column_list(ignore, table), *[FILE_COLUMN] * bool(images)]
     forced = column_list(categorical, table)
-    left_out, keys = {"", *map(name_key, (label, *ignored))}, set(map(name_key, table.names))
-    # Selecting is what reports a name that the table lacks. Ignored names may be repeated in it.
-    table.select([*forced, *(name for name in ignored if name_key(name) not in keys)])
+    table.require([*forced, *ignored])
+    left_out = {"", *map(name_key, (label, *ignored))}
     columns = zip(table.names, table.columns, strict=True)
     if any(not name and "".join(as_text(column)).strip() for name, column in columns):
         warnings.warn(f"Ignoring a column of {table.path} that has no name.", stacklevel=2)

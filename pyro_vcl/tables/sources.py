@@ -36,5 +36,6 @@ def read_chunks(path: Path, expected: Sequence[str], images: ImageShape | None) 
         is_empty = False
         yield chunk
     if is_empty:
-        needs = "PNG or JPEG images" if images else "a header, and at least one row below it"
-        raise InputError(f"{path} is empty. It needs {needs}.")
+        if images:
+            raise InputError(f"{path} holds no readable images. Give tables one file at a time.")
+        raise InputError(f"{path} is empty. It needs a header, and at least one row below it.")

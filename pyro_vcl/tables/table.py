@@ -1,5 +1,6 @@
 """Rows as a reader delivers them, whatever the file's format, and the limits on their size."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, listing, unknown
+from ..errors import InputError, listing, suggestion
 
 MAX_COLUMNS = 20_000
 MAX_CLASSES = 1_000
@@ -56,19 +57,18 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def require(self, wanted: Sequence[str]) -> None:
+        keys = set(map(name_key, self.names))
+        if missing := [name for name in wanted if name_key(name) not in keys]:
+            hint = suggestion(missing[0], self.names, otherwise="Its columns are")
+            raise InputError(f"{self.path} has no column {listing(missing)}. {hint}")
+
     def select(self, wanted: Sequence[str]) -> list[np.ndarray]:
+        self.require(wanted)
         places: dict[str, list[int]] = {}
         for place, name in enumerate(self.names):
             places.setdefault(name_key(name), []).append(place)
-        found = [places.get(name_key(name), []) for name in wanted]
-        if missing := [name for name, at in zip(wanted, found, strict=True) if not at]:
-            hint = str(unknown("column", missing[0], self.names)).removeprefix(
-                f"Unknown column {missing[0]!r}. "
-            )
-            raise InputError(
-                f"{self.path} has no column {listing(missing)}. "
-                + hint.replace("Choose from", "Its columns are")
-            )
+        found = [places[name_key(name)] for name in wanted]
         if twice := [name for name, at in zip(wanted, found, strict=True) if len(at) > 1]:
             raise InputError(f"{self.path} has several columns named {twice[0]!r}. Rename them.")
         return [self.columns[at[0]] for at in found]
@@ -126,10 +126,14 @@ def is_blank(cells: Sequence[str]) -> bool:
 def find_header(sample: Sequence[NumberedRow], expected: Sequence[str]) -> tuple[int, int, int]:
     """The header's matches with `expected`, its width, and its place, below any titles."""
     keys = set(map(name_key, expected))
-    scores = [
-        (len(keys & set(map(name_key, cells))), sum(bool(cell.strip()) for cell in cells))
-        for _, cells in sample
-    ]
+    scores: list[tuple[int, int]] = []
+    for _, cells in sample:
+        found, width = keys & set(map(name_key, cells)), sum(bool(cell.strip()) for cell in cells)
+        # Below a row as wide, one match beside numbers, or of one letter, is only a value.
+        if len(found) == 1 and any(earlier >= width for _, earlier in scores):
+            has_number = any(re.fullmatch(r"\s*-?[\d.,]+\s*", cell) for cell in cells)
+            found = set() if has_number or len(min(found)) == 1 else found
+        scores.append((len(found), width))
     matches, widest = max(scores)
     # One short of the widest is enough: an index column often has no name.
     least = max(widest - 1, min(widest, 2))
@@ -158,5 +162,7 @@ def from_rows(
                     f"{path}, row {number}: it has {len(cells)} cells, and the header in row "
                     f"{sample[place][0]} has {named}. Check its separators, or delete it."
                 )
+            if cells == sample[place][1] and width > 1:
+                raise InputError(f"{path}, row {number}: it repeats the header. Delete that row.")
             grid[index, : len(cells)] = cells[:width]
         yield Table(path, names, list(grid.T), np.array([n for n, _ in pending]), delimiter)

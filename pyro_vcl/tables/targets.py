@@ -1,10 +1,12 @@
 """A task's label column: its classes, or the scale of its numbers."""
 
+import re
+import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, listing
 from ..scaling import fit_scaling
 from .cells import Cells
 from .features import is_nearly_unique, name_identities, number_identities
@@ -42,6 +44,7 @@ class Target:
                 f"{MAX_CLASSES:,}, and rows must share them). For a quantity, start a model with "
                 "--regression; otherwise check --label."
             )
+        self._warn_of_mistakes(keys, spellings, len(table))
         numbers = {key: number for number, key in enumerate(classes)}
         y = np.array([numbers[key] for key in keys])[codes]
         return replace(self, classes=classes), y, name_identities(keys)[codes]
@@ -57,8 +60,25 @@ class Target:
         target = replace(self, scaling=(offset, scale))
         return target, (values - offset) / scale, number_identities(values)
 
+    def _warn_of_mistakes(self, keys: list[str], spellings: list[str], rows: int) -> None:
+        written: dict[str, set[str]] = {}
+        for key, spelling in zip(keys, spellings, strict=True):
+            written.setdefault(key, set()).add(re.sub(r"[.,]0+$", "", spelling))
+        are_numbers = [_natural(key)[0] == 0 for key in written]
+        for (_, ways), is_number in zip(written.items(), are_numbers, strict=True):
+            if is_number and len(ways) > 1:
+                warnings.warn(
+                    f"The labels {listing(sorted(ways))} count as one number.", stacklevel=2
+                )
+        if not self.classes and all(are_numbers) and len(written) > max(10, rows / 4):
+            warnings.warn(
+                f"{self.label!r} has {len(written)} different numbers, each learned as a class. "
+                "If it is a quantity, start a model with --regression.",
+                stacklevel=2,
+            )
+
     def _missing(self, table: Table, is_missing: np.ndarray) -> InputError:
-        remedy = "Fill it in, or delete the row."
+        remedy = "Fill it in, or delete the row. NA, NaN and null count as missing, too."
         if table.path.is_dir():
             remedy = "Move the image into its class's subfolder."
         return table.error(int(is_missing.argmax()), self.label, f"the label is missing. {remedy}")

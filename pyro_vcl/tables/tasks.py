@@ -18,7 +18,7 @@ def own_tasks(config: RunConfig) -> list[Task]:
     """Every fifth row of each class is for testing. By default, classes arrive in pairs."""
     if config.permutations:
         raise InputError("Only permuted-mnist has permutations. Drop them, or give an order.")
-    cells = Cells()
+    cells = Cells(config.decimal)
     table, label, images = read_first(Path(config.tasks), config.label)
     target, y, _ = Target(label).read_classes(table, cells)
     classes = list(target.classes.values())
@@ -30,7 +30,12 @@ def own_tasks(config: RunConfig) -> list[Task]:
     if config.validation:
         (fitted, _), _ = hold_out((fitted, labels), VALIDATION_SHARE)
     schema = fit_schema(
-        table.take(fitted.numpy()), label, images, cells, ignore=[config.ignore or ""]
+        table.take(fitted.numpy()),
+        label,
+        images,
+        cells,
+        ignore=[config.ignore or ""],
+        categorical=[config.categorical or ""],
     )
     rows = torch.from_numpy(schema.batch(table, target, cells).x), torch.from_numpy(y)
     dataset = Dataset(*hold_out(rows, TEST_SHARE), classes)

@@ -2,10 +2,12 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import DamagedModelError
 from ..errors import InputError, VCLError
 from ..experiments.config import ModelConfig
 from ..experiments.recipes import Layer, resolve
@@ -14,7 +16,7 @@ from ..learner import DEFAULT_HEAD, Progress
 from .cells import Cells
 from .model import TableModel
 from .schema import Batch, column_list, fit_schema, read_first
-from .table import joined
+from .table import joined, name_key
 from .targets import Target
 
 
@@ -51,7 +53,7 @@ def learn(
         raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
     with locked(path):
         if path.exists():
-            model = TableModel.load(path, device)
+            model = _load_to_update(path, device)
             stack = [model.config.model_dump(), *layers]
             model.reconfigure(resolve(stack, ModelConfig, model.schema.regression))
             task, batch = _later_batch(model, data, reading)
@@ -71,6 +73,16 @@ def learn(
         model.learn(batch, task, record, progress)
         _replace(path, model.serialise())
     return model
+
+
+def _load_to_update(path: Path, device: str) -> TableModel:
+    try:
+        return TableModel.load(path, device)
+    except DamagedModelError as error:
+        hint = "The model comes first, then the data."
+        if previous_version(path).is_file():
+            hint = f"`pyro-vcl restore {path}` brings back its previous version."
+        raise InputError(f"{error} {hint}") from error
 
 
 def _first_batch(
@@ -96,6 +108,7 @@ def _later_batch(model: TableModel, data: Path, reading: Reading) -> tuple[str, 
     else:
         target = Target(label)
     ignore = column_list(reading.ignore, table)
+    table.require([name for name in ignore if name_key(name) not in map(name_key, schema.ignored)])
     schema.require_unchanged(ignore, column_list(reading.categorical, table))
     batch = schema.batch(table, target, Cells(reading.decimal))
     schema.warn_of_unused(table, label, *ignore, *(t.label for t in model.targets.values()))
@@ -124,5 +137,10 @@ def restore(path: Path) -> TableModel:
         raise InputError(f"{path} has no previous version. One is kept from its second update on.")
     with locked(path):
         model = TableModel.load(previous, "cpu")
+        with suppress(DamagedModelError):
+            if path.exists() and TableModel.load(path, "cpu").updates[0] != model.updates[0]:
+                raise InputError(
+                    f"{previous} belongs to an earlier model of the same name. Rename it to use it."
+                )
         _replace(path, previous.read_bytes())
     return model
