@@ -213,5 +213,5 @@ def test_computing_the_stem_once_changes_no_result(guide, monkeypatch):
         return learner.observe(x, y).observe(-x, y).posterior.mean("trunk.2.weight")
 
     once = means()
-    monkeypatch.setattr("pyro_vcl.inference.model.total_memory", lambda device: 0)
+    monkeypatch.setattr("pyro_vcl.inference.stem.total_memory", lambda device: 0)
     torch.testing.assert_close(once, means())

@@ -1,8 +1,7 @@
 """The multi-head network, as a Pyro model."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,14 +13,15 @@ from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
 
-from ..devices import require_memory, total_memory
-from .batches import Data, as_float, count_rows
-from .layers import Dense, Layer, affine
+from ..devices import require_memory
+from .batches import Data, count_rows
+from .layers import Dense, Layer
 from .likelihoods import Likelihood
 from .network import Network, bayesian_copy, relu_layers
 from .posterior import Joint, Posterior
 from .priors import Prior, Shape, layer_prior
 from .probe import probe
+from .stem import Stem
 from .substitute import Substitute
 
 CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
@@ -54,8 +54,7 @@ class MultiHead(PyroModule):
         for module in trunk.modules():
             if type(module) is PyroModule[nn.Sequential]:
                 module.__class__ = _Sequential
-        self._stem = (stem,)  # in a tuple, so that Pyro does not search it on every call
-        self.trunk = trunk
+        self.stem, self.trunk = Stem(stem), trunk
         self.heads = PyroModule()
         self.head_widths = tuple(network.head)
         self.first_prior, self.likelihood, self.device = prior, likelihood, device
@@ -66,12 +65,7 @@ class MultiHead(PyroModule):
         self.active: dict[str, Site] = {}
         self.priors: dict[str, dist.Distribution] = {}
         self._joint_priors: list[tuple[list[str], dist.Distribution]] = []
-        self._stem_basis: Tensor | None = None
-        self._is_stem_done = self._edits_input = False
-        layers = [m for _, m in trunk.named_modules(remove_duplicate=False)]
-        first = layers[1] if isinstance(trunk, nn.Sequential) and layers[1:] else None
-        is_plain = type(network.trunk) is nn.Sequential and layers.count(first) == 1
-        self._first_site = first.site if is_plain and isinstance(first, Dense) else ""
+        self._first_site = _first_dense_site(trunk) if type(network.trunk) is nn.Sequential else ""
         self.row_floats = 0
         self.require_room(heads=(), batch_rows=0)
 
@@ -95,36 +89,8 @@ class MultiHead(PyroModule):
                 # One event, not a plate: a plate is slower, and nothing here needs one.
                 pyro.sample(f"{TARGETS}{number}", distribution.to_event(1), obs=y)
 
-    def stem(self, x: Tensor) -> Tensor:
-        """What is the same for every draw: frozen first layers, then the first rotation."""
-        if self._is_stem_done:
-            return x
-        x = self._stem[0](x.clone() if self._edits_input else x)
-        return x if self._stem_basis is None else affine(x, self._stem_basis)
-
-    @contextmanager
-    def stem_computed_once(self, data: Data) -> Iterator[Data]:
-        """The data to fit in this block: the stem's output, if that is costly and fits."""
-        is_costly = self._stem_basis is not None or any(True for _ in self._stem[0].buffers())
-        row = self.stem(as_float(next(iter(data.values()))[0][:1]))
-        if not is_costly or row.nbytes * count_rows(data) > total_memory(self.device) / 8:
-            yield data
-            return
-        stemmed = {}
-        for head, (x, y) in data.items():
-            stemmed[head] = row.new_empty(len(x), *row.shape[1:]), y
-            for rows, out in zip(
-                *(t.split(self.chunk_rows) for t in (x, stemmed[head][0])), strict=True
-            ):
-                out.copy_(self.stem(as_float(rows)))
-        self._is_stem_done = True
-        try:
-            yield stemmed
-        finally:
-            self._is_stem_done = False
-
     def features(self, stemmed: Tensor) -> Tensor:
-        return self.trunk(stemmed.clone() if self._edits_input else stemmed).flatten(1)
+        return self.trunk(stemmed.clone() if self.stem.edits_input else stemmed).flatten(1)
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
@@ -138,12 +104,9 @@ class MultiHead(PyroModule):
         self.set_prior(Posterior(), heads=())
         zero = torch.zeros((), device=self.device)
         with Substitute({name: zero.expand(site.shape) for name, site in self.active.items()}):
-            found = probe(self._stem[0], self.trunk, zero.new_zeros(1, *input_shape))
-        self.input_shape, self.width, self._edits_input = (
-            input_shape,
-            found.features,
-            found.edits_input,
-        )
+            found = probe(self.stem.layers, self.trunk, zero.new_zeros(1, *input_shape))
+        self.input_shape, self.width = input_shape, found.features
+        self.stem.edits_input = found.edits_input
         each_draw = [*found.trunk_sizes, *self.head_widths]
         self.row_floats = sum(found.stem_sizes + each_draw)
         widest = max(*each_draw, max(found.stem_sizes) // 4)
@@ -186,7 +149,7 @@ class MultiHead(PyroModule):
 
     def fixed_tensors(self) -> dict[str, Tensor]:
         """Everything in the trunk that is not Bayesian, by its name in the user's module."""
-        return dict(self._stem[0].named_buffers()) | dict(self.trunk.named_buffers())
+        return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
 
     # Its prior
 
@@ -217,7 +180,7 @@ class MultiHead(PyroModule):
             setattr(site.owner, site.attribute, PyroSample(priors[name]))
             if isinstance(site.owner, Dense):
                 site.owner.rotate(prior.bases.get(name), by_caller=name == self._first_site)
-        self._stem_basis = prior.bases.get(self._first_site)
+        self.stem.basis = prior.bases.get(self._first_site)
 
 
 class _Sequential(PyroModule[nn.Sequential]):
@@ -238,6 +201,13 @@ class Head(PyroModule, nn.Sequential):
     @pyro.nn.pyro_method
     def noise(self) -> Tensor:
         return self.log_noise
+
+
+def _first_dense_site(trunk: nn.Module) -> str:
+    """The site of a sequence's first layer, if that is dense and only the stem feeds it."""
+    _, *parts = (module for _, module in trunk.named_modules(remove_duplicate=False))
+    is_first = parts and isinstance(parts[0], Dense) and parts.count(parts[0]) == 1
+    return str(parts[0].site) if is_first else ""
 
 
 def _layer_sites(module: nn.Module) -> dict[str, Site]:

@@ -40,7 +40,7 @@ def project(
     start: Posterior | None = None,
     on_step: OnStep | None = None,
 ) -> Posterior:
-    """Maximise Σₙ E_q[log p(yₙ | θ, xₙ)] − KL(q ‖ prior) by SVI (Nguyen et al., 2018, eq. 4).
+    """Maximise Σₙ E_q[log p(yₙ | θ, xₙ)] − KL(q ‖ prior) by SVI (Nguyen et al., 2018).
 
     Returns q, with the factors of `prior` for every site that `data` does not touch. The fit
     starts at `start` if given, else at `prior`.
@@ -48,7 +48,7 @@ def project(
     fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
     with pyro.get_param_store().scope(), pyro.validation_enabled(False), torch.enable_grad():
         guide, step = started_svi(model, prior, data, guide_factory, schedule, start)
-        with model.stem_computed_once(data) as data:
+        with model.stem.computed_once(data, model.chunk_rows) as data:
             steps = _optimise(step, data, schedule, on_step)
             try:
                 fitted = freeze(guide, Fit(model, data, prior, point_scale))
