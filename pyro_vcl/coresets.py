@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .errors import InputError, require_count, unknown
 
+LOOKAHEAD = 15
+
 Selector = Callable[[Tensor, Tensor, int], Tensor | Sequence[int]]
 """From a task's inputs and targets, the indices of `count` distinct rows, the best first."""
 
@@ -26,13 +28,18 @@ def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
     points -= centre if x.is_floating_point() else centre.round()
     norms = torch.einsum("ij,ij->i", points, points)
     nearest = torch.full_like(norms, torch.inf)
-    chosen = [torch.zeros(1, dtype=torch.long, device=x.device)]
-    for _ in range(count - 1):
-        last = chosen[-1]  # a tensor throughout, so that a GPU never waits for the host
-        distances = torch.addmv(norms + norms[last], points, points[last][0], alpha=-2)
-        torch.minimum(nearest, distances, out=nearest).index_fill_(0, last, -torch.inf)
-        chosen.append(nearest.argmax()[None])
-    return torch.cat(chosen)
+    chosen: list[int] = []
+    ready: dict[int, Tensor] = {}
+    while len(chosen) < count:
+        row = int(nearest.argmax())
+        if row not in ready:
+            # Reading the points costs more than the products, so measure the likely next rows too.
+            rows = [row, *nearest.topk(min(LOOKAHEAD, len(x))).indices.tolist()]
+            distances = torch.addmm(norms[rows, None] + norms, points[rows], points.T, alpha=-2)
+            ready = dict(zip(rows, distances, strict=True))
+        torch.minimum(nearest, ready[row], out=nearest)[row] = -torch.inf
+        chosen.append(row)
+    return torch.tensor(chosen, device=x.device)
 
 
 def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:

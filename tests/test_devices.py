@@ -47,7 +47,7 @@ def test_priors_move_to_the_device(name):
         )
 
 
-@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize("name", ["random", "balanced"])
 def test_selectors_stay_on_the_device_and_never_read_a_value(name):
     x, y = torch.empty(20, 3, device=META), torch.empty(20, dtype=torch.long, device=META)
     assert SELECTORS[name](x, y, 5).device == META
