@@ -9,7 +9,7 @@ from pyro_vcl_cli.main import main
 
 import pyro_vcl as vcl
 
-REAL_DATA = os.environ.pop("PYRO_VCL_DATA", None)
+REAL_DATA = os.environ.get("PYRO_VCL_DATA")
 REAL_DATA = REAL_DATA and Path(REAL_DATA).resolve()
 
 # Tiny networks gain nothing from threads, and results can depend on their number.
@@ -23,6 +23,7 @@ settings.load_profile("quick")
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("PYRO_VCL_DATA", raising=False)
     torch.manual_seed(0)
 
 

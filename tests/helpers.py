@@ -38,6 +38,7 @@ def start(*arguments, **options):
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.005)
+    return value

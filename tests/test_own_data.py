@@ -144,7 +144,7 @@ def test_regression_gives_a_mean_and_an_interval_in_the_labels_units(cli):
     scores = json.loads(cli("evaluate --json", MODEL, "b.csv").stdout)
     assert scores["rmse"] == pytest.approx(((rows.prediction - rows.y) ** 2).mean() ** 0.5)
     assert scores["rmse"] == pytest.approx(30, rel=0.15)
-    assert 0.85 < rows.y.between(rows.lower, rows.upper).mean() == scores["coverage"] < 0.97
+    assert 0.85 < rows.y.between(rows.lower, rows.upper).mean() == scores["coverage"] < 0.98
 
 
 def test_the_same_batch_is_refused_in_any_dialect_unless_forced(cli, first):

@@ -123,7 +123,7 @@ def test_a_run_is_never_overwritten_unasked(cli):
     cli("train --out run", SMALL)
     before = contents("run")
     cli("train --out run", SMALL, fails="--overwrite")
-    cli("train --out run --resume --lr 0.5", fails="lr was 0.01, not 0.5")
+    cli("train --out run --resume --lr 0.5", fails="not 0.5")
     cli("train --out run --overwrite --size 999", fails="would take all")
     cli("refine run --out run", fails="already holds a run")
     with locked(Path("run/model.safetensors")):

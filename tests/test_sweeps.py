@@ -160,7 +160,7 @@ def test_a_quick_reproduction_says_that_it_is_a_preview(cli, monkeypatch):
     ],
 )
 def test_what_each_baseline_trains_on_and_remembers(settings, rows, remembers):
-    config = recipes.resolve([{"width": 16, "epochs": 60, "lr": 0.03}, settings], RunConfig)
+    config = recipes.resolve([{"width": 16, "epochs": 150, "lr": 0.01}, settings], RunConfig)
     first, second = tasks = vcl.benchmark(order="0/1,2/3", heads="single")
     learner, steps = checked_learner(config, tasks, "cpu"), []
     learner.observe(*first.train, classes=4).observe(*second.train)
@@ -227,17 +227,15 @@ def test_a_dask_sweep_survives_a_killed_worker(serial, tmp_path, monkeypatch):
         with start("sweep study.toml", flags, cwd=tmp_path) as process:
 
             def training():
-                busy = client.processing().items()
-                return [worker for worker, keys in busy if any("train" in key for key in keys)]
-
-            wait_until(
-                lambda: (
-                    len(training()) == 2 and len(list(tmp_path.glob("scratch/*/config.toml"))) == 2
+                """A worker holds a run folder's lock for just as long as it trains there."""
+                files = (
+                    (pid, f) for pid in pids.values() for f in psutil.Process(pid).open_files()
                 )
-            )
-            os.kill(pids[training()[0]], signal.SIGKILL)
+                return next((pid for pid, f in files if f.path.endswith("safetensors.lock")), None)
+
+            os.kill(wait_until(training), signal.SIGKILL)
             errors = process.communicate(timeout=180)[1]
     assert process.returncode == 0, errors
-    assert list(tmp_path.glob("scratch/*/config.toml"))  # the run that was cut short
+    assert list(tmp_path.glob("scratch/*/.model.safetensors.lock"))  # the run that was cut short
     assert all_results(tmp_path / "out") == serial
     assert not Path("out").exists()
