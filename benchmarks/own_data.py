@@ -80,9 +80,9 @@ def new_classes(folder: Path) -> None:
         folder / "test.csv", *map(np.concatenate, zip(*(t.test for t in tasks), strict=True))
     )
     rows = []
-    for flags in ("--config new-classes", "--size 200", ""):
+    for flags in ("--config new-classes", "--size 200"):
         scores = [learn_and_score(batches, test, f"{flags} --seed {seed}") for seed in SEEDS]
-        rows.append([f"`{flags}`" if flags else "none", spread([s["accuracy"] for s in scores])])
+        rows.append([f"`{flags}`", spread([s["accuracy"] for s in scores])])
     print_table("MNIST, two classes at a time into one head", ["Flags", "% correct"], rows)
 
 

@@ -17,7 +17,7 @@ from timing import in_new_process, print_table
 import pyro_vcl as vcl
 from pyro_vcl.devices import resolve_device
 
-PARTS = ("steps", "operations", "headline", "scaling", "files", "jobs")
+PARTS = ("steps", "operations", "headline", "recipes", "scaling", "files", "jobs")
 COMMAND = ("-m", "pyro_vcl_cli")
 
 
@@ -35,6 +35,19 @@ def headline(device: torch.device) -> None:
     print_table(
         f"The headline command, which peaks at {megabytes:.0f} MB", ["Phase", "Seconds"], rows
     )
+
+
+def recipes(device: torch.device) -> None:
+    results = {}
+    for recipe in ("default", "best"):
+        with tempfile.TemporaryDirectory() as out:
+            flags = ("--config", recipe, "--out", out, "--device", device)
+            results[recipe] = in_new_process(*COMMAND, "train", "--tasks", "split-mnist", *flags)
+    rows = [
+        [recipe, f"{seconds:.0f}", f"{seconds / results['default'][0]:.2f}×", f"{megabytes:.0f}"]
+        for recipe, (seconds, megabytes, _) in results.items()
+    ]
+    print_table("Split MNIST with no coreset", ["Recipe", "Seconds", "Ratio", "Peak MB"], rows)
 
 
 def scaling(device: torch.device) -> None:
@@ -69,7 +82,9 @@ def jobs(device: torch.device) -> None:
     for count in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             study = Path(folder, "study.toml")
-            study.write_text('tasks = "split-mnist"\nepochs = 3\n[grid]\nseed = [0, 1, 2, 3]')
+            study.write_text(
+                'tasks = "split-mnist"\nepochs = 3\nscore = "end"\n[grid]\nseed = [0, 1, 2, 3]'
+            )
             flags = ("--out", folder, "--jobs", count, "--device", device)
             seconds[count] = in_new_process(*COMMAND, "sweep", study, *flags)[0]
     rows = [[count, f"{s:.0f}", f"{s / seconds[1]:.2f}×"] for count, s in seconds.items()]

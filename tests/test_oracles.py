@@ -15,6 +15,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 import pyro_vcl as vcl
 from pyro_vcl.inference.ewc import AutoEWC
+from pyro_vcl.inference.layers import affine
 
 pytestmark = pytest.mark.usefixtures("doubles")
 SITE, NOISE = "heads.0.0.weight", 0.5
@@ -215,3 +216,17 @@ def test_computing_the_stem_once_changes_no_result(guide, monkeypatch):
     once = means()
     monkeypatch.setattr("pyro_vcl.inference.stem.total_memory", lambda device: 0)
     torch.testing.assert_close(once, means())
+
+
+def test_a_first_layers_rotation_is_computed_once_for_all_draws(batches, monkeypatch):
+    learner, calls = fit(batches, "exact"), []
+    basis = learner.posterior.bases[SITE]
+
+    def counting(x, matrix, *out):
+        calls.append(matrix is basis)
+        return affine(x, matrix, *out)
+
+    for module in ("layers", "predictive"):
+        monkeypatch.setattr(f"pyro_vcl.inference.{module}.affine", counting)
+    learner.predict(torch.randn(3, 2), draws=9)
+    assert sum(calls) == 1

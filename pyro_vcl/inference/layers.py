@@ -26,6 +26,12 @@ def preactivation(layer: "Layer", x: Tensor, weight: Tensor) -> Tensor:
     return layer.linear_map(x, weight)
 
 
+@effectful(type="rotation")
+def rotation(x: Tensor, basis: Tensor) -> Tensor:
+    """A layer's inputs in its basis. A handler may know them already."""
+    return affine(x, basis)
+
+
 class Layer(PyroModule):
     """A map that is linear in `weight`, a `PyroSample` that the model sets before each fit."""
 
@@ -67,7 +73,7 @@ class Dense(Layer):
         # One input too many would pass for the 1 of the bias.
         if x.shape[-1] != self.width:
             raise RuntimeError(f"{self.site} takes {self.width} inputs, not {x.shape[-1]}")
-        return super().forward(x if self.basis is None else affine(x, self.basis))
+        return super().forward(x if self.basis is None else rotation(x, self.basis))
 
 
 class Conv(Layer):

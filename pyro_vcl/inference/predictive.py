@@ -29,6 +29,7 @@ class SharedDraws(Substitute):
         super().__init__({})
         self.posterior, self.generator = posterior, generator
         self.means = {name: posterior[name].marginal(name)[0] for name in posterior}
+        self.first_rotated: Tensor | None = None
         self.first_moments: tuple[Tensor, Tensor] | None = None
         self.outputs: dict[int, Tensor] = {}  # reused, as fresh memory costs more than the maths
         self.next_draw()
@@ -45,6 +46,12 @@ class SharedDraws(Substitute):
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]  # a weight waits for its layer, which may not need it drawn
         msg["value"] = self.means[name] if name.endswith(".weight") else self._value(name)
+
+    def _pyro_rotation(self, msg: Message) -> None:
+        if self.depth == 0:
+            if self.first_rotated is None:
+                self.first_rotated = affine(*msg["args"])
+            msg["value"] = self.first_rotated
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
