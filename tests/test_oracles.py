@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,9 +103,10 @@ def test_the_exact_guide_and_its_refinement_give_the_batch_posterior(batches):
     torch.testing.assert_close(learner.refine().stddev(SITE)[:, 0], exact.stddev)
 
 
-def test_classes_that_arrive_apart_give_the_exact_guide_the_batch_posterior():
+@pytest.mark.parametrize("prior_mean", [0.0, 3.0])
+def test_classes_that_arrive_apart_give_the_exact_guide_the_batch_posterior(prior_mean):
     x, y = torch.randn(60, 4), torch.arange(60) // 15
-    prior = vcl.NamedPrior("normal", 2.0)
+    prior = dist.Normal(prior_mean, torch.linspace(0.1, 2.0, 11)[:, None])
     apart, together = (
         vcl.VCL(vcl.random_features(4, 10), guide="exact", prior=prior) for _ in "ab"
     )
@@ -113,6 +115,22 @@ def test_classes_that_arrive_apart_give_the_exact_guide_the_batch_posterior():
     together.observe(x, y)
     for moment in (vcl.Posterior.mean, vcl.Posterior.stddev):
         torch.testing.assert_close(moment(apart.posterior, SITE), moment(together.posterior, SITE))
+
+
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_a_new_class_has_the_initial_priors_mean_and_variance(is_rotated):
+    """Under the KL alone, the optimum is the prior."""
+    x, y = torch.randn(30, 2), torch.arange(30) % 2
+    loc, scale = torch.tensor([[1.0], [-0.5], [0.0]]), torch.tensor([[0.2], [0.5], [1.5]])
+    guide = "kronecker" if is_rotated else "normal"
+    schedule = vcl.Schedule(epochs=5)
+    learner = vcl.VCL(vcl.mlp(2), guide=guide, prior=dist.Normal(loc, scale), schedule=schedule)
+    basis = learner.observe(x, y).posterior.bases.get(SITE, torch.eye(3))
+    learner.guide, learner.schedule = "normal", vcl.Schedule(epochs=400, lr=0.1, objective="kl")
+    q = learner.observe(x, 2 * y).posterior
+    torch.testing.assert_close(q.mean(SITE)[:, 2:], loc, atol=1e-3, rtol=0)
+    variance = (basis.T @ scale[:, 0].square().diag() @ basis).diag()
+    torch.testing.assert_close(q[SITE].scale[:, 2].square(), variance, atol=0, rtol=1e-2)
 
 
 @pytest.mark.parametrize("guide", ["exact", AutoMultivariateNormal, vcl.AutoMeanField])
@@ -170,6 +188,19 @@ def test_curvature_equals_the_fisher_information_by_brute_force(guide, temperatu
     if site in q.bases:
         total = rotated.sum(0)
         torch.testing.assert_close(total, total.diag().diag(), atol=1e-5, rtol=0)
+
+
+def test_kronecker_curvature_is_taken_at_a_draw_and_not_at_the_mean():
+    x, y = torch.ones(20_000, 1), torch.arange(20_000) % 2
+    schedule = vcl.Schedule(epochs=1, batch_size=None, lr=1e-12, start_log_variance=3)
+    guide = partial(vcl.AutoKronecker, curvature_weight=1.0, temperature=1.0)
+    q = vcl.VCL(vcl.mlp(1), guide=guide, schedule=schedule).observe(x, y).posterior
+    logits = q.mean(SITE).sum(0)  # of the inputs (1, 1), so each has the variance 2e³
+    drawn = logits + (2 * torch.e**3) ** 0.5 * torch.randn(200_000, 2)
+    at_a_draw, at_the_mean = drawn.softmax(1).prod(1).mean(), logits.softmax(0).prod()
+    assert at_the_mean > 1.5 * at_a_draw
+    gained = (q[SITE].scale[:, 0] ** -2 - 1).sum()  # the trace of Σ g² a aᵀ
+    torch.testing.assert_close(gained, 2 * 20_000 * at_a_draw, atol=0, rtol=0.03)
 
 
 def test_a_drawn_fisher_root_has_the_softmax_covariance():
