@@ -78,8 +78,8 @@ def draws(device: str, count: str) -> None:
 
 def predict_file(device: str, model: str, data: str) -> float:
     """Seconds, after start-up."""
-    from pyro_vcl.tables.model import TableModel
-    from pyro_vcl.tables.output import write_predictions
+    from pyro_vcl.own_data.model import TableModel
+    from pyro_vcl.own_data.output import write_predictions
 
     loaded, began = TableModel.load(Path(model), device), time.perf_counter()
     with Path(os.devnull).open("w") as nowhere:

@@ -33,7 +33,7 @@ def evaluate(
     from . import display
 
     if data is not None:
-        from pyro_vcl.tables.model import TableModel
+        from pyro_vcl.own_data.model import TableModel
 
         scores = TableModel.load(source, device).evaluate(data, task, decimal, refine)
         if as_json:

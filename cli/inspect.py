@@ -27,7 +27,7 @@ def _column_row(column: dict[str, Any]) -> list[str]:
 @options.as_json
 def inspect(model: Path, as_json: bool) -> None:
     """Show a model's tasks, classes, columns and updates."""
-    from pyro_vcl.tables.model import TableModel
+    from pyro_vcl.own_data.model import TableModel
 
     from . import display
 

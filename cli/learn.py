@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from pyro_vcl.config.settings import ModelConfig
 from pyro_vcl.errors import listing
-from pyro_vcl.experiments.config import ModelConfig
 
 from . import options
 
@@ -40,14 +40,14 @@ def learn(
     each class. It is scored before it is learned. If classes will arrive a few at a time, start
     the model with --config new-classes.
     """
-    from pyro_vcl.experiments import recipes
+    from pyro_vcl.config import recipes
 
     settings = {key: flags.pop(key) for key in ModelConfig.model_fields}
     layers = [recipes.read(config) if config else {}, options.given(settings)]
     if not model.exists():
         recipes.resolve(layers, ModelConfig)  # so that a mistake is reported before torch loads
 
-    from pyro_vcl.tables import update
+    from pyro_vcl.own_data import update
 
     from . import display
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pyro_vcl.experiments.config import ModelConfig, flag
+from pyro_vcl.config.settings import ModelConfig, flag
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)

@@ -32,8 +32,8 @@ from . import options
 @options.device
 def predict(model: Path, data: Path, device: str, **choices: Any) -> None:
     """Write a model's predictions for DATA to stdout, as CSV."""
-    from pyro_vcl.tables.model import TableModel
-    from pyro_vcl.tables.output import write_predictions
+    from pyro_vcl.own_data.model import TableModel
+    from pyro_vcl.own_data.output import write_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # the same bytes under every locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")

@@ -5,16 +5,22 @@ from typing import Any
 
 import click
 
+from pyro_vcl.config.settings import ModelConfig
+
 from . import options
+
+
+def _help(setting: str) -> str | None:
+    return ModelConfig.model_fields[setting].description
 
 
 @click.command()
 @click.argument("run", type=options.PATH)
-@click.option("--refine-epochs", "--epochs", metavar="N", help="Passes over the coreset.")
-@click.option("--refine-lr", "--lr", metavar="X", help="Adam's learning rate.")
-@click.option("--refine-batch-size", "--batch-size", metavar="N|full", help="Rows in a step.")
-@click.option("--refine-kl-weight", "--kl-weight", metavar="X", help="Multiplies the KL.")
-@click.option("--draws", metavar="N", help="Networks averaged in a prediction.")
+@click.option("--refine-epochs", "--epochs", metavar="N", help=_help("refine_epochs"))
+@click.option("--refine-lr", "--lr", metavar="X", help=_help("refine_lr"))
+@click.option("--refine-batch-size", "--batch-size", metavar="N|full", help=_help("batch_size"))
+@click.option("--refine-kl-weight", "--kl-weight", metavar="X", help=_help("kl_weight"))
+@click.option("--draws", metavar="N", help=_help("draws"))
 @click.option("--out", type=options.PATH, metavar="DIR", help="Save the result as a new run.")
 @options.device
 @options.data_dir

@@ -11,7 +11,7 @@ from . import options
 @click.argument("model", type=options.PATH)
 def restore(model: Path) -> None:
     """Undo a model's last update. Running it again redoes the update."""
-    from pyro_vcl.tables import update
+    from pyro_vcl.own_data import update
 
     from . import display
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pyro_vcl.experiments.config import RunConfig
+from pyro_vcl.config.settings import RunConfig
 
 from . import options
 
@@ -38,7 +38,7 @@ def train(
     pyro-vcl train
     pyro-vcl train --tasks split-mnist --coreset kcenter --size 200
     """
-    from pyro_vcl.experiments import recipes
+    from pyro_vcl.config import recipes
 
     if resume and (overwrite or out is None):
         raise click.UsageError("--resume needs the --out of the run, and no --overwrite.")

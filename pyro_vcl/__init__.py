@@ -11,26 +11,31 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "VCL": "learner",
-    "Schedule": "inference.schedule",
-    "Network": "inference.network",
-    "mlp": "inference.network",
-    "random_features": "inference.network",
-    "NamedPrior": "inference.priors",
-    "Categorical": "inference.likelihoods",
-    "Gaussian": "inference.likelihoods",
-    "OneHot": "inference.likelihoods",
-    "AutoMeanField": "inference.mean_field",
-    "AutoKronecker": "inference.kronecker",
-    "Posterior": "inference.posterior",
-    "Diagonal": "inference.posterior",
-    "Joint": "inference.posterior",
+    "Continual": "continual",
+    "Schedule": "core.schedule",
+    "Network": "networks.network",
+    "mlp": "networks.network",
+    "random_features": "networks.network",
+    "NamedPrior": "networks.priors",
+    "Likelihood": "networks.likelihoods.base",
+    "Categorical": "networks.likelihoods.classes",
+    "OneHot": "networks.likelihoods.classes",
+    "Gaussian": "networks.likelihoods.gaussian",
+    "Heteroscedastic": "networks.likelihoods.heteroscedastic",
+    "Poisson": "networks.likelihoods.poisson",
+    "MultiLabel": "networks.likelihoods.multi_label",
+    "AutoMeanField": "core.mean_field",
+    "AutoKronecker": "methods.kronecker",
+    "Posterior": "core.posterior",
+    "Diagonal": "core.posterior",
+    "Joint": "core.posterior",
     "Coreset": "coresets",
     "benchmark": "data.benchmarks",
     "Task": "data.tasks",
     "run_tasks": "experiments.protocol",
     "load_results": "experiments.results",
-    "VCLClassifier": "estimators",
-    "VCLRegressor": "estimators",
+    "VCLClassifier": "own_data.estimators",
+    "VCLRegressor": "own_data.estimators",
     "VCLError": "errors",
     "InputError": "errors",
     "DivergenceError": "errors",
@@ -38,30 +43,35 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from .continual import Continual as Continual
+    from .core.mean_field import AutoMeanField as AutoMeanField
+    from .core.posterior import Diagonal as Diagonal
+    from .core.posterior import Joint as Joint
+    from .core.posterior import Posterior as Posterior
+    from .core.schedule import Schedule as Schedule
     from .coresets import Coreset as Coreset
     from .data.benchmarks import benchmark as benchmark
     from .data.tasks import Task as Task
     from .errors import DivergenceError as DivergenceError
     from .errors import InputError as InputError
     from .errors import VCLError as VCLError
-    from .estimators import VCLClassifier as VCLClassifier
-    from .estimators import VCLRegressor as VCLRegressor
     from .experiments.protocol import run_tasks as run_tasks
     from .experiments.results import load_results as load_results
-    from .inference.kronecker import AutoKronecker as AutoKronecker
-    from .inference.likelihoods import Categorical as Categorical
-    from .inference.likelihoods import Gaussian as Gaussian
-    from .inference.likelihoods import OneHot as OneHot
-    from .inference.mean_field import AutoMeanField as AutoMeanField
-    from .inference.network import Network as Network
-    from .inference.network import mlp as mlp
-    from .inference.network import random_features as random_features
-    from .inference.posterior import Diagonal as Diagonal
-    from .inference.posterior import Joint as Joint
-    from .inference.posterior import Posterior as Posterior
-    from .inference.priors import NamedPrior as NamedPrior
-    from .inference.schedule import Schedule as Schedule
     from .learner import VCL as VCL
+    from .methods.kronecker import AutoKronecker as AutoKronecker
+    from .networks.likelihoods.base import Likelihood as Likelihood
+    from .networks.likelihoods.classes import Categorical as Categorical
+    from .networks.likelihoods.classes import OneHot as OneHot
+    from .networks.likelihoods.gaussian import Gaussian as Gaussian
+    from .networks.likelihoods.heteroscedastic import Heteroscedastic as Heteroscedastic
+    from .networks.likelihoods.multi_label import MultiLabel as MultiLabel
+    from .networks.likelihoods.poisson import Poisson as Poisson
+    from .networks.network import Network as Network
+    from .networks.network import mlp as mlp
+    from .networks.network import random_features as random_features
+    from .networks.priors import NamedPrior as NamedPrior
+    from .own_data.estimators import VCLClassifier as VCLClassifier
+    from .own_data.estimators import VCLRegressor as VCLRegressor
 
 
 def __getattr__(name: str) -> Any:

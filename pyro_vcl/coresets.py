@@ -55,26 +55,30 @@ def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:
 SELECTORS: dict[str, Selector] = {"random": random, "kcenter": kcenter, "balanced": balanced}
 
 
-class Kept(NamedTuple):
+class TaskRows(NamedTuple):
     """Rows of one task, and the head that they belong to."""
 
     head: str
     x: Tensor
     y: Tensor
 
-    def take(self, rows: Tensor | slice) -> "Kept":
-        return Kept(self.head, self.x[rows], self.y[rows])
+    def take(self, rows: Tensor | slice) -> "TaskRows":
+        return TaskRows(self.head, self.x[rows], self.y[rows])
 
 
 @dataclass(frozen=True)
 class Coreset:
     """Which rows to keep out of the recursion, for refining predictions.
 
-    Attributes:
+    Args:
         select: `"random"`, `"kcenter"`, `"balanced"`, or a function `(x, y, count) -> indices`.
         size: Rows to keep from each task.
         budget: Or rows to keep in all, shared equally. As tasks arrive, each older one gives
             up the rows that were selected last, and those enter the recursion.
+
+    Example:
+        >>> vcl.Coreset("kcenter", budget=100).shares(tasks=3)
+        [34, 33, 33]
     """
 
     select: str | Selector
@@ -95,14 +99,17 @@ class Coreset:
         return [self.budget // tasks + (task < self.budget % tasks) for task in range(tasks)]
 
     def require_room(self, task_number: int, rows: int, head: str) -> None:
+        """Refuse a coreset that would take all `rows` of task `task_number`, on `head`."""
         if (count := self.shares(task_number)[-1]) >= rows:
             raise InputError(
                 f"A coreset of {count:,} would take all {rows:,} rows of task {head!r}, and leave "
                 f"none to learn from. Lower its {'size' if self.size else 'budget'}."
             )
 
-    def divide(self, old: Sequence[Kept], task: Kept) -> tuple[list[Kept], list[Kept]]:
-        """Partition the old coreset and a task into the new coreset, and rows to learn now."""
+    def divide(
+        self, old: Sequence[TaskRows], task: TaskRows
+    ) -> tuple[list[TaskRows], list[TaskRows]]:
+        """Partition the `old` coreset and a `task` into the new coreset, and rows to learn now."""
         self.require_room(len(old) + 1, len(task.y), task.head)
         *shares, count = self.shares(len(old) + 1)
         if self.budget is None:  # a size that was lowered since applies to new tasks only
@@ -114,7 +121,7 @@ class Coreset:
         evicted = [part.take(slice(share, None)) for part, share in zip(old, shares, strict=True)]
         return [*kept, task.take(chosen)], [task.take(is_left), *evicted]
 
-    def _choose(self, task: Kept, count: int) -> Tensor:
+    def _choose(self, task: TaskRows, count: int) -> Tensor:
         if count == 0:
             return task.y.new_zeros(0, dtype=torch.long)
         select = SELECTORS[self.select] if isinstance(self.select, str) else self.select

@@ -1,43 +1,53 @@
-"""The continual learner: observe a task, refine, predict."""
+"""`VCL`: a stateful face for the pure functions of `recursion.py`."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import pyro
 import torch
-from pyro.infer.autoguide import AutoDelta
+from pyro.optim import PyroOptim
 from torch import nn
 
-from . import checkpoint
-from .arrays import checked_inputs, checked_targets
-from .coresets import Coreset, Kept
-from .devices import derive_seed, resolve_device, seeded
-from .errors import DivergenceError, InputError, listing, require_count, require_positive, unknown
-from .inference.batches import Data, Rows, group_by_head
-from .inference.catalogue import EXACT, GUIDES
-from .inference.conjugate import check_exact, exact_update
-from .inference.growth import with_new_outputs
-from .inference.likelihoods import Categorical, Likelihood, OneHot
-from .inference.mean_field import AutoMeanField
-from .inference.model import MultiHead
-from .inference.network import Network
-from .inference.posterior import Posterior
-from .inference.predictive import predict
-from .inference.priors import NamedPrior, Prior
-from .inference.projection import GuideFactory, checked_guide, project
-from .inference.schedule import Schedule
+from . import recursion
+from .core.guides import GuideFactory
+from .core.mean_field import AutoMeanField
+from .core.posterior import Posterior
+from .core.posterior_guide import PosteriorGuide
+from .core.projection import Loss, exclusive, isolated
+from .core.schedule import Schedule
+from .coresets import Coreset, TaskRows
+from .data.tasks import DEFAULT_HEAD, Rows
+from .devices import derive_seed, resolve_device
+from .errors import DivergenceError, InputError, listing, require_count, unknown
+from .files import write_atomically
+from .networks.arrays import checked_inputs, checked_targets
+from .networks.as_pyro import HeadModel
+from .networks.batches import group_by_head
+from .networks.likelihoods.base import Function, Likelihood
+from .networks.model import MultiHead
+from .networks.network import Network
+from .networks.predictive import predict
+from .networks.priors import Prior
+from .recursion import Progress
+from .state import OBSERVING_ONLY, Spec, State, default_refinement
+from .storage import parts as stored_parts
+from .storage import vcl_file
+from .storage.container import ModelFile, Note, SomeNote
 
-Progress = Callable[[str, int, int, float], None]
-"""Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
 
-DEFAULT_HEAD = "default"
-_PYRO_LOCK = threading.RLock()  # Pyro's handler stack is global, so threads must take turns
+def _setting(name: str) -> Any:
+    """An attribute that is a field of the learner's `Spec`, and may be replaced between tasks."""
+
+    def change(learner: "VCL", value: Any) -> None:
+        learner._change(name, value)
+
+    return property(lambda learner: getattr(learner._spec, name), change)
+
+
+def _silent(*_: object) -> None:
+    """A progress callback that does nothing."""
 
 
 class VCL:
@@ -48,78 +58,93 @@ class VCL:
         prior: For weights that have seen no data: a Pyro distribution, a prior's name, a
             function `(site, shape) -> distribution`, or a dict of those by site pattern.
         guide: An autoguide class, any function from the model to a guide, or a guide's name.
-        likelihood: `Categorical()` by default, or `OneHot()` under the exact guide.
+        likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
+            default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
         schedule: How each task is fitted.
         refinement: How the coreset is fitted. By default, 100 passes at half the rate.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
-        point_scale: The deviation of the Normal that a point estimate becomes.
+        point_scale: The standard deviation of the Normal that a point estimate becomes.
+        loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
+        optim: An optimizer from `pyro.optim`, in place of Adam at the schedule's rate.
         seed: Fixes every draw. The learner leaves torch's own random state as it was.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
+
+    Example:
+        >>> tasks = vcl.benchmark("split-digits", order="0/1,2/3")
+        >>> learner = vcl.VCL(vcl.mlp(64, 20), coreset=vcl.Coreset("kcenter", 10))
+        >>> for task in tasks:
+        ...     _ = learner.observe(*task.train, head=task.name)
+        >>> x, y = tasks[0].test
+        >>> bool((learner.predict(x, head="0/1").labels == y).float().mean() > 0.9)
+        True
     """
 
-    @torch.inference_mode(False)
+    guide, coreset = _setting("guide"), _setting("coreset")
+    schedule, refinement = _setting("schedule"), _setting("refinement")
+    init_epochs, centre_prior = _setting("init_epochs"), _setting("centre_prior")
+    loss, optim = _setting("loss"), _setting("optim")
+    point_scale, seed = _setting("point_scale"), _setting("seed")
+
     def __init__(
         self,
         network: Network | nn.Module,
         *,
         prior: Prior = "normal",
         guide: GuideFactory | str = AutoMeanField,
-        likelihood: Likelihood | None = None,
+        likelihood: Likelihood | Function | None = None,
         coreset: Coreset | None = None,
         schedule: Schedule | None = None,
         refinement: Schedule | None = None,
         init_epochs: int = 3,
         centre_prior: bool = False,
         point_scale: float = 0.02,
+        loss: Loss | None = None,
+        optim: PyroOptim | None = None,
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        if not callable(guide) and guide not in (*GUIDES, EXACT):
-            raise unknown("guide", guide, (*GUIDES, EXACT))
-        require_count("init_epochs", init_epochs, least=0)
-        require_count("seed", seed, least=0)
-        require_positive("point_scale", point_scale)
-        if centre_prior and not init_epochs:
-            raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
-        self.guide, self.coreset = guide, coreset
-        self.schedule = schedule = schedule or Schedule()
-        self.refinement = refinement or default_refinement(schedule)
-        self.init_epochs, self.centre_prior = int(init_epochs), centre_prior
-        self.point_scale, self.seed = point_scale, int(seed)
-        self._network = network if isinstance(network, Network) else Network(network)
-        self._model = MultiHead(
-            self._network,
-            NamedPrior(prior) if isinstance(prior, str) else prior,
-            likelihood or (OneHot() if guide == EXACT else Categorical()),
-            resolve_device(device),
+        schedule = schedule or Schedule()
+        self._spec = Spec(
+            network=network if isinstance(network, Network) else Network(network),
+            prior=prior,
+            guide=guide,
+            likelihood=likelihood,
+            coreset=coreset,
+            schedule=schedule,
+            refinement=refinement or default_refinement(schedule),
+            init_epochs=init_epochs,
+            centre_prior=centre_prior,
+            point_scale=point_scale,
+            loss=loss,
+            optim=optim,
+            seed=seed,
         )
-        self._posterior = Posterior()
-        self._kept: list[Kept] = []  # one entry for each task observed
-        self._refined: dict[str, tuple[object, Posterior]] = {}  # with the settings that made it
-        self._is_busy = False
+        with exclusive():
+            self._state = State.initial(self._spec, resolve_device(device))
+        self._refined: dict[str, Posterior] = {}  # by head, for this state and spec
 
     @property
     def posterior(self) -> Posterior:
         """The recursion's posterior, which is the next task's prior."""
-        return self._posterior
+        return self._state.posterior
 
     @property
     def heads(self) -> dict[str, int]:
         """Each head's number of outputs, in order of arrival."""
-        return dict(self._model.outputs)
+        return dict(self._state.architecture.heads)
 
     @property
     def memory(self) -> dict[str, Rows]:
         """The coreset's inputs and targets, by head."""
-        return group_by_head(self._kept)
+        return group_by_head(self._state.memory)
 
     @property
     def device(self) -> torch.device:
-        return self._model.device
+        """Where the network, the posterior and the coreset are."""
+        return self._state.architecture.device
 
-    @torch.inference_mode(False)
     def observe(
         self,
         x: Any,
@@ -129,174 +154,157 @@ class VCL:
         classes: int | None = None,
         progress: Progress | None = None,
     ) -> Self:
-        """Learn a task. If this raises, the learner is as it was.
+        """Learn a task. Until this returns, and if it raises, the learner is as it was.
 
         Args:
             x: One row for each example, as a tensor or an array. Bytes count as pixels / 255.
-            y: Class numbers from 0, or real targets under a Gaussian likelihood.
+            y: Class numbers from 0, or whatever targets the likelihood takes.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
+            progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
+                done, the steps in all, and the loss for each row. It may predict and save.
         """
-        model, head, heads, shape = self._model, str(head), self.heads, self._model.input_shape
-        x = checked_inputs(x, shape).to(self.device)
-        y, outputs = checked_targets(y, len(x), model.likelihood, heads.get(head), classes)
-        task = Kept(head, x, y.to(self.device))
-        with self._isolated("observe"):
+        with exclusive():
+            before, (task, outputs) = self._state, self._checked_task(x, y, head, classes)
             try:
-                self._prepare(task, outputs)
-                kept, data = self._divide(task)
-                prior, start = self._prior_and_start(data, head, heads.get(head), progress)
-                posterior = self._project(prior, data, self.schedule, "fit", progress, start)
-            except BaseException as error:
-                model.set_heads(heads)
-                model.input_shape = shape
-                if isinstance(error, DivergenceError):
-                    name = f"Task {len(self._kept) + 1} ({head!r})"
-                    raise DivergenceError(f"{name} {error}") from None
-                raise
-        self._posterior, self._kept, self._refined = posterior, kept, {}
+                with self._isolated("observe"):
+                    after = recursion.observe(
+                        self._spec, before, task, outputs, progress or _silent
+                    )
+            except DivergenceError as error:
+                name = f"Task {len(before.memory) + 1} ({task.head!r})"
+                raise DivergenceError(f"{name} {error}") from None
+            if self._state is not before:
+                raise InputError("A progress callback taught this learner. Teach a deepcopy of it.")
+            self._state, self._refined = after, {}
         return self
 
-    @torch.inference_mode(False)
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
-        """The posterior, updated by the head's coreset under `self.refinement`.
+        """The posterior, updated on a head's coreset. It predicts, and never becomes a prior.
 
-        It serves predictions only, and never becomes a prior.
+        Args:
+            head: Its name, which may be left out if there is only one.
+            progress: As for `observe`, with the phase `"refine"`.
         """
         head = self._known_head(head)
-        rows = group_by_head(part for part in self._kept if part.head == head)
-        if not rows:
-            return self._posterior
-        if head not in self._refined or self._refined[head][0] != self._refined_by:
-            prior = self._posterior.covering(self._model.sites([head]))
-            with self._isolated("refine", head):
+        with self._isolated("refine", head):
+            refined = self._refined  # a callback that changes a setting replaces this dict
+            if head not in refined:
                 try:
-                    refined = self._project(prior, rows, self.refinement, "refine", progress)
+                    posterior = recursion.refine(self._spec, self._state, head, progress or _silent)
                 except DivergenceError as error:
                     raise DivergenceError(f"The refinement of {head!r} {error}") from None
-            self._refined[head] = self._refined_by, refined
-        return self._refined[head][1]
+                if posterior is self.posterior:  # there was nothing to refine on
+                    return posterior
+                refined[head] = posterior
+            return refined[head]
 
     def predict(
         self, x: Any, head: str | None = None, *, draws: int = 100, refine: bool = True
     ) -> Any:
-        """Average over `draws` networks from the refined posterior; 0 takes its mean network.
+        """Average the likelihood over networks drawn from the posterior.
 
-        Returns a `ClassPrediction`, or under a Gaussian likelihood a `RealPrediction`.
+        Args:
+            x: One row for each example.
+            head: Its name, which may be left out if there is only one.
+            draws: How many networks to average. With 0, the mean network alone predicts.
+            refine: Whether to draw from the posterior as refined on the head's coreset.
+
+        Returns:
+            For classes or labels, an object with `labels`, `probs`, `entropy` and
+            `mutual_information`. For numbers, one with `mean`, `stddev`, `epistemic_stddev`
+            and `interval(level)`.
         """
         head = self._known_head(head)
         require_count("draws", draws, least=0)
-        x = checked_inputs(x, self._model.input_shape)
-        posterior = self.refine(head) if refine else self._posterior
-        seed = derive_seed(self.seed, "predict")
-        with self._turn():
-            return predict(self._model, posterior, x, head, draws, seed)
+        with exclusive():
+            architecture = self._state.architecture
+            x = checked_inputs(x, architecture.input_shape)
+            posterior = self.refine(head) if refine else self.posterior
+            return predict(
+                architecture, posterior, x, head, draws, derive_seed(self.seed, "predict")
+            )
+
+    def as_pyro(
+        self, head: str | None = None, *, refine: bool = True
+    ) -> tuple[Callable[..., Any], PosteriorGuide]:
+        """One head as an ordinary Pyro model and guide, both called with `(x, y=None)`.
+
+        The model's prior is the present posterior, and the guide starts there. Its sites are the
+        weights, `outputs` and `y`. Training the guide leaves this learner as it is.
+
+        Args:
+            head: Its name, which may be left out if there is only one.
+            refine: Whether to use the posterior as refined on the head's coreset.
+
+        Example:
+            >>> x = torch.randn(20, 3)
+            >>> model, guide = vcl.VCL(vcl.mlp(3, 4)).observe(x, x[:, 0] > 0).as_pyro()
+            >>> pyro.infer.Predictive(model, guide=guide, num_samples=7)(x)["y"].shape
+            torch.Size([7, 20])
+        """
+        head = self._known_head(head)
+        with exclusive():
+            posterior = self.refine(head) if refine else self.posterior
+            model = HeadModel(MultiHead(self._state.architecture, posterior, [head]), head)
+            return model, PosteriorGuide(model, posterior)
 
     def sites(self, head: str | None = None) -> list[str]:
         """The names of the trunk's sample sites, followed by those of `head` if given."""
-        return list(self._model.sites([] if head is None else [self._known_head(head)]))
+        return list(
+            self._state.architecture.sites([] if head is None else [self._known_head(head)])
+        )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the posterior, the coreset and the settings to a safetensors file, atomically."""
-        with self._turn():
-            checkpoint.save(self, Path(path))
+        """Write the posterior, the coreset and the settings to `path`, atomically."""
+        write_atomically(Path(path), serialise(self))
 
     @classmethod
     def load(
         cls, path: str | PathLike[str], *, device: str | torch.device = "cpu", **parts: Any
     ) -> Self:
-        """Read a saved learner. A file holds no code, so pass your own parts again by name."""
-        return checkpoint.load(cls, Path(path), device, parts)[0]
+        """Read a saved learner.
 
-    def _prepare(self, task: Kept, outputs: int) -> None:
-        """Give the model the task's head, and refuse a fit that is known not to work."""
-        model = self._model
-        if model.input_shape is None:
-            model.measure(tuple(task.x.shape[1:]))
-        model.set_heads(model.outputs | {task.head: outputs})
-        if self.guide == EXACT:
-            check_exact(model)
-        elif not self._kept:  # or the maximum-likelihood start would run before any refusal
-            checked_guide(model, Posterior(), group_by_head([task]), self._factory, self.schedule)
+        Args:
+            path: The safetensors file that `save` wrote.
+            device: Where to put it.
+            parts: Any argument of `VCL`, in place of the saved one. A file holds no code, so
+                pass your own network, prior, guide, likelihood, selector, loss or optim again.
+        """
+        return cls._from_file(ModelFile.read(Path(path), vcl_file.KIND), device, parts)
 
-    @property
-    def _refined_by(self) -> object:
-        return self.refinement, self.guide, self.point_scale, self.seed
+    @classmethod
+    def _from_file(
+        cls, file: ModelFile, device: str | torch.device, parts: Mapping[str, Any]
+    ) -> Self:
+        with file.explained():
+            settings = stored_parts.arguments(file.document["settings"], parts, "VCL.load(path")
+            learner = cls(**settings, device=device)
+            with learner._isolated("load"):
+                learner._state, refined = vcl_file.restore(file, learner._state)
+        # A part that is passed in may not be the one that the saved refinements were made with.
+        learner._refined = refined if parts.keys() <= {*OBSERVING_ONLY} else {}
+        return learner
 
-    @property
-    def _factory(self) -> GuideFactory:
-        return GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
+    def _change(self, name: str, value: Any) -> None:
+        old, self._spec = getattr(self._spec, name), replace(self._spec, **{name: value})
+        if name not in OBSERVING_ONLY and value != old:
+            self._refined = {}
 
-    def _divide(self, task: Kept) -> tuple[list[Kept], Data]:
-        """The new coreset, and the rows that enter the recursion now."""
-        if self.coreset is None:
-            nothing = Kept(task.head, task.x[:0].clone(), task.y[:0].clone())
-            return [*self._kept, nothing], group_by_head([task])
-        kept, rest = self.coreset.divide(self._kept, task)
-        return kept, group_by_head(rest)
-
-    def _prior_and_start(
-        self, data: Data, head: str, old_outputs: int | None, progress: Progress | None
-    ) -> tuple[Posterior, Posterior]:
-        model, prior, schedule = self._model, self._posterior, self.schedule
-        if old_outputs not in (None, model.outputs[head]):
-            return with_new_outputs(model, prior, head, schedule.start_scale, self.guide == EXACT)
-        if self._kept or not self.init_epochs or self.guide == EXACT:
-            return prior, prior
-        start = project(
-            model,
-            prior,
-            data,
-            AutoDelta,
-            replace(schedule, epochs=self.init_epochs, objective="likelihood"),
-            point_scale=schedule.start_scale,
-            on_step=progress and partial(progress, "start"),
+    def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
+        architecture, head = self._state.architecture, str(head)
+        x = checked_inputs(x, architecture.input_shape).to(self.device)
+        known = architecture.heads.get(head)
+        y, outputs = checked_targets(
+            y, len(x), architecture.likelihood, known, classes, self.device
         )
-        return start.covering(model.sites(())) if self.centre_prior else prior, start
+        return TaskRows(head, x, y), outputs
 
-    def _project(
-        self,
-        prior: Posterior,
-        data: Data,
-        schedule: Schedule,
-        phase: str,
-        progress: Progress | None,
-        start: Posterior | None = None,
-    ) -> Posterior:
-        if self.guide == EXACT:
-            return exact_update(self._model, prior, data)
-        return project(
-            self._model,
-            prior,
-            data,
-            self._factory,
-            schedule,
-            point_scale=self.point_scale,
-            start=start,
-            on_step=progress and partial(progress, phase),
-        )
-
-    @contextmanager
-    def _isolated(self, *phase: str) -> Iterator[None]:
-        seed = derive_seed(self.seed, len(self._kept), *phase)
-        with self._turn(), pyro.get_param_store().scope(), seeded(seed, self.device):
-            yield
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Exclusive use of the model, whose priors and heads a fit changes."""
-        with _PYRO_LOCK, pyro.settings.context(module_local_params=False):
-            if self._is_busy:
-                raise InputError("A learner cannot be used from its own progress callback.")
-            self._is_busy = True
-            try:
-                yield
-            finally:
-                self._is_busy = False
+    def _isolated(self, *phase: str) -> Any:
+        return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
 
     def _known_head(self, head: str | None) -> str:
-        heads: Mapping[str, int] = self._model.outputs
-        if not heads:
+        if not (heads := self.heads):
             raise InputError("The learner has seen no data yet. Call observe first.")
         if head is None and len(heads) > 1:
             raise InputError(f"The learner has several heads. Name one of {listing(heads)}.")
@@ -305,7 +313,24 @@ class VCL:
         return next(iter(heads)) if head is None else str(head)
 
 
-def default_refinement(schedule: Schedule) -> Schedule:
-    """The task's objective, from the posterior rather than from random means."""
-    start = "posterior" if schedule.start == "random" else schedule.start
-    return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
+# What the layers above need of a learner, beyond its public API.
+
+
+def serialise(learner: VCL, note: Note | None = None) -> bytes:
+    with exclusive():
+        return vcl_file.serialise(learner._spec, learner._state, learner._refined, note)
+
+
+def load_with_note(
+    path: Path, device: str | torch.device, kind: type[SomeNote]
+) -> tuple[VCL, SomeNote | None]:
+    file = ModelFile.read(path, vcl_file.KIND)
+    return VCL._from_file(file, device, {}), file.note(kind)
+
+
+def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
+    """Raise what `observe` would raise before its first step, and learn nothing."""
+    with learner._isolated("check"):
+        spec, (task, outputs) = learner._spec, learner._checked_task(x, y, head, classes)
+        network = learner._state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
+        spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)

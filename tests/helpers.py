@@ -5,6 +5,8 @@ import time
 import torch
 
 import pyro_vcl as vcl
+from pyro_vcl.networks.architecture import Architecture
+from pyro_vcl.networks.trunk import Trunk
 
 COMMAND = [sys.executable, "-m", "pyro_vcl_cli"]
 TINY = "--width 8 --epochs 3 --init-epochs 1 --refine-epochs 2 --draws 3 --device cpu"
@@ -15,6 +17,26 @@ def quick_learner(network=None, epochs=3, **arguments):
     arguments.setdefault("refinement", vcl.Schedule(epochs=2))
     arguments.setdefault("init_epochs", 1)
     return vcl.VCL(vcl.mlp(64, 6) if network is None else network, **arguments)
+
+
+def architecture(network, inputs, heads, prior="normal", device="cpu"):
+    device = torch.device(device)
+    blank = Architecture(Trunk.of(network, device), (), prior, vcl.Categorical(), device)
+    return blank.with_heads(heads, (inputs,))
+
+
+def fixed_tensors(learner):
+    return learner._state.architecture.trunk.fixed_tensors()
+
+
+def watched(guide, models):
+    """`guide`, which also adds the model of each fit to the list `models`."""
+
+    def factory(model):
+        models.append(model)
+        return guide(model)
+
+    return factory
 
 
 def teach(learner, tasks):

@@ -3,15 +3,15 @@
 import pyro
 import pytest
 import torch
-from helpers import assert_same, quick_learner, snapshot, teach
+from helpers import architecture, assert_same, quick_learner, snapshot, teach
 from pyro import poutine
 
 import pyro_vcl as vcl
 from pyro_vcl.coresets import SELECTORS
-from pyro_vcl.inference.batches import shuffled_batches
-from pyro_vcl.inference.model import MultiHead
-from pyro_vcl.inference.priors import FAMILIES, layer_prior
-from pyro_vcl.inference.reparam import LocalReparameterization
+from pyro_vcl.networks.batches import shuffled_batches
+from pyro_vcl.networks.model import MultiHead
+from pyro_vcl.networks.priors import FAMILIES, layer_prior
+from pyro_vcl.networks.reparam import LocalReparameterization
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 META = torch.device("meta")
@@ -19,12 +19,10 @@ META = torch.device("meta")
 
 def test_a_step_stays_on_its_device_and_never_reads_a_value():
     """Meta tensors hold no values, so any wait for the host would raise."""
-    model = MultiHead(vcl.mlp(5, 4, 4), "normal", vcl.Categorical(), META)
     x, y = torch.empty(9, 5, dtype=torch.uint8, device=META), torch.empty(9, device=META).long()
     with pyro.get_param_store().scope(), pyro.validation_enabled(False):
-        model.measure((5,))
-        model.set_heads({"a": 2, "b": 2})
-        model.set_prior(vcl.Posterior(), "ab")
+        network = architecture(vcl.mlp(5, 4, 4), 5, {"a": 2, "b": 2}, device=META)
+        model = MultiHead(network, vcl.Posterior(), "ab")
         batch = next(shuffled_batches({"a": (x, y), "b": (x, y)}, 8))
         guide = vcl.AutoMeanField(model)
         guide(batch, 18)

@@ -7,26 +7,28 @@ import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import quick_learner, teach
+from helpers import architecture, quick_learner, teach
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_vcl as vcl
-from pyro_vcl.inference.batches import count_rows, shuffled_batches
-from pyro_vcl.inference.fused import MomentsAndKL, NoisyAffine, NormalPrior
-from pyro_vcl.inference.guides import start_at
-from pyro_vcl.inference.layers import Dense, bayesian_twin
-from pyro_vcl.inference.model import MultiHead
-from pyro_vcl.inference.optimizer import FusedAdam
-from pyro_vcl.inference.projection import started_svi
-from pyro_vcl.inference.reparam import LocalReparameterization, WeighTerms, draw_preactivation
+from pyro_vcl.core.guides import start_at
+from pyro_vcl.core.objective import WeighTerms
+from pyro_vcl.core.optimizer import FusedAdam
+from pyro_vcl.core.projection import Inference
+from pyro_vcl.methods.svi import NetworkProjection
+from pyro_vcl.networks.batches import count_rows, shuffled_batches
+from pyro_vcl.networks.fused import MomentsAndKL, NoisyAffine, NormalPrior
+from pyro_vcl.networks.layers import Dense, bayesian_twin
+from pyro_vcl.networks.model import MultiHead
+from pyro_vcl.networks.reparam import LocalReparameterization, draw_preactivation
 
 pytestmark = pytest.mark.usefixtures("doubles")
 
 
-def random_posterior(model, scale=0.3):
-    sites = model.sites(model.outputs).items()
+def random_posterior(network, scale=0.3):
+    sites = network.sites(network.heads).items()
     return vcl.Posterior(
         [
             vcl.Diagonal(n, torch.randn(s.shape), scale * (0.5 + torch.rand(s.shape)))
@@ -39,25 +41,21 @@ class Problem:
     """A 3-4-5 trunk with heads of 2 and 3 classes, at a random prior and a random guide."""
 
     def __init__(self, guide=vcl.AutoMeanField, first_prior=None, scale=0.3):
-        network = vcl.mlp(3, 4, 5)
-        self.model = MultiHead(
-            network, first_prior or "normal", vcl.Categorical(), torch.device("cpu")
-        )
-        self.model.measure((3,))
-        self.model.set_heads({"a": 2, "b": 3})
+        network = architecture(vcl.mlp(3, 4, 5), 3, {"a": 2, "b": 3}, first_prior or "normal")
         self.data = {
             "a": (torch.randn(7, 3), torch.randint(2, (7,))),
             "b": (torch.randn(4, 3), torch.randint(3, (4,))),
         }
-        self.prior = vcl.Posterior() if first_prior else random_posterior(self.model)
-        self.q = random_posterior(self.model, scale)
-        self.model.set_prior(self.prior, self.data)
+        self.prior = vcl.Posterior() if first_prior else random_posterior(network)
+        self.q = random_posterior(network, scale)
+        self.model = MultiHead(network, self.prior, self.data)
         self.guide = guide(self.model)
         self.guide(self.data, 11)
         start_at(self.guide, self.q)
 
     def pyro_loss(self, batch, total, **schedule):
-        with WeighTerms(vcl.Schedule(**schedule)), LocalReparameterization(self.model.priors):
+        weights = vcl.Schedule(**schedule).weights
+        with WeighTerms(*weights), LocalReparameterization(self.model.priors):
             return Trace_ELBO().differentiable_loss(self.model, self.guide, batch, total)
 
     def moments(self, site):
@@ -172,8 +170,10 @@ def test_a_short_batch_moves_the_fit_in_proportion_to_its_size(monkeypatch):
         with pyro.get_param_store().scope():
             torch.manual_seed(1)
             schedule = vcl.Schedule(batch_size=batch_size)
-            _, step = started_svi(problem.model, problem.prior, problem.data, AutoNormal, schedule)
-            losses.append(step(problem.data, 99, 0.1))
+            data = {head: (x.repeat(9, 1), y.repeat(9)) for head, (x, y) in problem.data.items()}
+            inference = Inference(AutoNormal, 0.02)
+            projection = NetworkProjection(problem.model, problem.prior, data, inference, schedule)
+            losses.append(projection.step(problem.data))
     assert losses[0] == pytest.approx(losses[1])
     torch.testing.assert_close(gradients[0], 4 * gradients[1])
 

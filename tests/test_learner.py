@@ -6,19 +6,20 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from helpers import assert_same, quick_learner, snapshot, teach
+from helpers import assert_same, quick_learner, snapshot, teach, watched
 
 import pyro_vcl as vcl
-from pyro_vcl import learner as learner_module
-from pyro_vcl.inference.priors import normal_parameters
+from pyro_vcl.core.priors import normal_parameters
+from pyro_vcl.methods.svi import SVIMethod
 
 
 def test_the_next_prior_is_the_posterior_and_neither_it_nor_an_idle_head_moves(digits):
-    learner = teach(quick_learner(), digits[:1])
+    models = []
+    learner = teach(quick_learner(guide=watched(vcl.AutoMeanField, models)), digits[:1])
     first, before, checks = learner.posterior, snapshot(learner.posterior), []
 
     def during_the_fit(*_):
-        priors = {site: normal_parameters(p) for site, p in learner._model.priors.items()}
+        priors = {site: normal_parameters(p) for site, p in models[-1].priors.items()}
         assert list(priors) == ["trunk.0.weight", "heads.1.0.weight"]
         assert_same(priors["trunk.0.weight"], before["trunk.0.weight"])
         assert_same(priors["heads.1.0.weight"], (torch.zeros(7, 2), torch.ones(7, 2)))
@@ -33,13 +34,15 @@ def test_the_next_prior_is_the_posterior_and_neither_it_nor_an_idle_head_moves(d
 
 
 def test_a_centred_prior_is_the_maximum_likelihood_start(digits):
-    learner = quick_learner(centre_prior=True, schedule=vcl.Schedule(epochs=3, objective="kl"))
+    models, schedule = [], vcl.Schedule(epochs=3, objective="kl")
+    guide = watched(vcl.AutoMeanField, models)
+    learner = quick_learner(centre_prior=True, schedule=schedule, guide=guide)
     learner.observe(*digits[0].train)
-    loc, scale = normal_parameters(learner._model.priors["trunk.0.weight"])
+    loc, scale = normal_parameters(models[-1].priors["trunk.0.weight"])
     assert loc.abs().mean() > 0.05
     torch.testing.assert_close(scale, torch.full_like(scale, np.exp(-4)))
     torch.testing.assert_close(learner.posterior.mean("trunk.0.weight"), loc, atol=1e-3, rtol=0)
-    assert normal_parameters(learner._model.priors["heads.0.0.weight"])[1].unique() == 1
+    assert normal_parameters(models[-1].priors["heads.0.0.weight"])[1].unique() == 1
 
 
 @pytest.mark.parametrize("start", ["posterior", "capped", "random"])
@@ -61,16 +64,16 @@ def test_where_a_fit_starts(digits, start):
 @pytest.mark.parametrize("amount", [{"size": 5}, {"budget": 13}, {"budget": 2}])
 @pytest.mark.parametrize("heads", ["abc", "aaa"])
 def test_the_recursion_and_the_coreset_partition_the_data(method, amount, heads, monkeypatch):
-    learned, project = [], learner_module.project
+    learned, update = [], SVIMethod.update
 
     def rows(data):
         return [(head, int(n)) for head, (x, _) in data.items() for n in x[:, 0]]
 
-    def spy(model, prior, data, *arguments, **options):
+    def spy(method, network, prior, data, *arguments, **options):
         learned.extend(rows(data))
-        return project(model, prior, data, *arguments, **options)
+        return update(method, network, prior, data, *arguments, **options)
 
-    monkeypatch.setattr(learner_module, "project", spy)
+    monkeypatch.setattr(SVIMethod, "update", spy)
     coreset, seen = vcl.Coreset(method, **amount), []
     learner = quick_learner(vcl.mlp(1, 2), epochs=1, init_epochs=0, coreset=coreset)
     for task, head in enumerate(heads, 1):
@@ -128,10 +131,10 @@ def test_threads_and_copies_get_the_same_result(digits):
         assert_same(snapshot(other.posterior), snapshot(learner.posterior))
 
 
-def test_a_prediction_does_not_depend_on_its_neighbours_or_its_chunk(digits):
+def test_a_prediction_does_not_depend_on_its_neighbours_or_its_chunk(digits, monkeypatch):
     learner, x = teach(quick_learner(vcl.mlp(64, 6, 6)), digits[:1]), digits[0].test[0]
     whole = learner.predict(x, draws=7).probs
-    learner._model.chunk_rows = 16
+    monkeypatch.setattr("pyro_vcl.networks.architecture.CHUNK_FLOATS", 1)
     torch.testing.assert_close(learner.predict(x.flip(0), draws=7).probs.flip(0), whole)
     torch.testing.assert_close(learner.predict(x[40:41], draws=7).probs, whole[40:41])
 
@@ -208,12 +211,41 @@ def test_the_callers_modes_and_settings_change_nothing(digits):
         assert_same(run(), expected)
 
 
-def test_a_callback_cannot_disturb_its_own_fit(digits):
-    learner, (x, y) = teach(quick_learner(), digits[:1]), digits[1].train
-    for use in (lambda *_: learner.predict(x, "0/1"), lambda *_: learner.save("model.safetensors")):
-        with pytest.raises(vcl.InputError, match="its own progress callback"):
-            learner.observe(x, y, "new", progress=use)
-    assert learner.heads == {"0/1": 2}
+def test_a_callback_may_predict_and_save_without_disturbing_its_fit(digits):
+    quiet, learner = (
+        teach(quick_learner(coreset=vcl.Coreset("random", 5)), digits[:1]) for _ in "ab"
+    )
+    x, seen = digits[0].test[0], []
+    before = quiet.predict(x, draws=3).probs
+
+    def callback(*_):
+        learner.save("model.safetensors")
+        seen.append(learner.predict(x, draws=3).probs)
+
+    learner.observe(*digits[1].train, "2/3", progress=callback)
+    assert_same(seen, [before] * 9)
+    assert_same(snapshot(learner.posterior), snapshot(teach(quiet, digits[1:2]).posterior))
+    assert vcl.VCL.load("model.safetensors").heads == {"0/1": 2}
+
+
+def test_a_callback_that_teaches_the_learner_is_not_overwritten_in_silence(digits):
+    learner = quick_learner(epochs=1, init_epochs=0)
+    with pytest.raises(vcl.InputError, match="deepcopy"):
+        learner.observe(*digits[0].train, "outer", progress=lambda *_: teach(learner, digits[1:2]))
+    assert learner.heads == {"2/3": 2}
+
+
+def test_a_refinement_is_not_reused_under_another_likelihood():
+    x, coreset = torch.randn(30, 2), vcl.Coreset("random", 10)
+    parts = {"guide": "exact", "likelihood": vcl.Gaussian(0.1), "coreset": coreset}
+    learner = vcl.VCL(vcl.mlp(2), **parts).observe(x, x[:, 0])
+    precisions = [
+        q["heads.0.0.weight"].scale.pow(-2).sum() for q in (learner.posterior, learner.refine())
+    ]
+    learner.save("model.safetensors")
+    noisier = vcl.VCL.load("model.safetensors", likelihood=vcl.Gaussian(1.0)).refine()
+    gained = noisier["heads.0.0.weight"].scale.pow(-2).sum() - precisions[0]
+    torch.testing.assert_close(100 * gained, precisions[1] - precisions[0], rtol=1e-2, atol=0)
 
 
 def test_a_refinement_is_not_reused_under_another_guide(digits):

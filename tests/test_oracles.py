@@ -15,8 +15,8 @@ from torch import nn
 from torch.distributions import MultivariateNormal, kl_divergence
 
 import pyro_vcl as vcl
-from pyro_vcl.inference.ewc import AutoEWC
-from pyro_vcl.inference.layers import affine
+from pyro_vcl.methods.ewc import AutoEWC
+from pyro_vcl.networks.layers import affine
 
 pytestmark = pytest.mark.usefixtures("doubles")
 SITE, NOISE = "heads.0.0.weight", 0.5
@@ -245,7 +245,7 @@ def test_computing_the_stem_once_changes_no_result(guide, monkeypatch):
         return learner.observe(x, y).observe(-x, y).posterior.mean("trunk.2.weight")
 
     once = means()
-    monkeypatch.setattr("pyro_vcl.inference.stem.total_memory", lambda device: 0)
+    monkeypatch.setattr("pyro_vcl.networks.stem.total_memory", lambda device: 0)
     torch.testing.assert_close(once, means())
 
 
@@ -258,6 +258,6 @@ def test_a_first_layers_rotation_is_computed_once_for_all_draws(batches, monkeyp
         return affine(x, matrix, *out)
 
     for module in ("layers", "predictive"):
-        monkeypatch.setattr(f"pyro_vcl.inference.{module}.affine", counting)
+        monkeypatch.setattr(f"pyro_vcl.networks.{module}.affine", counting)
     learner.predict(torch.randn(3, 2), draws=9)
     assert sum(calls) == 1

@@ -15,8 +15,8 @@ import pytest
 from safetensors.torch import load_file
 
 from pyro_vcl.files import locked
-from pyro_vcl.tables import update
-from pyro_vcl.tables.model import TableModel
+from pyro_vcl.own_data import update
+from pyro_vcl.own_data.model import TableModel
 
 MODEL = Path("model.safetensors")
 FAST = "--width 16 --epochs 40 --lr 0.02 --draws 10 --refine-epochs 5 --device cpu"
@@ -80,7 +80,7 @@ def test_batches_tasks_predictions_and_inspection(cli, first):
 def test_predictions_stream_in_order_and_can_abstain(cli, first, monkeypatch):
     pd.DataFrame({"east": np.linspace(4, 0, 41), "north": np.linspace(0, 4, 41)}).to_csv("line.csv")
     whole = table(cli("predict", MODEL, "line.csv"))
-    monkeypatch.setattr("pyro_vcl.tables.table.chunk_rows", lambda columns: 7)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.table.chunk_rows", lambda columns: 7)
     rows = table(cli("predict", MODEL, "line.csv --min-confidence 0.9"))
     chances = [float(row["probability_ash"]) for row in rows]
     assert chances == pytest.approx([float(row["probability_ash"]) for row in whole], abs=1e-5)

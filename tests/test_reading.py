@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pyro_vcl import InputError
-from pyro_vcl.scaling import fit_scaling, scaled
-from pyro_vcl.tables.cells import Cells
-from pyro_vcl.tables.schema import fit_schema, read_first
-from pyro_vcl.tables.table import Table, joined
-from pyro_vcl.tables.targets import Target
+from pyro_vcl.own_data.encoders.scaling import fit_scaling, scaled
+from pyro_vcl.own_data.encoders.schema import fit_schema, read_first
+from pyro_vcl.own_data.encoders.targets import Target
+from pyro_vcl.own_data.readers.cells import Cells
+from pyro_vcl.own_data.readers.table import Table, joined
 
 ROWS = [
     ["length", "mass", "région", "grade"],
@@ -245,7 +245,7 @@ def test_unsafe_and_oversized_archives_are_refused(monkeypatch):
     np.savez("objects.npz", x=np.array([{}, {}]), y=[0, 1])
     with pytest.raises(InputError, match="Python objects"):
         read(Path("objects.npz"), "y")
-    monkeypatch.setattr("pyro_vcl.tables.binary.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.binary.MAX_UNPACKED_BYTES", 1000)
     for name in ("big.npz", "big.xlsx"):
         with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("x.npy", bytes(2000))
@@ -278,6 +278,6 @@ def test_an_image_folder_gives_the_result_of_its_arrays(monkeypatch):
     np.testing.assert_allclose(batch.x, x.reshape(5, -1) / 255)
     assert batch.fingerprint == read(Path("arrays.npz"), None)[1].fingerprint
 
-    monkeypatch.setattr("pyro_vcl.tables.images.MAX_IMAGE_PIXELS", 60)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.images.MAX_IMAGE_PIXELS", 60)
     with pytest.raises(InputError, match=r"b\.bmp has over 60 pixels"):
         read(Path("images"), None)

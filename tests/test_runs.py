@@ -12,8 +12,8 @@ from helpers import TINY, assert_same, snapshot, start, wait_until
 from safetensors.torch import load_file
 
 import pyro_vcl as vcl
-from pyro_vcl.experiments import recipes
-from pyro_vcl.experiments.config import RunConfig
+from pyro_vcl.config import recipes
+from pyro_vcl.config.settings import RunConfig
 from pyro_vcl.experiments.monitor import Monitor
 from pyro_vcl.experiments.run import train
 from pyro_vcl.files import locked

@@ -6,14 +6,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import assert_same, quick_learner, snapshot, teach
+from helpers import assert_same, fixed_tensors, quick_learner, snapshot, teach, watched
 from pyro import poutine
 from pyro.infer import autoguide
 from torch import nn
 
 import pyro_vcl as vcl
-from pyro_vcl.inference.layers import bayesian_twin
-from pyro_vcl.inference.priors import FAMILIES, layer_prior
+from pyro_vcl.networks.layers import bayesian_twin
+from pyro_vcl.networks.priors import FAMILIES, layer_prior
 
 
 def guide_list(model):
@@ -103,21 +103,26 @@ def test_two_tasks_a_refinement_a_save_and_a_load(guide, prior):
 
 @pytest.mark.parametrize("guide", ["full", "low-rank"])
 @pytest.mark.parametrize(("head", "factor"), [("new", 1), ("old", 2)])
-def test_correlations_survive_a_new_head_or_class(guide, head, factor, doubles):
-    learner = quick_learner(vcl.mlp(3, 2), guide=GUIDES[guide], epochs=30)
+@pytest.mark.parametrize("start", ["posterior", "capped"])
+def test_correlations_survive_a_new_head_or_class(guide, head, factor, start, doubles):
+    models = []
+    learner = quick_learner(vcl.mlp(3, 2), guide=watched(GUIDES[guide], models), epochs=30)
     x, y = two_blobs([2.0, 0, 0])
     [old] = learner.observe(x, y, "old").posterior.factors
-    learner.schedule = vcl.Schedule(epochs=1, lr=1e-12)
+    learner.schedule = vcl.Schedule(epochs=1, lr=1e-12, start=start)
     [new] = learner.observe(x, y * factor, head).posterior.factors
     kept = torch.arange(14) if head == "new" else torch.tensor([*range(8), 8, 9, 11, 12, 14, 15])
     before, after = (joint.distribution().covariance_matrix for joint in (old, new))
     assert (before - before.diag().diag()).abs().max() > 0.01 * before.diag().mean()
-    torch.testing.assert_close(after[kept][:, kept], before, atol=1e-9, rtol=1e-6)
+    shrink = (learner.schedule.start_scale / before.diag().sqrt()).clamp_max(1)
+    assert shrink.min() < 0.9
+    expected = before * shrink.outer(shrink) if start == "capped" else before
+    torch.testing.assert_close(after[kept][:, kept], expected, atol=1e-9, rtol=1e-6)
     torch.testing.assert_close(new.loc[kept], old.loc)
-    [(sites, prior)] = learner._model._joint_priors
-    assert sites == list(old.shapes)
+    [prior] = models[-1].correlated.factors
+    assert list(prior.shapes) == list(old.shapes)
     rows = slice(None) if head == "new" else kept
-    torch.testing.assert_close(prior.covariance_matrix[rows][:, rows], before)
+    torch.testing.assert_close(prior.distribution().covariance_matrix[rows][:, rows], before)
 
 
 def test_a_point_estimate_becomes_a_normal_of_the_stated_scale(digits):
@@ -194,9 +199,7 @@ def test_a_frozen_part_stays_bit_for_bit_and_the_users_module_is_untouched(digit
     network = vcl.Network(trunk, frozen=["backbone"], head=[5])
     learner = teach(quick_learner(network, guide=guide), digits[:2])
     assert learner.sites() == ["trunk.conv.weight", "trunk.dense.weight"]
-    assert_same(
-        learner._model.fixed_tensors(), {n: t for n, t in before.items() if "backbone" in n}
-    )
+    assert_same(fixed_tensors(learner), {n: t for n, t in before.items() if "backbone" in n})
     assert_same(dict(trunk.state_dict()), before)
     assert trunk.training and type(trunk.conv) is nn.Conv2d
 
@@ -219,13 +222,13 @@ def test_a_torchvision_backbone_can_be_frozen():
     for head in "ab":
         learner.observe(torch.rand(6, 3, 32, 32), torch.arange(6) % 2, head)
     expected = {f"0.{name}": tensor for name, tensor in backbone.state_dict().items()}
-    assert_same(learner._model.fixed_tensors(), expected)
+    assert_same(fixed_tensors(learner), expected)
 
 
 def test_other_parameters_stay_fixed_with_a_warning(digits):
     with pytest.warns(UserWarning, match="'1' will stay fixed"):
         learner = quick_learner(nn.Sequential(nn.Linear(64, 4), nn.BatchNorm1d(4)))
-    fixed = teach(learner, digits[:2])._model.fixed_tensors()
+    fixed = fixed_tensors(teach(learner, digits[:2]))
     assert_same(fixed, {f"1.{name}": t for name, t in nn.BatchNorm1d(4).state_dict().items()})
 
 

@@ -6,11 +6,10 @@ from typing import Literal
 
 from platformdirs import user_cache_path
 
+from ..catalogue import BENCHMARKS
 from ..errors import InputError, require_count, unknown
-from . import readers
 from .download import OnBytes
-from .names import DEFAULT_ORDERS, DIGITS, LETTERS, PERMUTED
-from .tasks import Dataset, Task, parse_order, permuted_tasks, split_tasks
+from .tasks import Task, parse_order, permuted_tasks, split_tasks
 
 PERMUTED_TASKS = 10
 
@@ -41,34 +40,29 @@ def benchmark(
         validation: Test on a held-out sixth of the training rows, for tuning.
         data_dir: By default `PYRO_VCL_DATA`, else the user's cache folder.
         on_download: Called with a file's name, the bytes received, and its size if known.
+
+    Example:
+        >>> [task.name for task in vcl.benchmark("split-digits", order="0/8,1/3")]
+        ['0/8', '1/3']
     """
-    if name not in DEFAULT_ORDERS:
-        raise unknown("benchmark", name, DEFAULT_ORDERS)
+    if name not in BENCHMARKS:
+        raise unknown("benchmark", name, BENCHMARKS)
     if heads not in (None, "multi", "single"):
         raise unknown("kind of heads", heads, ("multi", "single"))
-    if name == PERMUTED:
+    entry = BENCHMARKS[name]
+    if entry.order is None:
         if order is not None:
-            raise InputError(f"Every task of {PERMUTED} has all ten classes. Drop the order.")
+            raise InputError(f"Every task of {name} has all the classes. Drop the order.")
         count = PERMUTED_TASKS if permutations is None else permutations
         require_count("permutations", count)
     else:
         if permutations is not None:
-            raise InputError(f"Only {PERMUTED} has permutations. Drop them, or give an order.")
-        classes = LETTERS if name == "split-notmnist" else DIGITS
-        groups = parse_order(order or DEFAULT_ORDERS[name] or "", classes)
+            raise InputError(f"{name} has no permutations. Drop them, or give an order.")
+        groups = parse_order(order or entry.order, entry.classes)
 
-    dataset = _read(name, data_folder(data_dir), on_download)
+    dataset = entry.load()(data_folder(data_dir), on_download)
     if validation:
         dataset = dataset.for_validation()
-    if name == PERMUTED:
+    if entry.order is None:
         return permuted_tasks(dataset, count, heads != "multi")
     return split_tasks(dataset, groups, heads == "single")
-
-
-def _read(name: str, folder: Path, on_download: OnBytes | None) -> Dataset:
-    if name == "split-digits":
-        return readers.digits()
-    if name == "split-notmnist":
-        return readers.notmnist(folder, on_download)
-    family = "FashionMNIST" if name == "split-fashion-mnist" else "MNIST"
-    return readers.idx_dataset(folder, family, on_download)

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from .download import OnBytes, Remote, download
-from .names import DIGITS, LETTERS
 from .tasks import Dataset, Rows, hold_out
 
+DIGITS, LETTERS = tuple("0123456789"), tuple("ABCDEFGHIJ")
 SIDE = 28
 IDX_FILES = [
     f"{split}-{kind}-ubyte"
@@ -41,13 +41,21 @@ def _damaged(path: Path, detail: object) -> InputError:
     )
 
 
-def digits() -> Dataset:
+def digits(root: Path, on_download: OnBytes | None) -> Dataset:
     """scikit-learn's 8×8 digits, with every fifth of each class for testing."""
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
     rows = torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y, dtype=torch.long)
     return Dataset(*hold_out(rows, 5), DIGITS)
+
+
+def mnist(root: Path, on_download: OnBytes | None) -> Dataset:
+    return idx_dataset(root, "MNIST", on_download)
+
+
+def fashion_mnist(root: Path, on_download: OnBytes | None) -> Dataset:
+    return idx_dataset(root, "FashionMNIST", on_download)
 
 
 def idx_remotes(family: str) -> list[Remote]:

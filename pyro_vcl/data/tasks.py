@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError, unknown
 
 Rows = tuple[Tensor, Tensor]
-SHARED_HEAD = "shared"
+DEFAULT_HEAD, SHARED_HEAD = "default", "shared"
 VALIDATION_SHARE = 6  # one training row in six
 
 
@@ -37,30 +38,63 @@ def hold_out(rows: Rows, one_in: int) -> tuple[Rows, Rows]:
     return (x[~held], y[~held]), (x[held], y[held])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Task:
-    """One step of a benchmark.
+    """One step of a benchmark, for `run_tasks`.
 
-    Attributes:
-        name: Such as `"0/1"`.
-        head: The head that learns it: its name, or `"shared"` in a one-head benchmark.
-        classes: The number of that head's outputs.
+    Args:
+        name: Such as `"0/1"`. Results number the tasks that have none.
+        head: The head that learns it: by default its name. Tasks with neither share a head.
+        classes: The least number of classes that the head should have.
+        train: Inputs and targets to learn from, as tensors or arrays.
+        test: Inputs and targets to score on.
+
+    Example:
+        >>> x, y = torch.randn(30, 4), torch.arange(30) % 2
+        >>> task = vcl.Task("monday", train=(x[:20], y[:20]), test=(x[20:], y[20:]))
+        >>> task.head, len(task)
+        ('monday', 20)
     """
 
     name: str
     head: str
-    classes: int
+    classes: int | None
     _train: Rows = field(repr=False)
     _test: Rows = field(repr=False)
     _permutation: Tensor | None = field(default=None, repr=False)
 
+    def __init__(
+        self,
+        name: str = "",
+        head: str | None = None,
+        classes: int | None = None,
+        train: Any = None,
+        test: Any = None,
+        _permutation: Tensor | None = None,
+        **stored: Rows,  # `_train` and `_test`, which is how `dataclasses.replace` passes them
+    ) -> None:
+        head = name or DEFAULT_HEAD if head is None else head
+        vars(self).update(name=name, head=head, classes=classes, _permutation=_permutation)
+        if stored and (train is not None or test is not None):  # the new rows are as they should be
+            stored = {key: self._permuted(rows) for key, rows in stored.items()}
+            vars(self).update(_permutation=None)
+        for key, given in {"_train": train, "_test": test}.items():
+            kept = stored.pop(key, None)
+            rows = kept if given is None else given
+            if not isinstance(rows, tuple | list) or len(rows) != 2:
+                raise InputError(f"A task needs {key[1:]}=(inputs, targets).")
+            vars(self)[key] = tuple(rows)
+        if stored:
+            raise TypeError(f"Task takes no argument {next(iter(stored))!r}")
+
     @property
     def train(self) -> Rows:
-        """Inputs and labels. Permuted tasks share their pixels, and shuffle a copy here."""
+        """Inputs and targets to learn from. A permuted task shuffles a copy of shared pixels."""
         return self._permuted(self._train)
 
     @property
     def test(self) -> Rows:
+        """Inputs and targets to score on."""
         return self._permuted(self._test)
 
     def __len__(self) -> int:

@@ -1,1 +1,1 @@
-"""Configuration, runs, sweeps and reports."""
+"""The benchmark protocol, run folders, sweeps and reports."""

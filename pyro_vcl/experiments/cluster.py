@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..config.settings import RunConfig
 from ..data.tasks import Task
 from ..errors import InputError, VCLError
 from ..files import write_atomically
-from .config import RunConfig
 from .folder import FILES
 from .processes import Outcomes, explain
 from .run import train

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from ..config.settings import RunConfig
 from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import InputError
 from ..files import locked
 from . import cluster, processes
-from .build import TASK_SETTINGS, checked_learner, load_tasks
-from .config import RunConfig
 from .folder import CONFIG
 from .monitor import Monitor
 from .results import MANIFEST, RUNS
+from .setup import checked_learner, load_tasks
 from .sweep import Run, Sweep, unfinished, write_manifest
 
 
 def task_key(config: RunConfig) -> tuple[object, ...]:
-    return tuple(getattr(config, key) for key in TASK_SETTINGS)
+    return tuple((config.group("tasks") | config.group("columns")).values())
 
 
 def _by_tasks(

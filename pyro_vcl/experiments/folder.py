@@ -5,24 +5,42 @@ import platform
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 
-from .. import __version__, checkpoint
+from .. import __version__
+from ..config import recipes
+from ..config.settings import RunConfig
 from ..data.tasks import Task
-from ..errors import InputError
+from ..errors import InputError, require_format
 from ..files import write_atomically
-from ..learner import VCL
-from . import recipes
-from .build import learner_class, load_tasks
-from .config import RunConfig
+from ..learner import VCL, load_with_note, serialise
 from .monitor import Monitor, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
+from .setup import load_tasks
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
+
+
+@dataclass(frozen=True)
+class ResultsNote:
+    """The model file's own copy of results.json."""
+
+    key: ClassVar[str] = "results"
+    results: Results
+
+    def to_json(self) -> Results:
+        return self.results
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        require_format("its results", stored["format"], RESULTS_FORMAT)
+        if not isinstance(stored["accuracy"], list) or not stored["accuracy"]:
+            raise ValueError("its results have no accuracy matrix")
+        return cls(stored)
 
 
 @dataclass(frozen=True)
@@ -87,7 +105,7 @@ class RunFolder:
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
 
     def commit(self, learner: VCL, results: Results) -> None:
-        checkpoint.save(learner, self.model, {"results": results})
+        write_atomically(self.model, serialise(learner, ResultsNote(results)))
         self.publish(results)
 
     def publish(self, results: Results) -> None:
@@ -99,10 +117,10 @@ class RunFolder:
         write_atomically(self.path / RESULTS, json.dumps(results, indent=1) + "\n")
 
     def load(self, device: str | torch.device) -> tuple[VCL, Results]:
-        kind = learner_class(self.config())
+        self.config()  # refuses a folder that holds no run
         if not self.model.is_file():
             raise InputError(f"{self.path} has no finished task. Continue it with train --resume.")
-        learner, notes = checkpoint.load(kind, self.model, device, {})
-        if "results" not in notes:
+        learner, note = load_with_note(self.model, device, ResultsNote)
+        if note is None:
             raise InputError(f"{self.model} was not written by train. Restore the run's own model.")
-        return learner, notes["results"]
+        return learner, note.results

@@ -99,7 +99,9 @@ def load_results(
 ) -> dict[str, list[dict[str, Any]]]:
     """Each setting's label and its seeds' results, as `pyro_vcl.plots` takes them.
 
-    Name the `study` if the folder holds several.
+    Args:
+        folder: The `--out` of a run or a sweep.
+        study: Which one to read, if the folder holds several.
     """
     studies = {found.name: found for found in read_studies(Path(folder))}
     if study is None and len(studies) == 1:

@@ -5,16 +5,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..config.build import adjust
+from ..config.settings import RunConfig, differences
 from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError
 from ..files import locked
-from .build import adjustable_parts, checked_learner, draws, load_tasks
-from .config import RunConfig, differences
 from .folder import RunFolder
 from .monitor import Monitor, Results
 from .protocol import learn_tasks, score, with_history
 from .results import RESULTS_FORMAT
+from .setup import checked_learner, load_tasks
 
 
 def _labelled(results: Results, config: RunConfig) -> Results:
@@ -66,7 +67,7 @@ def train(
         each = config.score == "each"
         try:
             for new in learn_tasks(
-                learner, tasks, results["accuracy"], draws(config), each, monitor
+                learner, tasks, results["accuracy"], config.prediction_draws, each, monitor
             ):
                 results = _labelled(new, config)
                 folder.commit(learner, results)
@@ -96,13 +97,12 @@ def rescore(
         RunFolder(out).require_vacant()
     learner, stored = folder.load(resolve_device(device))
     tasks = folder.tasks(data_dir, monitor)
-    learner.refinement = adjustable_parts(config)["refinement"]
+    adjust(learner, config)
     *earlier, _ = stored["accuracy"]
-    scores = score(learner, tasks[: len(earlier) + 1], draws(config), monitor, refine)
+    scores = score(learner, tasks[: len(earlier) + 1], config.prediction_draws, monitor, refine)
     if config != saved or (not refine and config.coreset != "none"):
         earlier = [None] * len(earlier)  # those rows were scored another way
-    matrix = [*earlier, scores["task_accuracy"]]
-    results = _labelled(with_history(scores, matrix, len(tasks)), config)
+    results = _labelled(with_history(scores, earlier, len(tasks)), config)
     if out:
         out.mkdir(parents=True, exist_ok=True)
         RunFolder(out).begin(config, learner.device, data_dir or folder.data_dir())

@@ -11,11 +11,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..config import recipes
+from ..config.recipes import Layer, normalised, table
+from ..config.settings import RunConfig
 from ..errors import InputError, unknown
 from ..files import write_atomically
-from . import recipes
-from .config import RunConfig
-from .recipes import Layer, normalised, table
 from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
 
 POSTER_STUDIES = ("plasticity", "coreset-size", "task-accuracy", "ordering", "architecture")

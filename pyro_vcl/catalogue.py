@@ -1,0 +1,110 @@
+"""Every guide, likelihood and benchmark that has a name. Importing this does not import torch.
+
+One entry here makes a new one known to Python, the command line, configs and saved models.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: str
+    """`module:name`. A module that starts with a dot is in this package."""
+
+    def load(self) -> Any:
+        module, _, name = self.source.partition(":")
+        return getattr(import_module(module, __package__), name)
+
+
+@dataclass(frozen=True)
+class Guide(Entry):
+    """A guide class, or a subclass of `methods.base.Method`.
+
+    Attributes:
+        options: Its keyword arguments that are settings of the same name.
+        departure: How it differs from the exact VCL objective. It may quote `options`.
+        fixed_features: Whether it fits a linear head on a frozen layer, and so never forgets.
+        is_offered: Whether `--guide` takes it.
+    """
+
+    options: tuple[str, ...] = ()
+    departure: str = ""
+    fixed_features: bool = False
+    is_offered: bool = True
+
+
+@dataclass(frozen=True)
+class Likelihood(Entry):
+    """A subclass of `Likelihood`.
+
+    Attributes:
+        label: What the command line reads from a label column: `classes`, `quantities`, which
+            it standardises, or `counts`, which it leaves as they are. With `None`, one column
+            is not enough, and `--likelihood` does not take it.
+    """
+
+    label: Literal["classes", "quantities", "counts"] | None
+
+
+@dataclass(frozen=True)
+class Benchmark(Entry):
+    """A function from a data folder and a download callback to a `Dataset`.
+
+    Attributes:
+        order: Each task's classes by default. With `None`, every task has all the classes,
+            and its own permutation of the inputs.
+        classes: Their names, so that a mistaken order is refused before any download.
+    """
+
+    order: str | None = "0/1,2/3,4/5,6/7,8/9"
+    classes: tuple[str, ...] = tuple("0123456789")
+
+
+GUIDES = {
+    "normal": Guide(".core.mean_field:AutoMeanField"),
+    "softplus-normal": Guide("pyro.infer.autoguide:AutoNormal", is_offered=False),
+    "diagonal": Guide("pyro.infer.autoguide:AutoDiagonalNormal"),
+    "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
+    "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
+    "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates"),
+    "kronecker": Guide(
+        ".methods.kronecker:AutoKronecker",
+        ("curvature_weight", "temperature"),
+        "curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
+    ),
+    "exact": Guide(
+        ".methods.conjugate:Conjugate",
+        departure="exact linear regression on one-hot targets, over random features",
+        fixed_features=True,
+    ),
+    "ewc": Guide(".methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
+    "replay": Guide(".methods.replay:Replay", is_offered=False),
+}
+
+LIKELIHOODS = {
+    "categorical": Likelihood(".networks.likelihoods.classes:Categorical", "classes"),
+    "one-hot": Likelihood(".networks.likelihoods.classes:OneHot", "classes"),
+    "gaussian": Likelihood(".networks.likelihoods.gaussian:Gaussian", "quantities"),
+    "heteroscedastic": Likelihood(
+        ".networks.likelihoods.heteroscedastic:Heteroscedastic", "quantities"
+    ),
+    "poisson": Likelihood(".networks.likelihoods.poisson:Poisson", "counts"),
+    "multi-label": Likelihood(".networks.likelihoods.multi_label:MultiLabel", None),
+}
+
+BENCHMARKS = {
+    "split-digits": Benchmark(".data.readers:digits"),
+    "split-mnist": Benchmark(".data.readers:mnist"),
+    "split-fashion-mnist": Benchmark(".data.readers:fashion_mnist"),
+    "split-notmnist": Benchmark(
+        ".data.readers:notmnist", "A/F,B/G,C/H,D/I,E/J", tuple("ABCDEFGHIJ")
+    ),
+    "permuted-mnist": Benchmark(".data.readers:mnist", order=None),
+}
+
+
+def name_of(value: object, entries: Mapping[str, Entry]) -> str | None:
+    return next((name for name, entry in entries.items() if entry.load() is value), None)

@@ -1,0 +1,1 @@
+"""The one typed configuration, its recipes, and building a learner from it."""

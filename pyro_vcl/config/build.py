@@ -1,0 +1,77 @@
+"""From a configuration to a learner."""
+
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..catalogue import GUIDES, LIKELIHOODS
+from ..core.schedule import Schedule
+from ..coresets import Coreset
+from ..errors import InputError
+from ..learner import VCL
+from ..networks.network import mlp, random_features
+from ..networks.priors import NamedPrior
+from ..state import default_refinement
+from .settings import ModelConfig
+
+
+def build_learner(
+    config: ModelConfig, inputs: int, device: str | torch.device, regression: bool = False
+) -> VCL:
+    entry = GUIDES[config.guide_name]
+    if entry.fixed_features:
+        network = random_features(inputs, config.width, seed=config.seed)
+    else:
+        hidden = [config.width]
+        head = hidden * (config.head_layers - 1)
+        network = mlp(inputs, *hidden * config.shared_layers, head=head)
+    options = {key: getattr(config, key) for key in entry.options}
+    return VCL(
+        network,
+        prior=NamedPrior(config.prior, config.prior_scale),
+        guide=partial(entry.load(), **options) if options else config.guide_name,
+        likelihood=_likelihood(config, regression),
+        init_epochs=config.init_epochs,
+        centre_prior=config.centre_prior,
+        device=device,
+        **_adjustable_parts(config),
+    )
+
+
+def adjust(learner: VCL, config: ModelConfig) -> None:
+    """Give `learner` the settings of `config` that may change from one task to the next."""
+    for name, value in _adjustable_parts(config).items():
+        setattr(learner, name, value)
+
+
+def _likelihood(config: ModelConfig, regression: bool) -> Any:
+    if regression and GUIDES[config.guide_name].fixed_features:
+        raise InputError(f"--guide {config.guide} is for classes. Drop it, or --regression.")
+    if config.likelihood is None:
+        return LIKELIHOODS["gaussian"].load()() if regression else None
+    if regression != config.predicts_numbers:
+        raise InputError(
+            f"--likelihood {config.likelihood} is for {LIKELIHOODS[config.likelihood].label}, "
+            f"but this label holds {'numbers' if regression else 'classes'}. Choose another."
+        )
+    return LIKELIHOODS[config.likelihood].load()()
+
+
+def _adjustable_parts(config: ModelConfig) -> dict[str, Any]:
+    schedule = _schedule(config, "", Schedule())
+    if not config.uses_prior:
+        schedule = replace(schedule, objective="likelihood")
+    coreset = None
+    if config.coreset != "none":
+        coreset = Coreset(config.coreset, config.size, budget=config.budget)
+    refinement = _schedule(config, "refine_", default_refinement(schedule))
+    return {"schedule": schedule, "refinement": refinement, "coreset": coreset, "seed": config.seed}
+
+
+def _schedule(config: ModelConfig, prefix: str, base: Schedule) -> Schedule:
+    """`base`, with each field that has a setting named by `prefix` and the field."""
+    given = {f.name: getattr(config, prefix + f.name, None) for f in fields(Schedule)}
+    changes = {k: None if v in ("auto", "full") else v for k, v in given.items() if v is not None}
+    return replace(base, **changes)

@@ -1,0 +1,1 @@
+"""Posteriors, and the projection that updates them, for any Pyro model."""

@@ -1,0 +1,211 @@
+"""A user's own model on one batch: finding its sites, and giving it the last posterior."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import config_enumerate
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.runtime import Message
+from pyro.poutine.util import prune_subsample_sites
+from torch import Tensor
+from torch.distributions import Transform, biject_to
+
+from ..errors import InputError, listing
+from .model import Shape, Site
+from .posterior import Joint, Posterior
+from .priors import PosteriorAsPrior
+
+
+@dataclass(frozen=True)
+class Latent(Site):
+    """A site as one batch shows it.
+
+    Attributes:
+        transform: From unconstrained space to its support.
+        landmark: Where that transform takes a fixed point. It changes when the support does.
+        is_subsampled: Whether a plate draws only some of its entries in a step.
+    """
+
+    transform: Transform
+    landmark: float
+    is_subsampled: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The sites of a model on one batch."""
+
+    latents: dict[str, Latent]
+    priors: dict[str, dist.Distribution]
+    enumerated: list[str]
+    """Discrete local sites, which are summed out."""
+    local: set[str]
+    unmatched: list[str]
+    """The user's patterns for local sites that match none."""
+    per_row: list[str]
+    """Global sites that have an entry for each observation."""
+
+
+def survey(
+    model: Callable[..., Any], local: Collection[str], args: Any, kwargs: Mapping[str, Any]
+) -> Survey:
+    """Run `model` at two fixed points, and refuse what a Gaussian posterior cannot describe."""
+    first, second = (_sites_at(point, model, args, kwargs) for point in (0.0, 0.5))
+    if changing := sorted(first.keys() ^ second.keys()):
+        raise InputError(
+            f"Whether the model reaches {listing(changing)} depends on a latent value, which "
+            "Pyro's autoguides cannot follow. Always sample it, and choose with torch.where."
+        )
+    unobserved = {name: site for name, site in first.items() if not site["is_observed"]}
+    matches = {p: [n for n in unobserved if n == p or fnmatchcase(n, p)] for p in local}
+    is_local = {name for names in matches.values() for name in names}
+    latents, enumerated = {}, []
+    for name, site in unobserved.items():
+        if site["fn"].support.is_discrete:
+            _require_enumerable(site, name in is_local)
+            enumerated.append(name)
+            continue
+        latents[name] = _latent(site)
+        if not is_same_support(latents[name].landmark, _latent(second[name]).landmark):
+            raise InputError(
+                f"The support of {name!r} depends on another latent site. Sample it on a fixed "
+                "support, such as the unit interval, and rescale it in the model."
+            )
+    observed = {_plates(site) for site in first.values() if _holds_data(site)} - {frozenset()}
+    per_row = [n for n in latents if n not in is_local and _plates(first[n]) in observed]
+    unmatched = [pattern for pattern, names in matches.items() if not names]
+    priors = {name: first[name]["fn"] for name in latents}
+    return Survey(latents, priors, enumerated, is_local, unmatched, per_row)
+
+
+def is_same_support(landmark: float, other: float) -> bool:
+    return math.isclose(landmark, other, rel_tol=1e-5)
+
+
+def _sites_at(
+    point: float, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> dict[str, Message]:
+    def value(site: Message) -> Tensor:
+        if site["fn"].support.is_discrete:
+            return site["fn"].sample()
+        transform = _transform(site)
+        return transform(_like(site).new_full(transform.inverse_shape(site["fn"].shape()), point))
+
+    with torch.no_grad():
+        trace = poutine.trace(InitMessenger(value)(model)).get_trace(*args, **kwargs)
+    return {n: s for n, s in prune_subsample_sites(trace).nodes.items() if s["type"] == "sample"}
+
+
+def _like(site: Message) -> Tensor:
+    """A tensor with the site's type and device."""
+    try:
+        return site["fn"].sample()
+    except NotImplementedError:  # an improper prior
+        return torch.zeros(())
+
+
+def _transform(site: Message) -> Transform:
+    try:
+        return biject_to(site["fn"].support)
+    except NotImplementedError:
+        raise InputError(
+            f"Pyro cannot map the support of {site['name']!r} to real numbers. Reparameterize "
+            "the site, for example with pyro.poutine.reparam."
+        ) from None
+
+
+def _latent(site: Message) -> Latent:
+    transform, prior = _transform(site), site["fn"]
+    drawn = transform.inverse_shape(prior.shape())
+    shape = list(drawn)
+    for frame in site["cond_indep_stack"]:
+        if not frame.vectorized:
+            raise InputError(
+                f"{site['name']!r} is inside the sequential plate {frame.name!r}, which Pyro's "
+                "autoguides do not support. Loop over range(...), or use `with pyro.plate`."
+            )
+        shape[len(prior.batch_shape) + frame.dim] = frame.full_size or frame.size
+    landmark = transform(site["value"].new_ones(drawn)).cpu().double().mean()
+    return Latent(tuple(shape), transform, float(landmark), tuple(shape) != tuple(drawn))
+
+
+def _require_enumerable(site: Message, is_local: bool) -> None:
+    if not is_local:
+        raise InputError(
+            f"{site['name']!r} is discrete, so a Gaussian posterior cannot carry it to the next "
+            "batch. If it is data, pass it as obs. If each batch has its own, list it in "
+            "local=[...]. Otherwise sum it out, as MixtureSameFamily does."
+        )
+    if not site["fn"].has_enumerate_support:
+        raise InputError(
+            f"The discrete site {site['name']!r} has no finite list of values to sum over. "
+            "Bound it with a Categorical, or marginalise it in the model."
+        )
+
+
+def _holds_data(site: Message) -> bool:
+    return site["is_observed"] and not site["infer"].get("_deterministic")
+
+
+def _plates(site: Message) -> frozenset[str]:
+    return frozenset(frame.name for frame in site["cond_indep_stack"])
+
+
+class BatchModel:
+    """A user's model with `prior` in place of its own priors, as the core's `Model`.
+
+    A site that this batch does not reach is still drawn if a joint factor ties it to one that
+    it does, since the batch is then evidence about both.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        found: Survey,
+        prior: Posterior,
+        device: torch.device,
+    ) -> None:
+        prior = prior.covering(found.latents)
+        self.device, self.priors, self.enumerated = device, found.priors, found.enumerated
+        self._idle = {s: prior[s].marginal(s)[0] for s in prior if s not in found.latents}
+        identity = biject_to(dist.constraints.real)
+        idle = {site: Latent(tuple(loc.shape), identity, 1.0) for site, loc in self._idle.items()}
+        self.active: dict[str, Latent] = found.latents | idle
+        self._model = config_enumerate(model) if found.enumerated else model
+        self._carry = PosteriorAsPrior(prior)
+        for name, site in found.latents.items():
+            if name in prior:
+                _require_same_shape(name, prior[name].shapes[name], site.shape)
+                if site.is_subsampled and isinstance(prior[name], Joint):
+                    raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._carry:
+            result = self._model(*args, **kwargs)
+            for name, loc in self._idle.items():  # the handler replaces this placeholder
+                pyro.sample(name, dist.Normal(loc, 1.0).to_event(loc.ndim))
+        return result
+
+    def for_guides(self) -> Any:
+        """The same model without its enumerated sites, which a guide must not see."""
+        if not self.enumerated:
+            return self
+        hidden = poutine.block(self, hide=self.enumerated)
+        vars(hidden).update(active=self.active, priors=self.priors, device=self.device)
+        return hidden
+
+
+def _require_same_shape(name: str, before: Shape, now: Shape) -> None:
+    if tuple(before) != now:
+        raise InputError(
+            f"{name!r} had shape {tuple(before)} in an earlier batch, and now has {now}. If each "
+            "batch has its own, list it in local=[...]. If groups arrive over time, give each "
+            "group a site of its own name."
+        )

@@ -1,0 +1,36 @@
+"""Effect handlers that go around `SVI.step`, and so see the guide first and then the model."""
+
+import pyro.distributions as dist
+from pyro.distributions.util import detach
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+
+from .priors import IS_PRIOR
+
+
+class WeighTerms(Messenger):
+    """Weigh the ELBO's two terms. Observed sites are the likelihood, and all others the KL."""
+
+    def __init__(self, likelihood: float, kl: float) -> None:
+        super().__init__()
+        self.likelihood, self.kl = likelihood, kl
+
+    def _pyro_sample(self, msg: Message) -> None:
+        is_data = msg["is_observed"] and not msg["infer"].get(IS_PRIOR)
+        if weight := self.likelihood if is_data else self.kl:
+            msg["scale"] = msg["scale"] * weight
+        elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
+            msg["fn"] = msg["fn"].mask(False)
+
+
+class PathDerivative(Messenger):
+    """Differentiate log q through the draw alone (Roeder, Wu and Duvenaud, 2017).
+
+    The dropped term has mean zero, so the ELBO's gradient stays unbiased. Its noise now
+    vanishes as the guide nears the true posterior.
+    """
+
+    def _pyro_sample(self, msg: Message) -> None:
+        is_guides = msg["value"] is None and not msg["done"]
+        if is_guides and msg["fn"].has_rsample and not isinstance(msg["fn"], dist.Delta):
+            msg["value"], msg["fn"] = msg["fn"].rsample(), detach(msg["fn"])

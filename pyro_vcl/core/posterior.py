@@ -1,0 +1,255 @@
+"""A posterior as a value: Gaussian factors over named sites, which nothing mutates."""
+
+import math
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .model import Shape
+
+
+def _own_tensors(factor: "Factor") -> None:
+    """Guides' tensors alias their parameters, and further training would move a mere view."""
+    for name, value in vars(factor).items():
+        if isinstance(value, Tensor):
+            owned = value.detach().clone(memory_format=torch.contiguous_format)
+            object.__setattr__(factor, name, owned)
+
+
+def _noise(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    return torch.empty_like(like).normal_(generator=generator)
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal:
+    """Independent Normals over one site, in unconstrained space.
+
+    Args:
+        site: The name of the sample site.
+        loc: The means, in the shape of the site's unconstrained value.
+        scale: The standard deviations, in the same shape.
+    """
+
+    site: str
+    loc: Tensor = field(repr=False)
+    scale: Tensor = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.loc.shape != self.scale.shape:
+            raise InputError(f"The loc and scale of {self.site} must have the same shape.")
+        _own_tensors(self)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {self.site: tuple(self.loc.shape)}
+
+    def marginal(self, site: str) -> tuple[Tensor, Tensor]:
+        return self.loc, self.scale
+
+    def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        return {self.site: torch.addcmul(self.loc, self.scale, _noise(self.loc, generator))}
+
+    def entropy(self) -> Tensor:
+        return dist.Normal(self.loc, self.scale).entropy().sum()
+
+    def marginalised(self, sites: Collection[str]) -> "Diagonal":
+        return self
+
+    def capped(self, scale: float) -> "Diagonal":
+        return Diagonal(self.site, self.loc, self.scale.clamp_max(scale))
+
+    def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Diagonal":
+        return Diagonal(site, torch.cat([self.loc, loc], -1), torch.cat([self.scale, scale], -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """One Gaussian over several sites, with the covariance `factor @ factor.T + diag(scale²)`.
+
+    Args:
+        shapes: Each site's unconstrained shape. Sites are flattened and joined in this order.
+        loc: The mean, as one vector.
+        factor: The low-rank part. Without a `scale`, the covariance's lower Cholesky factor.
+        scale: The standard deviations of the diagonal part.
+    """
+
+    shapes: dict[str, Shape]
+    loc: Tensor = field(repr=False)
+    factor: Tensor = field(repr=False)
+    scale: Tensor | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        size = sum(map(math.prod, self.shapes.values()))
+        rank = size if self.scale is None else self.factor.shape[-1]
+        vectors = [self.loc] if self.scale is None else [self.loc, self.scale]
+        if self.factor.shape != (size, rank) or any(v.shape != (size,) for v in vectors):
+            raise InputError(f"A joint factor over {size} weights needs {size} rows throughout.")
+        _own_tensors(self)
+
+    def span(self, site: str) -> slice:
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        index = list(self.shapes).index(site)
+        return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+
+    def rows(self, sites: Iterable[str]) -> Tensor:
+        """The places of these sites' entries in `loc`."""
+        numbers = torch.arange(len(self.loc), device=self.loc.device)
+        return torch.cat([numbers[self.span(site)] for site in sites])
+
+    def distribution(self) -> dist.Distribution:
+        return self._gaussian
+
+    @cached_property
+    def _gaussian(self) -> dist.Distribution:
+        if self.scale is None:
+            return dist.MultivariateNormal(self.loc, scale_tril=self.factor)
+        return dist.LowRankMultivariateNormal(self.loc, self.factor, self.scale.square())
+
+    def entropy(self) -> Tensor:
+        return self._gaussian.entropy()
+
+    def marginalised(self, sites: Collection[str]) -> "Joint":
+        """The distribution of `sites` alone, with the correlations among them."""
+        shapes = {site: shape for site, shape in self.shapes.items() if site in sites}
+        if shapes == self.shapes:
+            return self
+        rows = self.rows(shapes)
+        if self.scale is not None:
+            return Joint(shapes, self.loc[rows], self.factor[rows], self.scale[rows])
+        upper = torch.linalg.qr(self.factor[rows].T.cpu().double(), "r").R
+        return Joint(shapes, self.loc[rows], (upper.T * upper.diagonal().sign()).to(self.loc))
+
+    def capped(self, scale: float) -> "Joint":
+        """With no standard deviation above `scale`, and the same correlations."""
+        deviations = torch.cat([self.marginal(site)[1].flatten() for site in self.shapes])
+        shrink = (scale / deviations).clamp_max(1)
+        diagonal = None if self.scale is None else self.scale * shrink
+        return Joint(self.shapes, self.loc, self.factor * shrink[:, None], diagonal)
+
+    def marginal(self, site: str) -> tuple[Tensor, Tensor]:
+        span, shape = self.span(site), self.shapes[site]
+        variance = self.factor[span].square().sum(1)
+        if self.scale is not None:
+            variance += self.scale[span].square()
+        return self.loc[span].view(shape), variance.sqrt().view(shape)
+
+    def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        flat = torch.addmv(self.loc, self.factor, _noise(self.factor[0], generator))
+        if self.scale is not None:
+            flat.addcmul_(self.scale, _noise(flat, generator))
+        return {site: flat[self.span(site)].view(shape) for site, shape in self.shapes.items()}
+
+    def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Joint":
+        span, (*outer, columns) = self.span(site), self.shapes[site]
+        rows = math.prod(outer)
+        size = len(self.loc) + loc.numel()
+        is_new = self.loc.new_zeros(size, dtype=torch.bool)
+        is_new[span.start : span.stop + loc.numel()].view(rows, -1)[:, columns:] = True
+        old, new = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0]
+
+        def merge(kept: Tensor, added: Tensor) -> Tensor:
+            return kept.new_empty(size).index_copy(0, old, kept).index_copy(0, new, added.flatten())
+
+        shapes = {**self.shapes, site: (*outer, columns + loc.shape[-1])}
+        if self.scale is None:  # the old weights keep their order, so the factor stays triangular
+            factor = self.factor.new_zeros(size, size)
+            factor[old[:, None], old], factor[new, new] = self.factor, scale.flatten()
+            return Joint(shapes, merge(self.loc, loc), factor)
+        factor = self.factor.new_zeros(size, self.factor.shape[1]).index_copy(0, old, self.factor)
+        return Joint(shapes, merge(self.loc, loc), factor, merge(self.scale, scale))
+
+
+Factor = Diagonal | Joint
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """A product of independent Gaussian factors. Iterating gives the names of its sites.
+
+    It is Gaussian in unconstrained space: for a positive site, it describes the logarithm.
+
+    Args:
+        factors: `Diagonal` and `Joint` factors. Each site is in exactly one.
+        bases: For some matrix-valued sites, an orthogonal matrix Q. Such a site's factor
+            describes the rotated value Qᵀw; `mean` and `stddev` rotate it back.
+
+    Example:
+        >>> posterior = vcl.Posterior([vcl.Diagonal("slope", torch.ones(2), torch.full((2,), 0.5))])
+        >>> list(posterior), posterior.stddev("slope")
+        (['slope'], tensor([0.5000, 0.5000]))
+    """
+
+    factors: Collection[Factor] = ()
+    bases: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def _by_site(self) -> dict[str, Factor]:
+        return {site: factor for factor in self.factors for site in factor.shapes}
+
+    def __contains__(self, site: object) -> bool:
+        return site in self._by_site
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_site)
+
+    def __getitem__(self, site: str) -> Factor:
+        """The factor that covers `site`."""
+        return self._by_site[site]
+
+    def mean(self, site: str) -> Tensor:
+        """The mean of `site`, in unconstrained space."""
+        loc, _ = self[site].marginal(site)
+        return self.bases[site] @ loc if site in self.bases else loc.clone()
+
+    def stddev(self, site: str) -> Tensor:
+        """The standard deviation of each entry of `site`, in unconstrained space."""
+        factor = self[site]
+        _, scale = factor.marginal(site)
+        if site not in self.bases:
+            return scale.clone()
+        basis = self.bases[site]
+        if isinstance(factor, Diagonal):
+            return (basis.square() @ scale.square()).sqrt()
+        rows = factor.factor[factor.span(site)].view(len(basis), -1)
+        variance = (basis @ rows).view(*scale.shape, -1).square().sum(-1)
+        if factor.scale is not None:
+            variance += basis.square() @ factor.scale[factor.span(site)].view_as(scale).square()
+        return variance.sqrt()
+
+    def covering(self, sites: Iterable[str]) -> "Posterior":
+        """Only the factors that involve `sites`."""
+        factors = tuple(dict.fromkeys(self[site] for site in sites if site in self))
+        kept = {site for factor in factors for site in factor.shapes}
+        return Posterior(factors, {s: basis for s, basis in self.bases.items() if s in kept})
+
+    def updated(self, newer: "Posterior") -> "Posterior":
+        """`newer`, with this posterior's marginal for every other site, and its other bases."""
+        return Posterior(
+            (*self.without(newer).factors, *newer.factors), {**self.bases, **newer.bases}
+        )
+
+    def without(self, sites: Container[str]) -> "Posterior":
+        """The marginal distribution of every site that is not in `sites`."""
+        kept = {site for site in self if site not in sites}
+        factors = (f.marginalised(kept) for f in self.factors if kept.intersection(f.shapes))
+        return Posterior(tuple(factors), {s: b for s, b in self.bases.items() if s in kept})
+
+    def capped(self, scale: float) -> "Posterior":
+        """With no standard deviation above `scale`, and the same correlations."""
+        return replace(self, factors=tuple(factor.capped(scale) for factor in self.factors))
+
+    def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Posterior":
+        """With new, independent columns `loc` and `scale` for `site`, in the site's own basis."""
+        factors = [f.widened(site, loc, scale) if site in f.shapes else f for f in self.factors]
+        return replace(self, factors=tuple(factors))
+
+    def is_finite(self) -> bool:
+        """Whether every number is finite, and every scale positive."""
+        scales = [f.scale for f in self.factors if f.scale is not None]
+        tensors = [v for f in self.factors for v in vars(f).values() if isinstance(v, Tensor)]
+        return all(t.isfinite().all() for t in tensors) and all((s > 0).all() for s in scales)

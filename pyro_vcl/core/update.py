@@ -1,0 +1,153 @@
+"""One step of the recursion for any Pyro model: the posterior is the prior of the next batch."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer import TraceEnum_ELBO, TraceMeanField_ELBO
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from ..devices import derive_seed, seeded
+from ..errors import InputError, listing, require_count
+from .batch_model import BatchModel, Survey, is_same_support, survey
+from .guides import Fit, GuideFactory, start_at
+from .params import CarriedParams, only_params
+from .posterior import Posterior
+from .priors import is_real
+from .projection import Inference, Loss, exclusive, fitting
+from .stages import StagedProjection
+from .warm_start import warm_start
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinualSpec:
+    """The arguments of `Continual`, which describes them."""
+
+    guide: GuideFactory | str
+    local: Collection[str] | None
+    steps: int | None
+    loss: Loss | None
+    optim: PyroOptim | None
+    point_scale: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_count("seed", self.seed, least=0)
+        if self.steps is not None:
+            require_count("steps", self.steps)
+        if self.local is not None:
+            names = [self.local] if isinstance(self.local, str) else list(self.local)
+            if not all(isinstance(name, str) for name in names):
+                raise InputError('local must list the names of sites, as in local=["z"].')
+            object.__setattr__(self, "local", names)
+
+
+@dataclass(frozen=True)
+class ContinualState:
+    """All that is kept of the batches so far.
+
+    Attributes:
+        posterior: Over the global sites.
+        landmarks: For each of them, a number that changes if its support does.
+        params: The unconstrained value of each `pyro.param`.
+        batches: How many have been observed.
+    """
+
+    posterior: Posterior = field(default_factory=Posterior)
+    landmarks: Mapping[str, float] = field(default_factory=dict)
+    params: Mapping[str, Tensor] = field(default_factory=dict)
+    batches: int = 0
+
+
+def update(
+    model: Callable[..., Any],
+    spec: ContinualSpec,
+    inference: Inference,
+    state: ContinualState,
+    device: torch.device,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> ContinualState:
+    """The state after the batch `args` and `kwargs`."""
+    params, seed = CarriedParams(state.params), derive_seed(spec.seed, state.batches, "observe")
+    model = params(model)
+    with exclusive(), seeded(seed, device), only_params(), params.borrowed():
+        found = survey(model, spec.local or (), args, kwargs)
+        _check(found, spec, state, params.leaves.keys() - state.params.keys())
+        batch_model = BatchModel(model, found, state.posterior, device)
+        fit = Fit(batch_model, args, state.posterior, inference.point_scale, args, kwargs)
+        with only_params(params.leaves):  # so that no guide of the user's shares ours
+            posterior = _project(fit, _suited_to(found, inference), spec)
+        learned = params.learned()
+    landmarks = {n: site.landmark for n, site in found.latents.items() if n not in found.local}
+    return ContinualState(
+        posterior.without(found.local), {**state.landmarks, **landmarks}, learned, state.batches + 1
+    )
+
+
+def _project(fit: Fit, inference: Inference, spec: ContinualSpec) -> Posterior:
+    validates = pyro.poutine.util.is_validation_enabled()
+    with fitting():
+        projection = StagedProjection(fit, inference)
+        projection.uses_path_derivative = spec.loss is None  # it would bias some other losses
+        with pyro.validation_enabled(validates):  # once, for Pyro's messages on shapes and data
+            projection.svi.evaluate_loss(*fit.example, **fit.keywords)
+        start_at(projection.guide, warm_start(fit, projection.guide))
+        if spec.steps:
+            projection.take(spec.steps)
+        else:
+            projection.converge()
+        return projection.posterior()
+
+
+def _suited_to(found: Survey, inference: Inference) -> Inference:
+    """With a loss that is right for these sites, or an error if the user's is not."""
+    loss, factory = inference.loss, inference.guide
+    bounded = [name for name, prior in found.priors.items() if not is_real(prior)]
+    if bounded and isinstance(loss, TraceMeanField_ELBO):
+        raise InputError(
+            "With an autoguide, TraceMeanField_ELBO leaves out the Jacobian of "
+            f"{listing(bounded)}, and would give a wrong posterior. Use Trace_ELBO."
+        )
+    if not found.enumerated:
+        return inference
+    if not isinstance(loss, TraceEnum_ELBO | None):
+        raise InputError(f"To sum out {listing(found.enumerated)}, use loss=TraceEnum_ELBO().")
+    return replace(
+        inference, guide=lambda model: factory(model.for_guides()), loss=loss or TraceEnum_ELBO()
+    )
+
+
+def _check(
+    found: Survey, spec: ContinualSpec, state: ContinualState, new_params: Collection[str]
+) -> None:
+    if not found.latents:
+        raise InputError("The model has no continuous latent site. Add a pyro.sample to infer.")
+    if carried := sorted(found.local.intersection(state.posterior)):
+        raise InputError(f"{listing(carried)} already has a posterior, so it cannot be local.")
+    for name, site in found.latents.items():
+        if not is_same_support(site.landmark, state.landmarks.get(name, site.landmark)):
+            raise InputError(
+                f"The support of {name!r} is not that of the earlier batches, so its posterior "
+                "no longer applies. Give it bounds that do not depend on the batch."
+            )
+    if spec.local is None and (per_row := [n for n in found.per_row if n not in state.posterior]):
+        warnings.warn(
+            f"{listing(per_row)} has an entry for each observation, and will be carried to the "
+            "next batch's rows. If each batch has its own, list it in local=[...]. If it is "
+            "shared, pass local=[] to confirm that.",
+            stacklevel=4,
+        )
+    if not state.batches and found.unmatched:
+        warnings.warn(f"No latent site matches {listing(found.unmatched)} in local.", stacklevel=4)
+    if new_params:
+        warnings.warn(
+            f"The parameters {listing(sorted(new_params))} have no posterior. Each batch refits "
+            "them, and nothing holds them to earlier batches. To remember their evidence, make "
+            "them latent sites with pyro.sample or PyroSample.",
+            stacklevel=4,
+        )

@@ -1,0 +1,1 @@
+"""Ways to update a network's posterior. `catalogue.py` gives them their names."""

@@ -1,0 +1,113 @@
+"""The exact update of a linear head on fixed features, which needs no projection."""
+
+import torch
+import torch.nn.functional as F
+from pyro.optim import PyroOptim
+
+from ..core.posterior import Diagonal, Posterior
+from ..core.priors import normal_parameters
+from ..core.projection import Loss, OnStep
+from ..core.schedule import Schedule
+from ..devices import require_memory
+from ..errors import DivergenceError, InputError
+from ..networks.architecture import Architecture
+from ..networks.batches import Data, chunks
+from ..networks.likelihoods.classes import OneHot
+from ..networks.likelihoods.gaussian import Gaussian
+from ..networks.model import MultiHead
+from .base import Method, new_columns
+from .kronecker import EIGH_FLOATS, eigenvectors
+
+
+class Conjugate(Method):
+    """Bayesian linear regression: Λ₁ = Λ₀ + w ΦᵀΦ, and Λ₁m₁ = Λ₀m₀ + w ΦᵀY.
+
+    With noise σ and the KL weight β, a row's weight w is 1 / (βσ²). All outputs share Λ, so the
+    posterior is diagonal in its eigenbasis. The result does not depend on how the rows were
+    divided into tasks: nothing is forgotten.
+    """
+
+    default_likelihood = OneHot()
+
+    def __init__(self, point_scale: float, loss: Loss | None, optim: PyroOptim | None) -> None:
+        if loss is not None or optim is not None:
+            raise InputError(
+                "The exact guide runs no SVI, so it takes no loss or optim. Drop them."
+            )
+
+    def check(
+        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
+    ) -> None:
+        _row_weight(architecture, schedule)
+
+    @torch.no_grad()
+    def update(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        data: Data,
+        schedule: Schedule,
+        start: Posterior | None = None,
+        on_step: OnStep | None = None,
+    ) -> Posterior:
+        weight, posterior = _row_weight(architecture, schedule), prior
+        for head, rows in data.items():
+            model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
+            normal = normal_parameters(model.priors[site])
+            is_shared = normal and (normal[1] == normal[1][:, :1]).all()
+            if normal is None or not is_shared or site in model.correlated:
+                raise InputError("The exact guide needs a Normal prior, the same for every output.")
+            loc, scale = (tensor.cpu().double() for tensor in normal)
+            basis = prior.bases.get(site, torch.eye(len(loc), device="cpu")).cpu().double()
+            weighted = basis / scale[:, 0].square()
+            precision, shift = weighted @ basis.T, weighted @ loc
+            for _, x, y in chunks({head: rows}, max(architecture.chunk_rows, 2048)):
+                features = F.pad(model.features(model.stem(x)), (0, 1), value=1.0).cpu().double()
+                targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
+                precision.addmm_(features.T, features, alpha=weight)
+                shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
+            if not precision.isfinite().all():
+                raise DivergenceError("overflowed. Scale the inputs.")
+            values, vectors = eigenvectors(precision)
+            values = values.clamp_min(scale.max() ** -2)[:, None]  # rounding must not add variance
+            mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
+            factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
+            posterior = posterior.updated(Posterior([factor], {site: vectors.to(normal[0])}))
+        return posterior
+
+    def grow(
+        self, architecture: Architecture, posterior: Posterior, head: str, start_scale: float
+    ) -> tuple[Posterior, Posterior]:
+        """Every earlier row had the target 0 for a new class, and that evidence counts.
+
+        So its column has the others' covariance, and the prior's pull on its mean has shrunk.
+        """
+        site = architecture.output_site(head)
+        loc, variance = new_columns(architecture, posterior, head)
+        scale = posterior[site].marginal(site)[1][:, :1].expand_as(loc)
+        pull = (
+            posterior.bases[site].T @ (loc / variance)
+            if site in posterior.bases
+            else loc / variance
+        )
+        prior = posterior.widened(site, scale.square() * pull, scale)
+        return prior, prior
+
+
+def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
+    """Refuses a model or an objective that has no exact update."""
+    likelihood, (data_weight, kl_weight) = architecture.likelihood, schedule.weights
+    if not isinstance(likelihood, Gaussian | OneHot) or likelihood.noise is None:
+        raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
+    if architecture.trunk.sites or architecture.head_widths:
+        raise InputError(
+            "The exact guide needs a frozen trunk and one-layer heads, as in random_features()."
+        )
+    if not kl_weight:
+        raise InputError(
+            "The likelihood alone has no posterior for the exact guide to find. Use the "
+            "objective 'elbo', with a small KL weight if you like."
+        )
+    floats = EIGH_FLOATS * (architecture.findings.features + 1) ** 2
+    require_memory(floats, torch.device("cpu"), "The exact guide", "Use fewer features.")
+    return likelihood.noise**-2 * data_weight / kl_weight

@@ -1,0 +1,1 @@
+"""The multi-head network as a Pyro model: its layers, priors, likelihoods and predictions."""

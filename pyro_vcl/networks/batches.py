@@ -1,0 +1,71 @@
+"""Rows grouped by the head that they belong to, and minibatches of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from ..data.tasks import Rows
+
+Data = Mapping[str, Rows]
+"""Rows by head. A task has one head, but points evicted from a coreset bring their own."""
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Bytes are pixels. They stay bytes, a quarter of the size, until a batch needs them."""
+    floats = x.to(torch.get_default_dtype())
+    return floats.div_(255) if x.dtype == torch.uint8 else floats
+
+
+def count_rows(data: Data) -> int:
+    return sum(len(y) for _, y in data.values())
+
+
+def group_by_head(parts: Iterable[tuple[str, Tensor, Tensor]]) -> dict[str, Rows]:
+    grouped: dict[str, list[Rows]] = {}
+    for head, x, y in parts:
+        if len(y):
+            grouped.setdefault(head, []).append((x, y))
+    return {head: _concatenate(rows) for head, rows in grouped.items()}
+
+
+def _concatenate(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    xs, ys = zip(*parts, strict=True)
+    if len({x.dtype for x in xs}) > 1:
+        xs = tuple(as_float(x) for x in xs)
+    return torch.cat(xs), torch.cat(ys)
+
+
+def shuffled_batches(data: Data, batch_size: int | None) -> Iterator[Data]:
+    """One pass over all heads' rows together, in random order. The last batch may be short."""
+    total = count_rows(data)
+    if batch_size is None or batch_size >= total:
+        yield {head: (as_float(x), y) for head, (x, y) in data.items()}
+        return
+    # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
+    places = torch.randperm(total, device="cpu").split([len(y) for _, y in data.values()])
+    batches = -(-total // batch_size)
+    indices = {}
+    for (head, (x, _)), place in zip(data.items(), places, strict=True):
+        counts = torch.bincount(place // batch_size, minlength=batches)
+        indices[head] = place.argsort().to(x.device).split(counts.tolist())
+    for batch in range(batches):
+        yield {
+            head: (as_float(x.index_select(0, rows)), y.index_select(0, rows))
+            for head, (x, y) in data.items()
+            if len(rows := indices[head][batch])
+        }
+
+
+def example_of(data: Data) -> tuple[Data, int]:
+    """The least that the model can be called with: a row of each head, and their number."""
+    return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
+
+
+def chunks(data: Data, size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Every row once, in order, at most `size` at a time."""
+    for head, (x, y) in data.items():
+        for inputs, targets in zip(x.split(size), y.split(size), strict=True):
+            yield head, as_float(inputs), targets

@@ -1,0 +1,113 @@
+"""Bayesian layers.
+
+Each layer has one sample site, `weight`: a matrix with a row for each input and a column for
+each output. The bias is its last row, so that an input with a 1 appended multiplies it whole.
+"""
+
+import torch
+import torch.nn.functional as F
+from pyro.nn import PyroModule
+from pyro.poutine.runtime import effectful
+from torch import Tensor, nn
+
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+def affine(x: Tensor, matrix: Tensor, out: Tensor | None = None) -> Tensor:
+    """`[x, 1] @ matrix`, or `x @ matrix` where the matrix has no row for a bias."""
+    width = x.shape[-1]
+    product = torch.matmul(x, matrix[:width], out=out)
+    return product if len(matrix) == width else product.add_(matrix[width])
+
+
+@effectful(type="preactivation")
+def preactivation(layer: "Layer", x: Tensor, weight: Tensor) -> Tensor:
+    """A layer's output. A handler may draw this directly, in place of drawing the weight."""
+    return layer.linear_map(x, weight)
+
+
+@effectful(type="rotation")
+def rotation(x: Tensor, basis: Tensor) -> Tensor:
+    """A layer's inputs in its basis. A handler may know them already."""
+    return affine(x, basis)
+
+
+class Layer(PyroModule):
+    """A map that is linear in `weight`, a `PyroSample` that the model sets when it is built."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.shape = (inputs + bias, outputs)
+        self.is_reused = False  # whether one row meets these weights several times
+        self.initial: Tensor | None = None  # the weights of the module that this replaced
+
+    @property
+    def site(self) -> str:
+        return f"{self._pyro_name}.weight"
+
+    def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return preactivation(self, x, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.shape[0]}×{self.shape[1]}"
+
+
+class Dense(Layer):
+    """With a `basis` Q, the site holds the rotated weights Qᵀw, and inputs are rotated to match."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.in_features, self.out_features = inputs, outputs
+        self.rotate(None)
+
+    def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
+        """With `by_caller`, inputs will arrive already rotated, the bias's 1 included."""
+        self.basis = None if by_caller else basis
+        self.width = self.shape[0] if by_caller and basis is not None else self.inputs
+
+    def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
+        return affine(x, weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # One input too many would pass for the 1 of the bias.
+        if x.shape[-1] != self.width:
+            raise RuntimeError(f"{self.site} takes {self.width} inputs, not {x.shape[-1]}")
+        return super().forward(x if self.basis is None else rotation(x, self.basis))
+
+
+class Conv(Layer):
+    def __init__(self, source: Convolution) -> None:
+        self.kernel_shape = source.weight.shape
+        super().__init__(source.weight[0].numel(), source.out_channels, source.bias is not None)
+        self.in_channels, self.out_channels = source.in_channels, source.out_channels
+        self.convolve = (F.conv1d, F.conv2d, F.conv3d)[len(source.kernel_size) - 1]
+        self.stride, self.dilation, self.groups = source.stride, source.dilation, source.groups
+        self.padding, self.padding_mode = source.padding, source.padding_mode
+        self.margins = source._reversed_padding_repeated_twice  # noqa: SLF001 (torch has no other)
+
+    def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
+        kernel = weight[: self.inputs].T.reshape(self.kernel_shape)
+        bias = weight[-1] if len(weight) > self.inputs else None
+        padding: object = self.padding
+        if self.padding_mode != "zeros":
+            x, padding = F.pad(x, self.margins, mode=self.padding_mode), 0
+        return self.convolve(x, kernel, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[call-overload]
+
+
+def bayesian_twin(module: nn.Module) -> Layer | None:
+    """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
+    if module._forward_hooks or module._forward_pre_hooks:  # noqa: SLF001 (torch has no other)
+        return None  # they are part of what it computes
+    if type(module) is nn.Linear:
+        layer: Layer = Dense(module.in_features, module.out_features, module.bias is not None)
+    elif isinstance(module, Convolution) and type(module) in Convolution.__args__:
+        layer = Conv(module)
+    else:
+        return None  # a subclass may do anything in its forward
+    rows = [module.weight.flatten(1).T] + ([] if module.bias is None else [module.bias[None]])
+    layer.initial = torch.cat(rows).detach()
+    return layer

@@ -1,0 +1,1 @@
+"""How a head's outputs explain the targets. `catalogue.py` gives the shipped ones their names."""

@@ -1,0 +1,90 @@
+"""Likelihoods for one class a row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyro.distributions as dist
+import torch
+import torch.nn.functional as F
+from pyro.distributions import constraints
+from torch import Tensor
+
+from ...errors import require_positive
+from ...predictions import ClassPrediction
+from .base import Likelihood
+from .gaussian import Gaussian
+
+
+class _Softmax(dist.TorchDistribution):
+    """`dist.Categorical`, scored by one fused kernel."""
+
+    arg_constraints: dict[str, object] = {}  # noqa: RUF012
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+        super().__init__(logits.shape[:-1], validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(0, self.logits.shape[-1] - 1)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return dist.Categorical(logits=self.logits).sample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -F.cross_entropy(self.logits, value, reduction="none")
+
+
+@dataclass(frozen=True)
+class Categorical(Likelihood):
+    """Softmax classification. Targets are class numbers, from 0."""
+
+    has_classes = True
+
+    def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
+        return _Softmax(outputs)
+
+    def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
+        return ClassPrediction.average(draw.logits.softmax(-1) for draw in draws)
+
+    def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
+        probs = (outputs / temperature).softmax(-1)
+        if probs.shape[1] == 2:  # the Fisher matrix has rank one, so no draw is needed
+            root = probs.prod(-1).sqrt()
+            return torch.stack([root, -root], -1)
+        return probs - F.one_hot(torch.multinomial(probs, 1)[:, 0], probs.shape[1])
+
+
+class _NoisyOneHot(_Softmax):
+    """Scores a class as a regression on its one-hot vector, and draws one from the softmax."""
+
+    def __init__(self, outputs: Tensor, noise: float, sharpness: float) -> None:
+        super().__init__(outputs * sharpness)
+        self.normal = dist.Normal(outputs, outputs.new_full((), noise), validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        one_hot = F.one_hot(value, self.logits.shape[-1]).to(self.logits)
+        return self.normal.log_prob(one_hot).sum(-1)
+
+
+@dataclass(frozen=True)
+class OneHot(Categorical):
+    """Classification as regression on one-hot targets, which `guide="exact"` solves exactly.
+
+    Args:
+        noise: The standard deviation of the targets around the outputs.
+        sharpness: Probabilities are the softmax of the outputs times this.
+    """
+
+    noise: float = 0.1
+    sharpness: float = 12.0
+
+    def __post_init__(self) -> None:
+        require_positive("noise", self.noise)
+        require_positive("sharpness", self.sharpness)
+
+    def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
+        return _NoisyOneHot(outputs, self.noise, self.sharpness)
+
+    def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
+        return Gaussian(self.noise).fisher_root(outputs, None, temperature)

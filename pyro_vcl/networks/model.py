@@ -1,0 +1,137 @@
+"""The multi-head network, as a Pyro model."""
+
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.nn import PyroModule, PyroSample
+from pyro.nn.module import to_pyro_module_
+from torch import Tensor, nn
+
+from ..core.posterior import Joint, Posterior
+from ..core.priors import PosteriorAsPrior
+from .architecture import Architecture
+from .layers import Dense
+from .network import relu_layers
+from .stem import Stem
+from .trunk import layers_by_site
+
+
+class MultiHead(PyroModule):
+    """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
+
+    Each fit and each prediction builds its own, and nothing changes one afterwards. Other
+    heads are left out, unless a joint factor ties them to one of these sites. With
+    `skips_stem`, inputs must already have been through the stem of a model without it.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        heads: Collection[str],
+        skips_stem: bool = False,
+    ) -> None:
+        super().__init__()
+        self.architecture, self.likelihood = architecture, architecture.likelihood
+        self.device = architecture.device
+        wanted = architecture.sites(heads)
+        prior = prior.covering(wanted)
+        if tied := set(prior).difference(wanted):
+            heads = [
+                h for h in architecture.heads if h in heads or tied & {*architecture.sites([h])}
+            ]
+        self.active = {
+            n: s for n, s in architecture.sites(heads).items() if n in wanted or n in tied
+        }
+        self.priors = {
+            name: dist.Normal(*prior[name].marginal(name)).to_event(2)
+            if name in prior
+            else architecture.initial_prior(name, site)
+            for name, site in self.active.items()
+        }
+        # A prior for each site cannot hold correlations between sites, so a handler adds them.
+        self.correlated = prior.covering(name for name in prior if isinstance(prior[name], Joint))
+        self._joint_priors = PosteriorAsPrior(self.correlated) if self.correlated.factors else None
+
+        trunk, findings = architecture.trunk, architecture.findings
+        self.stem = Stem(
+            trunk.stem, prior.bases.get(trunk.first_site), findings.edits_input, skips_stem
+        )
+        self.trunk, self.heads = trunk.new_module(), PyroModule()
+        self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
+        for head, module in self._head_of.items():
+            setattr(self.heads, str(architecture.head_number(head)), module)
+        self._places = self._give_priors(prior.bases)
+
+    def _give_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
+        """Returns the module and attribute of each active site."""
+        architecture, layers = self.architecture, layers_by_site(self)
+        places = {}
+        for name, prior in self.priors.items():
+            path, _, attribute = name.rpartition(".")
+            owner = layers[name] if name in layers else self.get_submodule(path)
+            setattr(owner, attribute, PyroSample(prior))
+            owner.is_reused = name in architecture.findings.reused
+            if isinstance(owner, Dense):
+                owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
+            places[name] = owner, attribute
+        return places
+
+    def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
+        """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
+        self._draw_latents()
+        inputs = [x for x, _ in batch.values()]
+        sizes = [len(x) for x in inputs]
+        features = self.features(self.stem(inputs[0] if len(inputs) == 1 else torch.cat(inputs)))
+        parts = [features] if len(inputs) == 1 else features.split(sizes)
+        with poutine.scale(scale=total / sum(sizes)):
+            for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
+                distribution = self.likelihood(*self.head_outputs(head, part))
+                # One event, not a plate: a plate is slower, and nothing here needs one.
+                pyro.sample(
+                    f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y
+                )
+
+    @pyro.nn.pyro_method
+    def one_head(self, head: str, x: Tensor, y: Tensor | None) -> Tensor:
+        """The same model for one head's rows, with the plate that Pyro's tools expect."""
+        self._draw_latents()
+        outputs, log_noise = self.head_outputs(head, self.features(self.stem(x)))
+        with pyro.plate("rows", len(x)):
+            pyro.deterministic("outputs", outputs, event_dim=1)
+            return pyro.sample("y", self.likelihood(outputs, log_noise), obs=y)
+
+    def _draw_latents(self) -> None:
+        """Before the layers run, so that they are not scaled with the rows, and none is missed."""
+        with self._joint_priors or nullcontext():
+            for owner, attribute in self._places.values():
+                getattr(owner, attribute)
+
+    def features(self, stemmed: Tensor) -> Tensor:
+        return self.trunk(stemmed.clone() if self.stem.edits_input else stemmed).flatten(1)
+
+    def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The arguments of the likelihood."""
+        module = self._head_of[head]
+        return module(features), module.noise() if self.likelihood.learns_noise else None
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
+
+
+class Head(PyroModule, nn.Sequential):
+    log_noise: Tensor
+
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        for layer in (*relu_layers(widths[:-1]), Dense(*widths[-2:])):
+            to_pyro_module_(layer)
+            self.append(layer)
+
+    @pyro.nn.pyro_method
+    def noise(self) -> Tensor:
+        return self.log_noise

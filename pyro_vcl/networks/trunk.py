@@ -1,0 +1,171 @@
+"""A learner's private, Bayesian copy of the user's trunk."""
+
+import copy
+import warnings
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from pyro.nn import PyroModule
+from pyro.nn.module import to_pyro_module_
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..core.model import Site
+from ..errors import InputError, listing
+from .layers import Dense, Layer, bayesian_twin
+from .network import Network
+
+
+@dataclass(frozen=True)
+class NetworkSite(Site):
+    """A layer's weight matrix, or a head's `log_noise`.
+
+    Attributes:
+        initial: The weights of the user's own layer, where a first fit starts.
+    """
+
+    is_weight: bool = True
+    is_dense: bool = True
+    initial: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """The shared layers. Neither module has parameters: what is not Bayesian is a buffer.
+
+    Attributes:
+        stem: The frozen layers at the start, which are the same for every draw.
+        template: The rest. It never runs: each model gets a copy, and sets that copy's priors.
+        first_site: The site of the template's first layer, if that is dense and only the stem
+            feeds it. The stem can then rotate its inputs.
+    """
+
+    stem: nn.Module
+    template: nn.Module
+    sites: dict[str, NetworkSite]
+    first_site: str
+
+    @classmethod
+    def of(cls, network: Network, device: torch.device) -> Self:
+        stem, template = (m.to(device, torch.get_default_dtype()) for m in _bayesian_copy(network))
+        root = PyroModule()
+        root.trunk = _pyro_copy(template)  # which names its sites
+        sites = {
+            name: NetworkSite(layer.shape, True, isinstance(layer, Dense), layer.initial)
+            for name, layer in layers_by_site(root).items()
+        }
+        _, *parts = (module for _, module in root.trunk.named_modules(remove_duplicate=False))
+        is_first = parts and isinstance(parts[0], Dense) and parts.count(parts[0]) == 1
+        is_sequence = type(network.trunk) is nn.Sequential
+        return cls(stem, template, sites, parts[0].site if is_first and is_sequence else "")
+
+    def new_module(self) -> PyroModule:
+        return _pyro_copy(self.template)
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        """Everything that is not Bayesian, by its name in the user's module."""
+        return dict(self.stem.named_buffers()) | dict(self.template.named_buffers())
+
+
+def layers_by_site(module: nn.Module) -> dict[str, Layer]:
+    return {layer.site: layer for layer in module.modules() if isinstance(layer, Layer)}
+
+
+def _pyro_copy(template: nn.Module) -> PyroModule:
+    """New modules around the same tensors."""
+    held = (value for module in template.modules() for value in vars(module).values())
+    tensors = [*template.buffers(), *(value for value in held if isinstance(value, Tensor))]
+    module = copy.deepcopy(template, {id(tensor): tensor for tensor in tensors})
+    to_pyro_module_(module)
+    for part in module.modules():
+        if type(part) is PyroModule[nn.Sequential]:
+            part.__class__ = _Sequential
+    return module
+
+
+class _Sequential(PyroModule[nn.Sequential]):
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        """A slice is plain: a new `PyroModule` would adopt the layers, and rename their sites."""
+        layers = list(self)
+        return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
+
+
+def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
+    """Copy the trunk, as a fixed stem and the rest, which holds every Bayesian layer.
+
+    The copy has no parameters: what is not Bayesian becomes a buffer, so nothing can train it.
+    """
+    try:
+        trunk = copy.deepcopy(network.trunk).eval()
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The trunk must allow copy.deepcopy, which says: {error}") from error
+    frozen = {part for name in network.frozen for part in trunk.get_submodule(name).modules()}
+    for module in trunk.modules():
+        parameters = list(module.parameters())
+        if parameters and not any(parameter.requires_grad for parameter in parameters):
+            frozen.add(module)
+    _refuse_unsupported(trunk, frozen)
+    trunk = _make_bayesian(trunk, frozen, {})
+    left_out = []
+    for name, module in trunk.named_modules():
+        own = list(module.named_parameters(recurse=False))
+        if own and module not in frozen:
+            left_out.append(name or type(module).__name__)
+        for key, parameter in own:
+            delattr(module, key)
+            module.register_buffer(key, parameter.detach())
+    if left_out:
+        warnings.warn(
+            f"Only plain linear and convolutional layers become Bayesian, so {listing(left_out)} "
+            "will stay fixed. List them in Network(frozen=...) to confirm that.",
+            stacklevel=6,
+        )
+    if not _is_bayesian(trunk):
+        return trunk, nn.Sequential()
+    if type(trunk) is not nn.Sequential:
+        return nn.Sequential(), nn.Sequential(trunk) if isinstance(trunk, Layer) else trunk
+    parts = _children(trunk)
+    first = next(i for i, (_, part) in enumerate(parts) if _is_bayesian(part))
+    return nn.Sequential(OrderedDict(parts[:first])), nn.Sequential(OrderedDict(parts[first:]))
+
+
+def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module]) -> None:
+    owners: dict[nn.Parameter, str] = {}
+    for name, module in trunk.named_modules():
+        own, problem = list(module.parameters(recurse=False)), None
+        if any(map(nn.parameter.is_lazy, own)):
+            problem = "has no shape yet. Run a batch through it first."
+        elif isinstance(module, _BatchNorm) and not module.track_running_stats:
+            problem = (
+                "normalises by its batch, so rows would affect each other. Track its statistics."
+            )
+        elif module in frozen:
+            continue
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            problem = "reads its layers' weights directly. List it in Network(frozen=...)."
+        elif twins := [owners[p] for p in own if owners.setdefault(p, name) != name]:
+            problem = f"shares a parameter with {twins[0]!r}. Use one module in both places."
+        if problem:
+            raise InputError(f"{name or 'The trunk'!r} {problem}")
+
+
+def _is_bayesian(module: nn.Module) -> bool:
+    return any(isinstance(part, Layer) for part in module.modules())
+
+
+def _make_bayesian(module: nn.Module, frozen: set[nn.Module], twins: dict[int, Any]) -> Any:
+    if module in frozen:
+        return module
+    if (twin := twins.setdefault(id(module), (module, bayesian_twin(module)))[1]) is not None:
+        return twin
+    for name, child in _children(module):
+        setattr(module, name, _make_bayesian(child, frozen, twins))
+    return module
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this lists a repeated module under each of its names."""
+    named = module.named_modules(remove_duplicate=False)
+    return [(name, child) for name, child in named if name and "." not in name]

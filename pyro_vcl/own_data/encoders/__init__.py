@@ -1,0 +1,1 @@
+"""Columns and labels, turned into a learner's inputs and targets."""

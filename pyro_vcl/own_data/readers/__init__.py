@@ -1,0 +1,1 @@
+"""Files and image folders, read as tables of cells."""

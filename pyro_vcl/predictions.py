@@ -1,0 +1,156 @@
+"""What a learner says about new rows, and how that is scored. Every scorer calls `score`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from . import metrics
+from .errors import InputError
+
+Scores = dict[str, Any]
+SCORED_INTERVAL = 0.9
+
+
+@dataclass(frozen=True)
+class ClassPrediction:
+    """Class probabilities averaged over draws. Entropies are in nats, one for each row."""
+
+    probs: Tensor
+    mutual_information: Tensor
+    """The part of the entropy that comes from uncertainty about the weights."""
+
+    @classmethod
+    def average(cls, draws: Iterable[Tensor]) -> Self:
+        """From each draw's probabilities."""
+        count, total, entropy = 0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu")
+        for probs in draws:
+            count += 1
+            total = total + probs
+            entropy = entropy - probs * probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+        probs = total / count
+        information = (torch.special.entr(probs) - entropy / count).sum(-1)
+        return cls(probs, information.clamp_min(0))
+
+    @property
+    def labels(self) -> Tensor:
+        return self.probs.argmax(-1)
+
+    @property
+    def entropy(self) -> Tensor:
+        return torch.special.entr(self.probs).sum(-1)
+
+    def score(self, y: Tensor) -> Scores:
+        """A row of a class with no probability counts as wrong, and is left out of the NLL."""
+        _require_one_each(y, len(self.probs))
+        probs, y = self.probs.cpu(), y.cpu().long().flatten()
+        is_known, bins = y < probs.shape[1], metrics.reliability(probs, y)
+        any_known = bool(is_known.any())
+        return {
+            "accuracy": metrics.accuracy(probs, y),
+            "unknown_rows": int((~is_known).sum()),
+            "nll": metrics.nll(probs[is_known], y[is_known]) if any_known else None,
+            "calibration_error": metrics.calibration_error(bins) if any_known else None,
+            "reliability": bins,
+        }
+
+
+@dataclass(frozen=True)
+class LabelsPrediction:
+    """Independent yes-or-no labels. Every member has a column for each label."""
+
+    probs: Tensor
+    mutual_information: Tensor
+
+    @classmethod
+    def average(cls, draws: Iterable[Tensor]) -> Self:
+        both = ClassPrediction.average(map(_no_and_yes, draws))
+        return cls(both.probs[..., 1], both.mutual_information)
+
+    @property
+    def labels(self) -> Tensor:
+        return (self.probs > 0.5).long()
+
+    @property
+    def entropy(self) -> Tensor:
+        return torch.special.entr(_no_and_yes(self.probs)).sum(-1)
+
+    def score(self, y: Tensor) -> Scores:
+        """Each label of each row counts as one decision between two classes."""
+        decisions = _no_and_yes(self.probs.flatten()), self.mutual_information.flatten()
+        return ClassPrediction(*decisions).score(y.flatten())
+
+
+def _no_and_yes(probs: Tensor) -> Tensor:
+    return torch.stack([1 - probs, probs], -1)
+
+
+@dataclass(frozen=True)
+class RealPrediction:
+    """Moments of the predictive distribution, with one column for each target."""
+
+    mean: Tensor
+    stddev: Tensor
+    """Of a new observation: uncertainty about the weights, and the noise."""
+    epistemic_stddev: Tensor
+    """Of the function's value: uncertainty about the weights alone."""
+
+    @classmethod
+    def average(cls, draws: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        """From each draw's mean and variance."""
+        count = 0
+        mean = spread = noise = torch.zeros((), device="cpu")
+        for centre, variance in draws:  # Welford's update: a sum of squares would cancel
+            count += 1
+            step = centre - mean
+            mean = mean + step / count
+            spread = spread + step * (centre - mean)
+            noise = noise + variance
+        return cls(mean, ((spread + noise) / count).sqrt(), (spread / count).sqrt())
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The central interval that holds a new observation with probability `level`."""
+        if not 0 < level < 1:
+            raise InputError(f"An interval's level must lie between 0 and 1, but is {level}.")
+        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+
+    def _quantile(self, share: float) -> Tensor:
+        """Of a Normal with these moments."""
+        return self.mean + NormalDist().inv_cdf(share) * self.stddev
+
+    def score(self, y: Tensor) -> Scores:
+        """The root mean squared error, and the share of targets inside the 90% interval."""
+        _require_one_each(y, self.mean.numel())
+        y = y.to(self.mean).reshape(self.mean.shape)
+        low, high = self.interval(SCORED_INTERVAL)
+        return {
+            "rmse": float((self.mean - y).square().mean().sqrt()),
+            "coverage": int(((low <= y) & (y <= high)).sum()) / y.numel(),
+        }
+
+
+@dataclass(frozen=True)
+class CountPrediction(RealPrediction):
+    """Moments of a count. Its intervals are whole numbers, and never negative."""
+
+    def _quantile(self, share: float) -> Tensor:
+        """Of a negative binomial with these moments: a Poisson whose rate is Gamma distributed."""
+        from scipy.stats import nbinom  # slow to import
+
+        mean, spread = (t.cpu().double().numpy() for t in (self.mean, self.epistemic_stddev))
+        excess = (spread**2 / mean).clip(1e-9)  # over a Poisson's variance, which is its mean
+        quantile = nbinom.ppf(share, mean / excess, 1 / (1 + excess))
+        return torch.from_numpy(quantile).to(self.mean)
+
+
+def _require_one_each(y: Tensor, predictions: int) -> None:
+    if y.numel() != predictions:
+        raise InputError(
+            f"There are {y.numel():,} targets to score, for {predictions:,} predictions."
+        )
+
+
+Prediction = ClassPrediction | LabelsPrediction | RealPrediction

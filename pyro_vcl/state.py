@@ -1,0 +1,106 @@
+"""The two values that the recursion works on: what was asked for, and what has been learned."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from pyro.optim import PyroOptim
+
+from .catalogue import GUIDES
+from .core.guides import GuideFactory
+from .core.posterior import Posterior
+from .core.projection import Loss
+from .core.schedule import Schedule
+from .coresets import Coreset, TaskRows
+from .errors import InputError, require_count, require_positive, unknown
+from .methods.base import Method
+from .methods.svi import SVIMethod
+from .networks.architecture import Architecture
+from .networks.likelihoods.base import as_likelihood
+from .networks.network import Network
+from .networks.priors import NamedPrior, Prior
+from .networks.trunk import Trunk
+
+OBSERVING_ONLY = ("coreset", "schedule", "init_epochs", "centre_prior")
+"""The parts of a `Spec` that a refinement does not depend on."""
+
+
+def named_guide(guide: Any) -> Any:
+    if callable(guide):
+        return guide
+    if not isinstance(guide, str) or guide not in GUIDES:
+        raise unknown("guide", guide, GUIDES)
+    return GUIDES[guide].load()
+
+
+def is_method(guide: object) -> bool:
+    return isinstance(guide, type) and issubclass(guide, Method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The arguments of `VCL`, which describes them. A saved model stores these fields."""
+
+    network: Network
+    prior: Prior
+    guide: GuideFactory | str
+    likelihood: Any
+    coreset: Coreset | None
+    schedule: Schedule
+    refinement: Schedule
+    init_epochs: int
+    centre_prior: bool
+    point_scale: float
+    loss: Loss | None
+    optim: PyroOptim | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_count("init_epochs", self.init_epochs, least=0)
+        require_count("seed", self.seed, least=0)
+        require_positive("point_scale", self.point_scale)
+        if self.centre_prior and not self.init_epochs:
+            raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
+        default = self.method.default_likelihood
+        normalised = {
+            "prior": NamedPrior(self.prior) if isinstance(self.prior, str) else self.prior,
+            "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
+            "init_epochs": int(self.init_epochs),
+            "seed": int(self.seed),
+        }
+        vars(self).update(normalised)
+
+    @cached_property
+    def method(self) -> Method:
+        guide = named_guide(self.guide)
+        options = {"point_scale": self.point_scale, "loss": self.loss, "optim": self.optim}
+        return guide(**options) if is_method(guide) else SVIMethod(guide, **options)
+
+
+def default_refinement(schedule: Schedule) -> Schedule:
+    """The task's objective, from the posterior rather than from random means."""
+    start = "posterior" if schedule.start == "random" else schedule.start
+    return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
+
+
+@dataclass(frozen=True)
+class State:
+    """All that is kept of the tasks so far. An update returns a new one.
+
+    Attributes:
+        architecture: The heads, and the shape of a row.
+        posterior: The next task's prior.
+        memory: The coreset: for each task, the rows kept from it, which may be none.
+    """
+
+    architecture: Architecture
+    posterior: Posterior = field(default_factory=Posterior)
+    memory: tuple[TaskRows, ...] = ()
+
+    @classmethod
+    def initial(cls, spec: Spec, device: torch.device) -> Self:
+        trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
+        architecture = Architecture(trunk, widths, spec.prior, spec.likelihood, device)
+        architecture.require_room(heads=(), batch_rows=0)
+        return cls(architecture)

@@ -1,0 +1,1 @@
+"""Model files, their versions and their migrations. docs/formats.md describes them."""

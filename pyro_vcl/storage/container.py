@@ -1,0 +1,135 @@
+"""What every model file shares: safetensors, with one JSON document as its metadata."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self, TypeVar
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .. import __version__
+from ..core.posterior import Diagonal, Factor, Joint, Posterior
+from ..errors import InputError, require_format
+from .migrations import FORMAT, upgraded
+
+METADATA_KEY = "pyro_vcl"
+
+
+class Note(Protocol):
+    """Facts that travel in a model's file, so that one atomic write keeps both in step."""
+
+    key: ClassVar[str]
+
+    def to_json(self) -> Any: ...
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self: ...
+
+
+SomeNote = TypeVar("SomeNote", bound=Note)
+
+
+class DamagedModelError(InputError):
+    pass
+
+
+def _damaged(path: Path, detail: object) -> InputError:
+    return DamagedModelError(
+        f"{path} is cut off, damaged, or not a pyro-vcl model ({detail}). Restore it from a copy."
+    )
+
+
+def serialise(
+    kind: str, document: Mapping[str, Any], tensors: Mapping[str, Tensor], note: Note | None = None
+) -> bytes:
+    header = {"format": FORMAT, "written_by": __version__, "kind": kind}
+    notes = {} if note is None else {note.key: note.to_json()}
+    copies = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    # The default is for NumPy's scalars.
+    text = json.dumps({**header, **document, "notes": notes}, default=lambda number: number.item())
+    return safetensors.torch.save(copies, {METADATA_KEY: text})
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A file's contents, in the newest format."""
+
+    path: Path
+    document: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, path: Path, kind: str) -> Self:
+        """`kind` names the class that is loading it."""
+        if not path.is_file():
+            raise InputError(f"There is no model file at {path}. Check the path.")
+        try:
+            with safe_open(path, "pt") as file:
+                document = json.loads((file.metadata() or {})[METADATA_KEY])
+                require_format(path, document["format"], FORMAT)
+                # Copies: tensors that are mapped from the file would change if it were rewritten.
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            document = upgraded(document)
+            found = document["kind"]
+        except (
+            SafetensorError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            json.JSONDecodeError,
+        ) as error:
+            raise _damaged(path, error) from error
+        if found != kind:
+            raise InputError(f"{path} holds a {found!s:.20}, not a {kind}. Use that class's load.")
+        return cls(path, document, tensors)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn whatever goes wrong while using the contents into a message that names the file."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"Cannot load {self.path}: {error}") from error
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise _damaged(self.path, repr(error)) from error
+
+    def note(self, kind: type[SomeNote]) -> SomeNote | None:
+        with self.explained():
+            notes = self.document["notes"]
+            return kind.from_json(notes[kind.key]) if kind.key in notes else None
+
+
+def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor]) -> Any:
+    """Add its tensors to `tensors`, and return the JSON that describes them."""
+    for number, factor in enumerate(posterior.factors):
+        for key, value in vars(factor).items():
+            if isinstance(value, Tensor):
+                tensors[f"{prefix}/{number}/{key}"] = value
+    tensors |= {f"{prefix}/basis/{site}": basis for site, basis in posterior.bases.items()}
+    factors = [list(factor.shapes.items()) for factor in posterior.factors]
+    return {"factors": factors, "bases": list(posterior.bases)}
+
+
+def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -> Posterior:
+    factors: list[Factor] = []
+    for number, sites in enumerate(stored["factors"]):
+        key = f"{prefix}/{number}"
+        loc, scale = tensors[f"{key}/loc"], f"{key}/scale"
+        if f"{key}/factor" in tensors:
+            shapes = {site: tuple(shape) for site, shape in sites}
+            factors.append(Joint(shapes, loc, tensors[f"{key}/factor"], tensors.get(scale)))
+        else:
+            factors.append(Diagonal(sites[0][0], loc, tensors[scale]))
+    bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
+    posterior = Posterior(tuple(factors), bases)
+    if not posterior.is_finite():
+        raise ValueError(f"its {prefix} is not finite")
+    return posterior

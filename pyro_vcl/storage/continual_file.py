@@ -1,0 +1,32 @@
+"""The file of a `Continual` learner."""
+
+import torch
+
+from ..core.update import ContinualSpec, ContinualState
+from . import container, parts
+from .container import ModelFile, restore_posterior, store_posterior
+
+KIND = "Continual"
+
+
+def serialise(spec: ContinualSpec, state: ContinualState) -> bytes:
+    tensors = {f"params/{name}": value for name, value in state.params.items()}
+    document = {
+        "settings": parts.describe(spec),
+        "batches": state.batches,
+        "posterior": store_posterior(state.posterior, "posterior", tensors),
+        "landmarks": state.landmarks,
+        "params": list(state.params),
+    }
+    return container.serialise(KIND, document, tensors)
+
+
+def restore(file: ModelFile, device: torch.device) -> ContinualState:
+    document, tensors = file.document, {name: t.to(device) for name, t in file.tensors.items()}
+    posterior = restore_posterior(document["posterior"], "posterior", tensors)
+    return ContinualState(
+        posterior,
+        {site: float(document["landmarks"][site]) for site in posterior},
+        {name: tensors[f"params/{name}"] for name in document["params"]},
+        int(document["batches"]),
+    )
