@@ -18,7 +18,8 @@ from timing import medians, print_table
 from torch import Tensor, nn
 
 import pyro_vcl as vcl
-from pyro_vcl.inference.projection import started_svi
+from pyro_vcl.core.projection import Inference
+from pyro_vcl.methods.svi import NetworkProjection
 
 ROWS = 12_000
 Step = Callable[[], object]
@@ -34,9 +35,12 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     schedule = vcl.Schedule(epochs=1)
     learner = vcl.VCL(vcl.mlp(*widths[:-1]), schedule=schedule, init_epochs=0, device=x.device)
     learner.observe(x[:8], y[:8], classes=widths[-1])
-    data = {"default": (x, y)}
-    _, step = started_svi(learner._model, learner.posterior, data, vcl.AutoMeanField, schedule)
-    return unvalidated(partial(step, data, ROWS, schedule.lr))
+    every_row = {"default": tuple(t[:1].expand(ROWS, *t.shape[1:]) for t in (x, y))}
+    model, inference = learner.as_pyro()[0].network, Inference(vcl.AutoMeanField, 0.02)
+    schedule = vcl.Schedule(batch_size=len(x))
+    projection = NetworkProjection(model, learner.posterior, every_row, inference, schedule)
+    projection.svi.optim.lr = schedule.lr
+    return unvalidated(partial(projection.step, {"default": (x, y)}))
 
 
 def tyxe(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:

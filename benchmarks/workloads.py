@@ -18,6 +18,7 @@ def headline(device: str) -> dict[str, float]:
 
     from pyro_vcl import coresets, learner
     from pyro_vcl.experiments import folder, run
+    from pyro_vcl.methods.svi import SVIMethod
 
     seconds = Counter({"Imports": time.perf_counter() - BEGAN})
 
@@ -26,7 +27,9 @@ def headline(device: str) -> dict[str, float]:
             began = time.perf_counter()
             result = function(*arguments, **options)
             synchronise()
-            seconds[phase(options) if callable(phase) else phase] += time.perf_counter() - began
+            seconds[phase(*arguments, **options) if callable(phase) else phase] += (
+                time.perf_counter() - began
+            )
             return result
 
         return call
@@ -36,9 +39,13 @@ def headline(device: str) -> dict[str, float]:
         "fit": "SVI on the tasks",
         "refine": "Refinement",
     }
+
+    def phase_of(*arguments, on_step=None):
+        return phases[(on_step or arguments[-1]).args[0]]
+
     run.load_tasks = timed(run.load_tasks, "Reading the data")
     coresets.SELECTORS["kcenter"] = timed(coresets.kcenter, "K-center")
-    learner.project = timed(learner.project, lambda options: phases[options["on_step"].args[0]])
+    SVIMethod.update = timed(SVIMethod.update, phase_of)
     learner.predict = timed(learner.predict, "Prediction")
     folder.RunFolder.commit = timed(folder.RunFolder.commit, "Saving and plotting")
     with tempfile.TemporaryDirectory() as out:

@@ -65,7 +65,10 @@ def plain(text: object, width: int = 36) -> str:
 def _groups(runs: Any) -> dict[str, list[Results]]:
     if not isinstance(runs, Mapping) or isinstance(runs.get("complete"), bool):
         runs = {"": runs}
-    return {k: [group] if isinstance(group, Mapping) else list(group) for k, group in runs.items()}
+    groups = {k: [each] if isinstance(each, Mapping) else list(each) for k, each in runs.items()}
+    if any("rmse" in run for group in groups.values() for run in group):
+        raise InputError('These figures show accuracy. For regression, plot results["rmse"].')
+    return groups
 
 
 def _matrices(runs: Sequence[Results]) -> np.ndarray:
@@ -130,7 +133,11 @@ def _legend(figure: Figure, handles: Mapping[str, Any] | list[tuple[str, Any]]) 
 
 
 def task_accuracy(runs: Runs) -> Figure:
-    """Each task's accuracy as later ones arrive. Several settings get a panel for each task."""
+    """Each task's accuracy as later ones arrive. Several settings get a panel for each task.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
     groups = _groups(runs)
     matrices = {label: _matrices(group) for label, group in groups.items()}
     names = [group[0]["tasks"] for group in groups.values()]
@@ -155,7 +162,11 @@ def task_accuracy(runs: Runs) -> Figure:
 
 
 def average_accuracy(runs: Runs) -> Figure:
-    """The mean accuracy over the tasks learned so far."""
+    """The mean accuracy over the tasks learned so far.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
     figure, [panel] = _panels(1, (4.8, 3.2), 1)
     handles = {}
     for number, (label, group) in enumerate(_groups(runs).items()):
@@ -167,7 +178,11 @@ def average_accuracy(runs: Runs) -> Figure:
 
 
 def final_accuracy(runs: Runs) -> Figure:
-    """Each setting's average accuracy after the last task, with a dot for each seed."""
+    """Each setting's average accuracy after the last task, with a dot for each seed.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
     groups = _groups(runs)
     figure, [panel] = _panels(1, (6.2, 0.38 * len(groups) + 0.7), 1)
     for row, group in enumerate(groups.values()):
@@ -183,6 +198,10 @@ def against(runs: Runs, setting: str) -> Figure:
     """Final accuracy against a numeric setting of saved runs, with a line for each label.
 
     Runs that lack the setting, such as `size` with no coreset, are drawn as a level line.
+
+    Args:
+        runs: Saved runs' results, as a list or as a dict of lists by label.
+        setting: The name of the setting for the horizontal axis, such as `"size"`.
     """
     figure, [panel] = _panels(1, (4.8, 3.2), 1)
     handles: dict[str, Any] = {}
@@ -215,7 +234,11 @@ def against(runs: Runs, setting: str) -> Figure:
 
 
 def accuracy_matrix(runs: Runs) -> Figure:
-    """The accuracy on each task after each task, averaged over seeds."""
+    """The accuracy on each task after each task, averaged over seeds.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
     groups = _groups(runs)
     means = [_matrices(group).mean(0) for group in groups.values()]
     side = min(max(0.42 * max(map(len, means)) + 1, 3.2), 6)
@@ -242,7 +265,11 @@ def accuracy_matrix(runs: Runs) -> Figure:
 
 
 def reliability(runs: Runs) -> Figure:
-    """Accuracy against confidence, pooling tasks and seeds. Bins of under 10 rows are left out."""
+    """Accuracy against confidence, pooling tasks and seeds. Bins of under 10 rows are left out.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
     figure, [panel] = _panels(1, (3.6, 3.5), 1)
     handles = [("Perfect calibration", panel.axline((100, 100), slope=1, color="0.6", ls=":"))]
     for number, (label, group) in enumerate(_groups(runs).items()):

@@ -1,8 +1,14 @@
+import doctest
+import functools
+import inspect
 import re
 from pathlib import Path
 
+import pyro
 import pytest
+import torch
 
+import pyro_vcl as vcl
 from pyro_vcl.experiments.sweep import plan
 
 ROOT = Path(__file__).parents[1]
@@ -27,3 +33,33 @@ def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+PUBLIC = {name: getattr(vcl, name) for name in vcl.__all__} | {
+    f"plots.{name}": getattr(vcl.plots, name) for name in vcl.plots.__all__
+}
+WITH_EXAMPLES = (
+    *("VCL", "Continual", "Network", "mlp", "Likelihood", "Coreset", "Posterior", "Schedule"),
+    *("Task", "benchmark", "run_tasks", "VCLClassifier", "VCLRegressor"),
+)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_docstring_names_its_arguments_and_its_examples_run(name):
+    public = PUBLIC[name]
+    members = vars(public) if inspect.isclass(public) else {}
+    methods = [getattr(public, key) for key in members if not key.startswith(("_", "set_"))]
+    is_error = inspect.isclass(public) and issubclass(public, Exception)
+    for function in filter(callable, [*[public] * (not is_error), *methods]):
+        words = re.findall(r"\w+", inspect.getdoc(function) or "")
+        arguments = inspect.signature(function).parameters
+        missing = [a for a in arguments if a not in (*words, "self") and not a.startswith("_")]
+        assert words and not missing, function
+
+    names = {"vcl": vcl, "torch": torch, "nn": torch.nn, "pyro": pyro, "functools": functools}
+    runner, globs = doctest.DocTestRunner(), names | {"dist": pyro.distributions}
+    with pyro.get_param_store().scope():
+        for test in doctest.DocTestFinder().find(public, name, globs=globs):
+            runner.run(test)
+    assert not runner.failures
+    assert runner.tries or name not in WITH_EXAMPLES

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -101,6 +102,22 @@ def test_the_exact_guide_and_its_refinement_give_the_batch_posterior(batches):
     assert kl_divergence(gaussian(learner.refine()), exact) < 1e-12  # so each row counted once
     assert kl_divergence(gaussian(learner.posterior), exact) > 0.01
     torch.testing.assert_close(learner.refine().stddev(SITE)[:, 0], exact.stddev)
+
+
+def test_the_exact_guide_obeys_the_objective(batches):
+    [(x, y), *_] = batches
+
+    def exact(**schedule):
+        parts = {"likelihood": vcl.Gaussian(NOISE), "schedule": vcl.Schedule(**schedule)}
+        return gaussian(vcl.VCL(vcl.mlp(2), guide="exact", **parts).observe(x, y).posterior)
+
+    assert kl_divergence(exact(kl_weight=0.25), batch_posterior([(x, y)] * 4)) < 1e-12
+    prior = MultivariateNormal(torch.zeros(3), torch.eye(3))
+    assert kl_divergence(exact(objective="kl"), prior) < 1e-12
+    with pytest.raises(vcl.InputError, match="likelihood alone has no posterior"):
+        exact(objective="likelihood")
+    with pytest.raises(vcl.InputError, match="no loss or optim"):
+        vcl.VCL(vcl.mlp(2), guide="exact", optim=pyro.optim.Adam({}))
 
 
 @pytest.mark.parametrize("prior_mean", [0.0, 3.0])

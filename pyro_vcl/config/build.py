@@ -73,5 +73,7 @@ def _adjustable_parts(config: ModelConfig) -> dict[str, Any]:
 def _schedule(config: ModelConfig, prefix: str, base: Schedule) -> Schedule:
     """`base`, with each field that has a setting named by `prefix` and the field."""
     given = {f.name: getattr(config, prefix + f.name, None) for f in fields(Schedule)}
-    changes = {k: None if v in ("auto", "full") else v for k, v in given.items() if v is not None}
+    changes: Any = {
+        k: None if v in ("auto", "full") else v for k, v in given.items() if v is not None
+    }
     return replace(base, **changes)

@@ -19,7 +19,8 @@ Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 
 
 if TYPE_CHECKING:
-    GuideName = LikelihoodName = str
+    GuideName = str
+    LikelihoodName = str
 else:
     GuideName = Literal[tuple(name for name, entry in GUIDES.items() if entry.is_offered)]
     LikelihoodName = Literal[tuple(name for name, entry in LIKELIHOODS.items() if entry.label)]

@@ -10,7 +10,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from pyro.infer import config_enumerate
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, config_enumerate
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.runtime import Message
 from pyro.poutine.util import prune_subsample_sites
@@ -46,6 +46,7 @@ class Survey:
     priors: dict[str, dist.Distribution]
     enumerated: list[str]
     """Discrete local sites, which are summed out."""
+    plate_nesting: int
     local: set[str]
     unmatched: list[str]
     """The user's patterns for local sites that match none."""
@@ -82,7 +83,10 @@ def survey(
     per_row = [n for n in latents if n not in is_local and _plates(first[n]) in observed]
     unmatched = [pattern for pattern, names in matches.items() if not names]
     priors = {name: first[name]["fn"] for name in latents}
-    return Survey(latents, priors, enumerated, is_local, unmatched, per_row)
+    nesting = max(
+        (-f.dim for s in first.values() for f in s["cond_indep_stack"] if f.dim), default=0
+    )
+    return Survey(latents, priors, enumerated, nesting, is_local, unmatched, per_row)
 
 
 def is_same_support(landmark: float, other: float) -> bool:
@@ -179,6 +183,7 @@ class BatchModel:
         idle = {site: Latent(tuple(loc.shape), identity, 1.0) for site, loc in self._idle.items()}
         self.active: dict[str, Latent] = found.latents | idle
         self._model = config_enumerate(model) if found.enumerated else model
+        self._plate_nesting = found.plate_nesting
         self._carry = PosteriorAsPrior(prior)
         for name, site in found.latents.items():
             if name in prior:
@@ -192,6 +197,9 @@ class BatchModel:
             for name, loc in self._idle.items():  # the handler replaces this placeholder
                 pyro.sample(name, dist.Normal(loc, 1.0).to_event(loc.ndim))
         return result
+
+    def default_loss(self) -> ELBO:
+        return (TraceEnum_ELBO if self.enumerated else Trace_ELBO)(1, self._plate_nesting)
 
     def for_guides(self) -> Any:
         """The same model without its enumerated sites, which a guide must not see."""

@@ -14,6 +14,8 @@ class FusedAdam(PyroOptim):
     It calls torch's functional form: the class would import torch's compiler, for seconds.
     """
 
+    eps = 1e-8
+
     def __init__(self, lr: float) -> None:
         super().__init__(torch.optim.Adam, {"lr": lr})
         self.lr = lr
@@ -41,13 +43,19 @@ class FusedAdam(PyroOptim):
                 beta2=0.999,
                 lr=self.lr,
                 weight_decay=0.0,
-                eps=1e-8,
+                eps=self.eps,
                 maximize=False,
             )
 
 
 class ScaledAdam(FusedAdam):
-    """Adam that measures each coordinate's steps in a unit of its own."""
+    """Adam that measures each coordinate's steps in a unit of its own.
+
+    In those units, a gradient well below 1 means that the optimum is near. Steps then shrink
+    with the gradient, where plain Adam's would keep their size and shake the fit.
+    """
+
+    eps = 1.0
 
     def __init__(self, lr: float, units: Mapping[Tensor, Tensor]) -> None:
         super().__init__(lr)

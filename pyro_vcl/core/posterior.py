@@ -49,21 +49,27 @@ class Diagonal:
         return {self.site: tuple(self.loc.shape)}
 
     def marginal(self, site: str) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of each entry of `site`."""
         return self.loc, self.scale
 
     def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        """A value for each site, from `generator` or else torch's own."""
         return {self.site: torch.addcmul(self.loc, self.scale, _noise(self.loc, generator))}
 
-    def entropy(self) -> Tensor:
-        return dist.Normal(self.loc, self.scale).entropy().sum()
+    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The log-density of this factor's site in `values`."""
+        return dist.Normal(self.loc, self.scale).log_prob(values[self.site]).sum()
 
     def marginalised(self, sites: Collection[str]) -> "Diagonal":
+        """The distribution of `sites` alone, which must include this one."""
         return self
 
     def capped(self, scale: float) -> "Diagonal":
+        """With no standard deviation above `scale`."""
         return Diagonal(self.site, self.loc, self.scale.clamp_max(scale))
 
     def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Diagonal":
+        """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
         return Diagonal(site, torch.cat([self.loc, loc], -1), torch.cat([self.scale, scale], -1))
 
 
@@ -92,16 +98,18 @@ class Joint:
         _own_tensors(self)
 
     def span(self, site: str) -> slice:
+        """The place of `site` in `loc`."""
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         index = list(self.shapes).index(site)
         return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
     def rows(self, sites: Iterable[str]) -> Tensor:
-        """The places of these sites' entries in `loc`."""
+        """The places of the entries of `sites` in `loc`."""
         numbers = torch.arange(len(self.loc), device=self.loc.device)
         return torch.cat([numbers[self.span(site)] for site in sites])
 
     def distribution(self) -> dist.Distribution:
+        """The Gaussian over all the sites, as one vector."""
         return self._gaussian
 
     @cached_property
@@ -110,8 +118,9 @@ class Joint:
             return dist.MultivariateNormal(self.loc, scale_tril=self.factor)
         return dist.LowRankMultivariateNormal(self.loc, self.factor, self.scale.square())
 
-    def entropy(self) -> Tensor:
-        return self._gaussian.entropy()
+    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The log-density of this factor's sites in `values`."""
+        return self._gaussian.log_prob(torch.cat([values[site].flatten() for site in self.shapes]))
 
     def marginalised(self, sites: Collection[str]) -> "Joint":
         """The distribution of `sites` alone, with the correlations among them."""
@@ -132,6 +141,7 @@ class Joint:
         return Joint(self.shapes, self.loc, self.factor * shrink[:, None], diagonal)
 
     def marginal(self, site: str) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of each entry of `site`."""
         span, shape = self.span(site), self.shapes[site]
         variance = self.factor[span].square().sum(1)
         if self.scale is not None:
@@ -139,12 +149,14 @@ class Joint:
         return self.loc[span].view(shape), variance.sqrt().view(shape)
 
     def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        """A value for each site, from `generator` or else torch's own."""
         flat = torch.addmv(self.loc, self.factor, _noise(self.factor[0], generator))
         if self.scale is not None:
             flat.addcmul_(self.scale, _noise(flat, generator))
         return {site: flat[self.span(site)].view(shape) for site, shape in self.shapes.items()}
 
     def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Joint":
+        """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
         span, (*outer, columns) = self.span(site), self.shapes[site]
         rows = math.prod(outer)
         size = len(self.loc) + loc.numel()

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyro
 import torch
@@ -25,7 +25,7 @@ from .schedule import Schedule
 OnStep = Callable[[int, int, float], None]
 """Called with the steps done, the steps in all, and the loss."""
 
-Loss = ELBO | Callable[..., Any]
+Loss: TypeAlias = ELBO | Callable[..., Any]
 
 _PYRO_LOCK = threading.RLock()  # Pyro's handler stack is global, so threads must take turns
 

@@ -1,4 +1,4 @@
-"""SVI on a whole batch, in stages that double in length until the ELBO stops rising."""
+"""SVI on a whole batch, in ever longer and gentler stages, until the ELBO stops rising."""
 
 import math
 import warnings
@@ -13,48 +13,85 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ..devices import seeded
+from ..errors import DivergenceError
+from .comparison import doubt, is_harm, is_lower
+from .guides import FLAT_GUIDES, Fit, parts
 from .objective import PathDerivative
 from .optimizer import FusedAdam, ScaledAdam
-from .projection import Projection
+from .projection import Inference, Projection
 from .schedule import Schedule
 
 STAGES = (150, 300, 600, 1200, 2400, 4800)
-SCHEDULE = Schedule(lr=0.05)  # in the units of `_natural_units`
+FIRST_RATE = 0.1  # in the units of `_natural_units`
+STABLE_ROW = 8
+COOLING, BACKING_OFF, TRIES = 0.6, 0.2, 4
 FISHER_DRAWS, ELBO_DRAWS = 12, 24
-PLAIN_UNIT = 0.2  # for a parameter that is no part of a density, such as a point estimate
-TOLERANCE = 0.05  # nats
+PLAIN_UNIT = 0.3  # for a parameter that is no part of a density, such as a point estimate
+DOUBT = 0.08  # nats, times the root of the number of latent values
 
 
 class StagedProjection(Projection):
-    uses_path_derivative = False
+    def __init__(self, fit: Fit, inference: Inference, path_derivative: bool) -> None:
+        super().__init__(fit, inference)
+        self.path_derivative = path_derivative
+        # In a covariance factor, the gradient noise of a whole row adds up in one variance.
+        row = max((p.shape[1] for g in parts(self.guide) for p in _factors(g)), default=1)
+        self.rate = FIRST_RATE * min(STABLE_ROW / row, 1)
 
     def step(self, batch: Any) -> float:
-        if not self.uses_path_derivative:
+        if not self.path_derivative:
             return super().step(batch)
         with PathDerivative():
             return super().step(batch)
 
-    def take(self, steps: int) -> None:
-        """One stage: a new Adam, whose rate falls to zero. The user's own optimizer goes on."""
-        if isinstance(self.svi.optim, FusedAdam):
-            self.svi.optim = ScaledAdam(SCHEDULE.lr, self._natural_units())
-        self.optimise(repeat([self.fit.example], steps), steps, SCHEDULE)
+    def run(self, steps: int | None) -> None:
+        """One stage of `steps`, or else at least two, and more until the ELBO has settled.
 
-    def converge(self) -> None:
-        first, *later = STAGES
-        self.take(first)
-        before = self._losses()
-        for steps in later:
-            self.take(steps)
-            now = self._losses()
-            gains, before = before - now, now
-            if gains.mean() < TOLERANCE + 2 * gains.std() / math.sqrt(len(gains)):
+        It has settled when a stage neither raises it, nor leaves much doubt about that.
+        """
+        losses = self._losses()
+        if steps:
+            self._stage(steps, losses)
+            return
+        enough = DOUBT * math.sqrt(sum(math.prod(s.shape) for s in self.fit.model.active.values()))
+        for number, length in enumerate(STAGES):
+            before, losses = losses, self._stage(length, losses)
+            is_rising = is_lower(losses, before)
+            if number and not is_rising and doubt(losses, before) < enough:
                 return
+        if not is_rising:
+            return
         warnings.warn(
-            f"The ELBO still rose by {gains.mean():.3g} nats in the last {steps:,} steps, so this "
-            "posterior has not converged. Scale the data, or give more steps=...",
+            f"The ELBO still rose by {(before - losses).mean():.3g} nats in the last {length:,} "
+            "steps, so this posterior has not converged. Scale the data, or give more steps=...",
             stacklevel=5,
         )
+
+    def _stage(self, steps: int, before: Tensor) -> Tensor:
+        """Returns the losses after it. If it did harm, it is undone and tried at a lower rate."""
+        if not isinstance(self.svi.optim, FusedAdam):  # the user's own, which goes its own way
+            self._take(steps)
+            return self._losses()
+        units = self._natural_units()
+        saved = {leaf: leaf.detach().clone() for leaf in units}
+        for tries_left in reversed(range(TRIES)):
+            self.svi.optim = ScaledAdam(self.rate, units)
+            try:
+                self._take(steps)
+                after = self._losses()
+                if not is_harm(before, after):
+                    self.rate *= COOLING
+                    return after
+            except DivergenceError:
+                if not tries_left:
+                    raise
+            self.rate *= BACKING_OFF
+            for leaf, value in saved.items():
+                leaf.data.copy_(value)
+        return before
+
+    def _take(self, steps: int) -> None:
+        self.optimise(repeat([self.fit.example], steps), steps, Schedule(lr=self.rate))
 
     def _losses(self) -> Tensor:
         """Draws of the loss, under the same noise each time so that most of it cancels."""
@@ -84,11 +121,14 @@ class StagedProjection(Projection):
                 for square, count, score in zip(squares, counts, scores, strict=True):
                     square += score.square()
                     count += score != 0
-        units = ((count / square).sqrt() for square, count in zip(squares, counts, strict=True))
-        return {
-            leaf: unit.where(unit.isfinite(), PLAIN_UNIT)
-            for leaf, unit in zip(leaves, units, strict=True)
-        }
+        roots = ((count / square).sqrt() for square, count in zip(squares, counts, strict=True))
+        pairs = zip(leaves, roots, strict=True)
+        return {leaf: root.where(root.isfinite(), PLAIN_UNIT) for leaf, root in pairs}
+
+
+def _factors(guide: Any) -> list[Tensor]:
+    is_flat = isinstance(guide, FLAT_GUIDES)
+    return [parameter for parameter in guide.parameters() if parameter.ndim == 2] if is_flat else []
 
 
 def _fixed_draw(site: Message) -> Tensor:

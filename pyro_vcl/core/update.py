@@ -81,7 +81,7 @@ def update(
         batch_model = BatchModel(model, found, state.posterior, device)
         fit = Fit(batch_model, args, state.posterior, inference.point_scale, args, kwargs)
         with only_params(params.leaves):  # so that no guide of the user's shares ours
-            posterior = _project(fit, _suited_to(found, inference), spec)
+            posterior = _project(fit, _suited_to(batch_model, inference), spec)
         learned = params.learned()
     landmarks = {n: site.landmark for n, site in found.latents.items() if n not in found.local}
     return ContinualState(
@@ -92,33 +92,30 @@ def update(
 def _project(fit: Fit, inference: Inference, spec: ContinualSpec) -> Posterior:
     validates = pyro.poutine.util.is_validation_enabled()
     with fitting():
-        projection = StagedProjection(fit, inference)
-        projection.uses_path_derivative = spec.loss is None  # it would bias some other losses
+        # The path derivative would bias some of the losses that a user may bring.
+        projection = StagedProjection(fit, inference, path_derivative=spec.loss is None)
         with pyro.validation_enabled(validates):  # once, for Pyro's messages on shapes and data
             projection.svi.evaluate_loss(*fit.example, **fit.keywords)
         start_at(projection.guide, warm_start(fit, projection.guide))
-        if spec.steps:
-            projection.take(spec.steps)
-        else:
-            projection.converge()
+        projection.run(spec.steps)
         return projection.posterior()
 
 
-def _suited_to(found: Survey, inference: Inference) -> Inference:
+def _suited_to(model: BatchModel, inference: Inference) -> Inference:
     """With a loss that is right for these sites, or an error if the user's is not."""
     loss, factory = inference.loss, inference.guide
-    bounded = [name for name, prior in found.priors.items() if not is_real(prior)]
+    bounded = [name for name, prior in model.priors.items() if not is_real(prior)]
     if bounded and isinstance(loss, TraceMeanField_ELBO):
         raise InputError(
             "With an autoguide, TraceMeanField_ELBO leaves out the Jacobian of "
             f"{listing(bounded)}, and would give a wrong posterior. Use Trace_ELBO."
         )
-    if not found.enumerated:
+    if not model.enumerated:
         return inference
     if not isinstance(loss, TraceEnum_ELBO | None):
-        raise InputError(f"To sum out {listing(found.enumerated)}, use loss=TraceEnum_ELBO().")
+        raise InputError(f"To sum out {listing(model.enumerated)}, use loss=TraceEnum_ELBO().")
     return replace(
-        inference, guide=lambda model: factory(model.for_guides()), loss=loss or TraceEnum_ELBO()
+        inference, guide=lambda _: factory(model.for_guides()), loss=loss or model.default_loss()
     )
 
 

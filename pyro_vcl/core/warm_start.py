@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from pyro import poutine
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ..devices import seeded
+from .comparison import is_harm
 from .guides import Fit, parts, sites_of
 from .posterior import Diagonal, Factor, Joint, Posterior
 
@@ -28,7 +28,7 @@ NARROW = 0.1  # a new site's first scale, at most, and as a share of its prior's
 NOISE_PAIRS = 2
 MAX_SEARCH_SIZE, MAX_CURVATURE_SIZE = 5000, 400  # in latent numbers
 SEARCH_ROUNDS, ROUND_ITERATIONS, ROUND_GAIN = 8, 40, 0.1
-COMPARISON_PAIRS = 8
+COMPARISON_DRAWS = 24
 
 
 def warm_start(fit: Fit, guide: Any) -> Posterior:
@@ -49,7 +49,7 @@ def warm_start(fit: Fit, guide: Any) -> Posterior:
         shaped = _shaped_for(guide, energy, loc, _precision(energy, loc, scale))
     except torch.linalg.LinAlgError:  # the log-density is not concave there
         return independent
-    return min(independent, shaped, key=energy.negative_elbo)
+    return independent if is_harm(energy.losses(independent), energy.losses(shaped)) else shaped
 
 
 def _at_the_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
@@ -94,7 +94,7 @@ class _Energy:
         self.shapes = {name: site.shape for name, site in fit.model.active.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
-        self._elbo = TraceEnum_ELBO() if fit.model.enumerated else Trace_ELBO()
+        self._elbo = fit.model.default_loss()
         self._types: list[Tensor] = []
 
     def joined(self, tensors: Any) -> Tensor:
@@ -117,11 +117,10 @@ class _Energy:
             values[name] = transform(free)
             log_jacobian += transform.log_abs_det_jacobian(free, values[name]).sum()
         model = poutine.condition(fit.model, values)
+        evaluate = self._elbo.differentiable_loss if flat.requires_grad else self._elbo.loss
         try:
             with seeded(0, fit.model.device):  # the same subsample of rows each time
-                loss = self._elbo.differentiable_loss(
-                    model, lambda *_, **__: None, *fit.example, **fit.keywords
-                )
+                loss = evaluate(model, lambda *_, **__: None, *fit.example, **fit.keywords)
         except torch.linalg.LinAlgError:
             return flat.sum() * math.nan
         return (loss - log_jacobian).cpu().double()
@@ -131,15 +130,14 @@ class _Energy:
         return torch.autograd.grad(self(flat), flat)[0]
 
     @torch.no_grad()
-    def negative_elbo(self, q: Posterior) -> float:
-        total = -sum(float(factor.entropy()) for factor in q.factors)
-        means = {name: q.mean(name) for name in self.shapes}
-        mean = self.joined(list(means.values()))
-        for _ in range(COMPARISON_PAIRS):
+    def losses(self, q: Posterior) -> Tensor:
+        """Draws of log q + energy, whose mean is the negative ELBO."""
+        losses = []
+        for _ in range(COMPARISON_DRAWS):
             draws = {site: value for factor in q.factors for site, value in factor.draw().items()}
-            flat = self.joined([draws[name] for name in self.shapes])
-            total += float(self(flat) + self(2 * mean - flat)) / 2 / COMPARISON_PAIRS
-        return total if math.isfinite(total) else math.inf
+            log_q = sum(float(factor.log_prob(draws)) for factor in q.factors)
+            losses.append(log_q + self(self.joined([draws[name] for name in self.shapes])))
+        return torch.stack(losses)
 
 
 def _search(energy: _Energy, loc: Tensor, scale: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:

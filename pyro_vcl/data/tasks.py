@@ -48,6 +48,7 @@ class Task:
         classes: The least number of classes that the head should have.
         train: Inputs and targets to learn from, as tensors or arrays.
         test: Inputs and targets to score on.
+        stored: For `dataclasses.replace` alone, which passes the rows under other names.
 
     Example:
         >>> x, y = torch.randn(30, 4), torch.arange(30) % 2
@@ -71,7 +72,7 @@ class Task:
         train: Any = None,
         test: Any = None,
         _permutation: Tensor | None = None,
-        **stored: Rows,  # `_train` and `_test`, which is how `dataclasses.replace` passes them
+        **stored: Rows,
     ) -> None:
         head = name or DEFAULT_HEAD if head is None else head
         vars(self).update(name=name, head=head, classes=classes, _permutation=_permutation)

@@ -43,7 +43,7 @@ def _names(tasks: Sequence[Task]) -> list[str]:
 def with_history(scores: Results, earlier: list[Any], task_count: int) -> Results:
     """Add the matrix of the headline score. A row that was not scored is `None`."""
     headline = "rmse" if "task_rmse" in scores else "accuracy"
-    matrix = [*earlier, scores.get(f"task_{headline}")]
+    matrix: list[Any] = [*earlier, scores.get(f"task_{headline}")]
     forgetting = transfer = None
     if None not in matrix:
         merits = matrix if headline == "accuracy" else [[-error for error in row] for row in matrix]

@@ -128,7 +128,7 @@ class Head(PyroModule, nn.Sequential):
 
     def __init__(self, widths: list[int]) -> None:
         super().__init__()
-        for layer in (*relu_layers(widths[:-1]), Dense(*widths[-2:])):
+        for layer in (*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])):
             to_pyro_module_(layer)
             self.append(layer)
 

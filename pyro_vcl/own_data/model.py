@@ -16,7 +16,7 @@ from ..config.settings import ModelConfig, differences, from_format_1
 from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, listing, require_format, unknown
 from ..learner import VCL, load_with_note, serialise
-from ..predictions import Prediction
+from ..predictions import ClassPrediction, RealPrediction
 from ..recursion import Progress
 from .encoders.schema import Batch, Schema
 from .encoders.targets import Target
@@ -168,7 +168,9 @@ class TableModel:
         facts = {"task": task, "rows": len(batch.y), "time": time, "fingerprint": batch.fingerprint}
         self.updates.append({**record, **facts})
 
-    def predict(self, x: np.ndarray, task: str, refine: bool = True) -> Prediction:
+    def predict(
+        self, x: np.ndarray, task: str, refine: bool = True
+    ) -> ClassPrediction | RealPrediction:
         raw = self.learner.predict(x, task, draws=self.config.draws, refine=refine)
         return self.targets[task].decoded(raw)
 

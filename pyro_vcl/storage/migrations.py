@@ -10,7 +10,7 @@ def upgraded(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:
-    settings = {"loss": None, "optim": None, **document["settings"]}
+    settings: dict[str, Any] = {"loss": None, "optim": None, **document["settings"]}
     if settings["guide"] == {"name": "exact", "options": {}}:  # which ignored these two
         for name in ("schedule", "refinement"):
             settings[name] = settings[name] | {"objective": "elbo", "kl_weight": 1.0}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...errors import InputError, listing
-from ...predictions import ClassPrediction, Prediction
+from ...predictions import ClassPrediction, RealPrediction
 from ..readers.cells import Cells
 from ..readers.table import MAX_CLASSES, Table
 from .features import is_nearly_unique, name_identities, number_identities
@@ -48,7 +48,7 @@ class Target:
             offset, scale = (float(v[0]) for v in fit_scaling(values[:, None]))
         return replace(self, scaling=(offset, scale)), (values - offset) / scale
 
-    def decoded(self, raw: Any) -> Prediction:
+    def decoded(self, raw: Any) -> ClassPrediction | RealPrediction:
         """On the CPU, in the label's own units, with one probability for each known class."""
         if self.scaling:
             offset, scale = self.scaling
