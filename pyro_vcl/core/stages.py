@@ -21,7 +21,7 @@ from .optimizer import FusedAdam, ScaledAdam
 from .projection import Inference, Projection
 from .schedule import Schedule
 
-STAGES = (150, 300, 600, 1200, 2400, 4800)
+STAGES = (100, 200, 400, 800, 1600, 3200, 6400)
 FIRST_RATE = 0.1  # in the units of `_natural_units`
 STABLE_ROW = 8
 COOLING, BACKING_OFF, TRIES = 0.6, 0.2, 4
