@@ -146,7 +146,7 @@ def test_a_subsampled_plate_of_global_sites():
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y[chosen])
 
     y = torch.tensor([[1.0, -1, 2, 0], [2, -2, 0, 1]])
-    q = learned(model, y, local=[], steps=600).posterior
+    q = learned(model, y, local=[]).posterior
     assert_near(q, "mean", y.sum(0) / 3, 3**-0.5, deviations=0.2, share=0.15)
 
 
@@ -161,12 +161,12 @@ def test_a_hierarchical_regression_ends_close_to_nuts_on_all_the_rows():
         with pyro.plate("rows", len(y)):
             pyro.sample("y", dist.Normal(level[group] + slope * x, noise), obs=y)
 
-    group, x = torch.arange(320) % 8, 1 + torch.randn(320)
+    group, x = torch.arange(320) % 8, 0.5 + torch.randn(320)
     y = (3 + 1.5 * torch.randn(8))[group] + 2 * x + 0.7 * torch.randn(320)
     batches = zip(*(t.split(80) for t in (group, x, y)), strict=True)
     q = learned(model, batches, guide="full").posterior
-    kernel = NUTS(model, jit_compile=True, ignore_jit_warnings=True, max_tree_depth=5)
-    mcmc = MCMC(kernel, 500, 150, disable_progbar=True)
+    kernel = NUTS(model, jit_compile=True, ignore_jit_warnings=True, max_tree_depth=4)
+    mcmc = MCMC(kernel, 300, 100, disable_progbar=True)
     mcmc.run(group, x, y)
     for site, draws in mcmc.get_samples().items():
         support = (

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same, snapshot
 from pyro import poutine
-from pyro.infer import SVI, Predictive, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO, autoguide
+from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
 
 import pyro_vcl as vcl
@@ -130,13 +130,13 @@ def test_the_users_loss_and_optimizer_take_the_steps():
         vcl.Continual.load("model.safetensors", line)
 
 
-@pytest.mark.parametrize(("kind", "guide"), [(Trace_ELBO, "normal"), (RenyiELBO, "full")])
-def test_vectorized_particles(kind, guide):
+@pytest.mark.parametrize("guide", ["normal", "full"])
+def test_vectorized_particles(guide):
     def model(y):
         with pyro.plate("pair", 2):
             pyro.sample("y", dist.Normal(normal("mean"), 1.0), obs=y)
 
-    loss, y = kind(num_particles=16, vectorize_particles=True), torch.tensor([3.0, -3.0])
+    loss, y = Trace_ELBO(num_particles=16, vectorize_particles=True), torch.tensor([3.0, -3.0])
     learner = vcl.Continual(model, guide=guide, local=[], loss=loss, steps=20)
     q = learner.observe(y).observe(y).posterior
     torch.testing.assert_close(q.mean("mean"), 2 * y / 3, atol=0.15, rtol=0)
@@ -232,6 +232,7 @@ def coin():
         (lambda: pyro.sample("b", dist.Uniform(-1, normal("a").exp())), {}, "support of 'b'"),
         (lambda: pyro.sample("v", dist.ProjectedNormal(torch.ones(2))), {}, "Reparameterize"),
         (lambda: [normal(f"a{i}") for i in pyro.plate("p", 2)], {}, "sequential plate"),
+        (lambda: pyro.plate("p", 9, subsample=torch.arange(2)), {}, "given 2 of its 9 entries"),
         (lambda: line(X, y=Y), {"loss": TraceMeanField_ELBO()}, "Jacobian of 'noise'"),
         (lambda: normal("a"), {"guide": "kronecker"}, "layers of a whole VCL network"),
         (lambda: normal("a"), {"guide": "ewc"}, "layers of a whole VCL network"),

@@ -1,15 +1,21 @@
 """Files written by a release keep opening. Never regenerate a fixture: add the next format's."""
 
+import io
 import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
-from helpers import quick_learner, teach
+import torch
+from helpers import quick_learner, snapshot, teach
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import pyro_vcl as vcl
+from pyro_vcl.config import recipes
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -39,6 +45,35 @@ def test_a_format_1_model_of_own_data_predicts_and_learns(cli):
     assert [row.split(",")[0] for row in rows] == ["ash", "elm"] * 3
     cli("learn model.safetensors", data, fails="same rows as update 1")
     assert "update 2" in cli("learn model.safetensors", data, "--force").stdout
+
+
+def test_format_2_opens(cli):
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 1.0))
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    folder = FIXTURES.with_name("format-2")
+    learner = vcl.Continual.load(folder / "continual.safetensors", model)
+    moments = [value.item() for pair in snapshot(learner.posterior).values() for value in pair]
+    assert moments == pytest.approx([1.8468, 0.235, -0.2789, 0.2537], abs=1e-4)
+    with pyro.get_param_store().scope():
+        learner.as_pyro()[0](torch.ones(1))
+        assert pyro.param("centre").item() == pytest.approx(0.1703, abs=1e-4)
+    assert learner.observe(torch.full((9,), 2.0)).posterior.stddev("mean") < 0.2
+
+    output = cli("predict", folder / "counts.safetensors", folder / "counts.csv").stdout
+    expected = pd.read_csv(folder / "counts.expected.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(output)), expected, rtol=1e-3)
+    results = json.loads(cli("train --json --config", folder / "config.toml").stdout)
+    assert "KL weight 0.5" in results["departures"]
+
+
+def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
+    Path("mine.toml").write_text('format = 1\nguide = "exact"\nkl_weight = 0.5')
+    assert recipes.read("mine.toml")["kl_weight"] == 0.5
+    assert recipes.read(FIXTURES / "models/exact-run/config.toml")["kl_weight"] == 1
 
 
 @pytest.fixture

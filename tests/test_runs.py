@@ -191,7 +191,7 @@ def test_bad_flags_get_one_message_before_training(cli, flags, message):
         ("epochs = true", "true or false"),
         ("epochs = [1]", "valid integer"),
         ("epochs = ", "not valid TOML"),
-        ("format = 2", "Upgrade pyro-vcl"),
+        ("format = 3", "Upgrade pyro-vcl"),
         ("device = 'cpu'", "Pass it as --device"),
         ("recipe = 'mine.toml'", "starts from itself"),
         ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),
@@ -218,7 +218,7 @@ def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
 def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
     config = recipes.resolve([recipes.read(recipe), {"tasks": tasks}], RunConfig)
     stored = tomllib.loads(recipes.to_toml(config))
-    assert stored.pop("format") == 1
+    assert stored.pop("format") == 2
     assert recipes.resolve([stored], RunConfig) == config
     assert (config.departures() == []) == (recipe in ("default", "paper", "improved"))
 

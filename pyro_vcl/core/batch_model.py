@@ -12,8 +12,9 @@ import torch
 from pyro import poutine
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, config_enumerate
 from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from pyro.poutine.util import prune_subsample_sites
+from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
@@ -103,8 +104,21 @@ def _sites_at(
         return transform(_like(site).new_full(transform.inverse_shape(site["fn"].shape()), point))
 
     with torch.no_grad():
-        trace = poutine.trace(InitMessenger(value)(model)).get_trace(*args, **kwargs)
+        trace = poutine.trace(_RefuseFixedSubsamples()(InitMessenger(value)(model))).get_trace(
+            *args, **kwargs
+        )
     return {n: s for n, s in prune_subsample_sites(trace).nodes.items() if s["type"] == "sample"}
+
+
+class _RefuseFixedSubsamples(Messenger):
+    def _pyro_sample(self, msg: Message) -> None:
+        rows = msg["value"]
+        if site_is_subsample(msg) and rows is not None and len(rows) != msg["fn"].size:
+            raise InputError(
+                f"The plate {msg['name']!r} is given {len(rows):,} of its {msg['fn'].size:,} "
+                "entries, so Pyro would scale them up to stand for all of them, in every batch. "
+                "Give the plate this batch's own size, and index any shared site by hand."
+            )
 
 
 def _like(site: Message) -> Tensor:

@@ -72,7 +72,7 @@ class PosteriorAsPrior(Messenger):
         else:
             moments = factor.marginal(name)
             if any(frame.size != (frame.full_size or frame.size) for frame in _frames(msg)):
-                moments = tuple(pyro.subsample(moment, event_dim) for moment in moments)
+                moments = tuple(pyro.subsample(moment, event_dim=event_dim) for moment in moments)
             gaussian = dist.Normal(*moments).to_event(event_dim)
         msg["fn"] = gaussian if is_real(msg["fn"]) else _OnSupport(gaussian, msg["fn"].support)
 

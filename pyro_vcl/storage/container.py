@@ -67,6 +67,7 @@ class ModelFile:
     tensors: dict[str, Tensor]
 
     @classmethod
+    @torch.inference_mode(False)  # or autograd could not use the tensors
     def read(cls, path: Path, kind: str) -> Self:
         """`kind` names the class that is loading it."""
         if not path.is_file():

@@ -1,0 +1,90 @@
+"""The headline command's step and whole time, against an earlier commit in the same run."""
+
+import io
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+from timing import medians, print_table
+
+ROOT = Path(__file__).parents[1]
+INSTALLED_AS = {"pyro_vcl": "pyro_vcl", "configs": "pyro_vcl/configs", "cli": "pyro_vcl_cli"}
+HEADLINE = "train --tasks split-mnist --coreset kcenter --size 200 --overwrite --device cpu"
+ROUNDS = 30
+
+
+def serve_epochs() -> None:
+    """For each line of input, print the median seconds of a step in one epoch of a later task."""
+    import pyro_vcl as vcl
+
+    x, y = vcl.benchmark("split-mnist")[0].train
+    schedule = vcl.Schedule(epochs=1, lr=1e-2, start="capped", start_log_variance=-11)
+    learner = vcl.VCL(vcl.mlp(784, 256, 256), schedule=schedule).observe(x, y)
+    for _ in sys.stdin:
+        times: list[float] = []
+        learner.observe(x, y, progress=lambda *_, times=times: times.append(time.perf_counter()))
+        print(statistics.median(map(float.__sub__, times[1:], times)), flush=True)
+
+
+def environment_of(commit: str, folder: Path) -> dict[str, str]:
+    """One in which Python imports the package as it was at `commit`."""
+    archive = subprocess.check_output(["git", "archive", commit, *INSTALLED_AS], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder / "source", filter="data")
+    for source, place in INSTALLED_AS.items():
+        shutil.move(folder / "source" / source, folder / place)
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def step_seconds(environments: dict[str, dict[str, str]]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in environments}
+    command, pipes = (
+        [sys.executable, __file__, "--serve"],
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(subprocess.Popen(command, env=env, text=True, **pipes))
+            for name, env in environments.items()
+        }
+        for _ in range(ROUNDS):
+            for name, worker in workers.items():
+                print(file=worker.stdin, flush=True)
+                times[name].append(float(worker.stdout.readline()))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+@click.command(help=__doc__)
+@click.argument("commit", default="f1767cd")
+@click.option("--serve", is_flag=True, hidden=True)
+def main(commit: str, serve: bool) -> None:
+    if serve:
+        return serve_epochs()
+    with tempfile.TemporaryDirectory() as folder:
+        environments = {"Now": dict(os.environ), commit: environment_of(commit, Path(folder))}
+        command = [sys.executable, "-P", "-m", "pyro_vcl_cli", *HEADLINE.split(), "--out", "run"]
+
+        def headline(env: dict[str, str]) -> object:
+            return lambda: subprocess.run(
+                command, env=env, cwd=folder, capture_output=True, check=True
+            )
+
+        steps = {name: 1000 * seconds for name, seconds in step_seconds(environments).items()}
+        whole = medians({name: headline(env) for name, env in environments.items()}, rounds=2)
+    rows = [
+        [job, *(f"{value:.2f}" for value in times.values()), f"{times['Now'] / times[commit]:.2f}×"]
+        for job, times in (("A step, ms", steps), ("The whole command, s", whole))
+    ]
+    print_table("The headline command", ["Median", *environments, "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
