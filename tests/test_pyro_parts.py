@@ -142,9 +142,16 @@ STATEMENTS = {
 
 
 @pytest.mark.parametrize("kind", STATEMENTS)
-@pytest.mark.parametrize("place", ["prior", "prior by layer", "stem", "trunk", "likelihood"])
+@pytest.mark.parametrize(
+    "place", ["prior", "prior by layer", "stem", "trunk", "likelihood", "softmax"]
+)
 def test_pyro_statements_that_would_never_be_inferred_are_refused(place, kind):
     statement = STATEMENTS[kind]
+
+    class Tempered(vcl.Categorical):
+        def __call__(self, outputs, log_noise=None):
+            return super().__call__(outputs * statement())
+
     arguments = {
         "prior": {"prior": lambda site, shape: dist.Normal(0.0, statement())},
         "prior by layer": {
@@ -153,6 +160,7 @@ def test_pyro_statements_that_would_never_be_inferred_are_refused(place, kind):
         "stem": {"network": nn.Sequential(Sampling(statement), nn.Linear(2, 2))},
         "trunk": {"network": nn.Sequential(nn.Linear(2, 2), Sampling(statement))},
         "likelihood": {"likelihood": lambda outputs: dist.Normal(outputs, statement())},
+        "softmax": {"likelihood": Tempered()},
     }[place]
     learner = quick_learner(**{"network": vcl.mlp(2, 2)} | arguments)
     with pytest.raises(vcl.InputError, match=f"Pyro {kind} of its own, 'width'.*Continual"):

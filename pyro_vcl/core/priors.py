@@ -53,11 +53,12 @@ class PosteriorAsPrior(Messenger):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        super().__exit__(kind, error, traceback)
-        if kind is None:
-            for number, joint in enumerate(self._joints):
+        try:
+            for number, joint in enumerate(self._joints if kind is None else ()):
                 self._score(f"joint_prior.{number}", joint)
-        self._values, self._draws = {}, {}
+        finally:
+            self._values, self._draws = {}, {}
+            super().__exit__(kind, error, traceback)
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]

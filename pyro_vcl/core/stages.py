@@ -23,8 +23,9 @@ from .schedule import Schedule
 
 STAGES = (100, 200, 400, 800, 1600, 3200, 6400)
 FIRST_RATE = 0.1  # in the units of `_natural_units`
-STABLE_ROW = 8
-COOLING, BACKING_OFF, TRIES = 0.6, 0.2, 4
+STABLE_ROW = 8  # the widest covariance factor that can take that whole rate
+COOLING, BACKING_OFF = 0.6, 0.2  # multiply the rate after a good stage, and after a harmful one
+TRIES = 4
 FISHER_DRAWS, ELBO_DRAWS = 12, 24
 PLAIN_UNIT = 0.3  # for a parameter that is no part of a density, such as a point estimate
 DOUBT = 0.08  # nats, times the root of the number of latent values

@@ -21,6 +21,7 @@ from ..networks.architecture import Architecture
 from ..networks.batches import Data, count_rows, example_of, shuffled_batches
 from ..networks.model import MultiHead
 from ..networks.reparam import LocalReparameterization
+from ..networks.substitute import Substitute
 from ..networks.trunk import NetworkSite
 from .base import Method
 
@@ -42,7 +43,7 @@ class SVIMethod(Method):
     def check(
         self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
     ) -> None:
-        _require_room(architecture, data, schedule)
+        _require_feasible(architecture, data, schedule)
         model = MultiHead(architecture, prior, data.keys())
         checked_guide(self.inference.guide, _fit(model, data, prior, self.inference))
 
@@ -55,7 +56,7 @@ class SVIMethod(Method):
         start: Posterior | None = None,
         on_step: OnStep | None = None,
     ) -> Posterior:
-        _require_room(architecture, data, schedule)
+        _require_feasible(architecture, data, schedule)
         model = MultiHead(architecture, prior, data.keys())
         fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
         if stemmed := model.stem.computed_once(data, architecture.chunk_rows):
@@ -118,8 +119,13 @@ def _fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -
     return Fit(model, data, prior, inference.point_scale, example_of(data))
 
 
-def _require_room(architecture: Architecture, data: Data, schedule: Schedule) -> None:
+def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule) -> None:
     architecture.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
+    likelihood = architecture.likelihood
+    with Substitute({}, where="likelihood"):
+        for head in data:
+            outputs = torch.full((2, architecture.heads[head]), 0.5, device=architecture.device)
+            likelihood(outputs, outputs[:1] if likelihood.learns_noise else None)
 
 
 def _require_unchanged(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:

@@ -64,13 +64,18 @@ class Architecture:
 
     def sites(self, heads: Collection[str]) -> dict[str, NetworkSite]:
         """The trunk's sites, then those of `heads` in order of arrival."""
-        sites = dict(self.trunk.sites)
-        for number, (head, outputs) in enumerate(self.heads.items()):
-            if head in heads:
-                for depth, (inputs, width) in enumerate(pairwise(self.layer_widths(head))):
-                    sites[f"heads.{number}.{2 * depth}.weight"] = NetworkSite((inputs + 1, width))
-                if self.likelihood.learns_noise:
-                    sites[f"heads.{number}.log_noise"] = NetworkSite((1, outputs), False, False)
+        each = (self.head_sites(head) for head in self.heads if head in heads)
+        return self.trunk.sites | {name: site for sites in each for name, site in sites.items()}
+
+    def head_sites(self, head: str) -> dict[str, NetworkSite]:
+        prefix, layers = f"heads.{self.head_number(head)}", pairwise(self.layer_widths(head))
+        sites = {  # a ReLU takes every odd number
+            f"{prefix}.{2 * depth}.weight": NetworkSite((inputs + 1, outputs))
+            for depth, (inputs, outputs) in enumerate(layers)
+        }
+        if self.likelihood.learns_noise:
+            noise = NetworkSite((1, self.heads[head]), is_weight=False, is_dense=False)
+            sites[f"{prefix}.log_noise"] = noise
         return sites
 
     def output_site(self, head: str) -> str:

@@ -38,15 +38,11 @@ class MultiHead(PyroModule):
         super().__init__()
         self.architecture, self.likelihood = architecture, architecture.likelihood
         self.device = architecture.device
-        wanted = architecture.sites(heads)
-        prior = prior.covering(wanted)
-        if tied := set(prior).difference(wanted):
-            heads = [
-                h for h in architecture.heads if h in heads or tied & {*architecture.sites([h])}
-            ]
-        self.active = {
-            n: s for n, s in architecture.sites(heads).items() if n in wanted or n in tied
-        }
+        asked = architecture.sites(heads)
+        prior = prior.covering(asked)
+        wanted = {*asked, *prior}
+        heads = [h for h in architecture.heads if architecture.head_sites(h).keys() & wanted]
+        self.active = {n: site for n, site in architecture.sites(heads).items() if n in wanted}
         self.priors = {
             name: dist.Normal(*prior[name].marginal(name)).to_event(2)
             if name in prior
@@ -128,7 +124,8 @@ class Head(PyroModule, nn.Sequential):
 
     def __init__(self, widths: list[int]) -> None:
         super().__init__()
-        for layer in (*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])):
+        layers: list[nn.Module] = [*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])]
+        for layer in layers:
             to_pyro_module_(layer)
             self.append(layer)
 
