@@ -121,8 +121,8 @@ class Continual:
         """The model with the present posterior as its prior, and a guide that starts there.
 
         Both take the model's own arguments. The guide covers the global sites, so `Predictive`
-        draws local and new ones from the model. Training it leaves this learner as it is. The
-        first call writes any learned `pyro.param` values into the model's parameters.
+        draws local and new ones from the model. Training it leaves this learner as it is. Running
+        the model writes any learned `pyro.param` values into its parameters.
 
         Example:
             >>> def model(y=None):

@@ -41,7 +41,8 @@ def _setting(name: str) -> Any:
     """An attribute that is a field of the learner's `Spec`, and may be replaced between tasks."""
 
     def change(learner: "VCL", value: Any) -> None:
-        learner._change(name, value)
+        if hasattr(learner, "_spec"):  # or a subclass is setting what `__init__` will replace
+            learner._change(name, value)
 
     return property(lambda learner: getattr(learner._spec, name), change)
 

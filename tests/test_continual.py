@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import MCMC, NUTS
+from pyro.infer.reparam import LocScaleReparam
 from torch.distributions import MultivariateNormal, biject_to, kl_divergence
 
 import pyro_vcl as vcl
@@ -121,6 +122,44 @@ def test_local_sites_are_marginalised_and_may_change_in_number():
     q = learned(model, y.split([7, 5]), guide="full", local=["z"], steps=150).posterior
     assert list(q) == ["mean"]
     assert_near(q, "mean", y.sum() / 2 / 6.01, 6.01**-0.5)
+
+
+@pytest.mark.parametrize("guide", ["normal", "full"])
+def test_the_models_scale_and_mask_do_not_erode_what_is_carried(guide):
+    def model(y, is_seen):
+        with pyro.plate("pair", 2), pyro.poutine.mask(mask=is_seen), pyro.poutine.scale(scale=0.25):
+            pyro.sample("y", dist.Normal(pyro.sample("mean", dist.Normal(0.0, 1.0)), 0.5), obs=y)
+
+    batches = [
+        (torch.tensor(y), torch.tensor(seen))
+        for y, seen in [
+            ([2.0, 9], [True, False]),
+            ([0.0, 3], [False, True]),
+            ([4.0, 0], [True, True]),
+        ]
+    ]
+    q = learned(model, batches, guide=guide, local=[], steps=20).posterior
+    assert_near(q, "mean", torch.tensor([6.0, 3.0]) / 2.25, 2.25**-0.5)  # ¼ + 1 + 1
+
+
+def test_missing_observations_are_no_evidence():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y, obs_mask=y > 0)
+
+    y = torch.tensor([[1.0, 2, -9], [-9, 3, 4]])
+    q = learned(model, y, guide="full", local=["y_unobserved"], steps=20).posterior
+    assert_near(q, "mean", 10 / 5, 5**-0.5)
+
+
+def test_a_reparameterized_site_is_carried_in_its_new_form():
+    @pyro.poutine.reparam(config={"mean": LocScaleReparam(centered=0.0)})
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("mean", dist.Normal(10.0, 2.0)), 2.0), obs=y)
+
+    q = learned(model, torch.tensor([12.0, 14.0]), steps=20).posterior
+    assert_near(q, "mean_decentered", 1.0, 3**-0.5)
 
 
 def test_a_discrete_local_site_is_summed_out():

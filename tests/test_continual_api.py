@@ -10,6 +10,7 @@ import torch
 from helpers import assert_same, snapshot
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO, autoguide
+from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroParam, PyroSample
 
 import pyro_vcl as vcl
@@ -158,7 +159,7 @@ class Module(PyroModule):
 def test_parameters_are_refitted_carried_and_saved_and_the_users_own_stay_as_they_are():
     module, state = Module(), torch.get_rng_state()
     with pytest.warns(UserWarning, match="'noise', 'offset', 'shift' have no posterior"):
-        learner = fitted(module, steps=300)
+        learner = fitted(module)
     assert_same((module.offset.item(), module.noise.item()), (0.5, 0.5))
     assert not list(pyro.get_param_store()) and torch.equal(torch.get_rng_state(), state)
     learner.save("model.safetensors")
@@ -170,7 +171,16 @@ def test_parameters_are_refitted_carried_and_saved_and_the_users_own_stay_as_the
         assert (y.mean - 2 * X).abs().max() < 0.25
 
 
+@pytest.mark.filterwarnings("ignore:The parameters")
+def test_a_far_parameter_is_found_and_two_learners_can_share_a_module():
+    module = Module()
+    models = [vcl.Continual(module, steps=5).observe(X, Y + up).as_pyro()[0] for up in (0, 500)]
+    means = [poutine.trace(models[n]).get_trace(X).nodes["y"]["fn"].mean for n in (0, 1, 0)]
+    torch.testing.assert_close(means, [2 * X, 2 * X + 500, 2 * X], atol=0.3, rtol=0)
+
+
 def test_a_fit_that_is_still_rising_says_so(monkeypatch):
+    monkeypatch.setattr("pyro_vcl.core.warm_start.MAX_SEARCH_SIZE", 0)
     monkeypatch.setattr(stages, "STAGES", (2, 4))
     module = Module()
     module.offset.data += 50
@@ -200,25 +210,36 @@ def test_a_forgotten_or_misspelled_local_site_is_pointed_out():
         learner = vcl.Continual(per_row, steps=1).observe(Y[:3])
     with pytest.raises(vcl.InputError, match=r"'z' had shape \(3,\).*local="):
         learner.observe(Y[:4])
-    with pytest.warns(UserWarning, match="No latent site matches 'x'"):
+    with pytest.warns(UserWarning, match="each observation"), pytest.warns(match="matches 'x'"):
         vcl.Continual(per_row, local=["x"], steps=1).observe(Y[:3])
+    learner.save("model.safetensors")
+    given = poutine.condition(lambda y: (normal("a"), per_row(y)), {"z": Y[:3]})
+    with pytest.raises(vcl.InputError, match="'z' was latent in an earlier batch"):
+        vcl.Continual.load("model.safetensors", given).observe(Y[:3])
 
 
 def test_a_support_that_changes_between_batches_is_refused_after_a_load_too():
-    def model(high):
-        pyro.sample("share", dist.Uniform(0.0, high))
+    def model(low):
+        pyro.factor(
+            "nothing", 0 * pyro.sample("share", dist.Uniform(low, low + 10).to_event(1)).sum()
+        )
 
-    vcl.Continual(model, steps=1).observe(2.0).save("model.safetensors")
+    low = torch.tensor([0.0, 100.0])
+    vcl.Continual(model, steps=1).observe(low).save("model.safetensors")
     with pytest.raises(vcl.InputError, match="support of 'share' is not that of the earlier"):
-        vcl.Continual.load("model.safetensors", model).observe(3.0)
+        vcl.Continual.load("model.safetensors", model).observe(low.flip(0))
 
 
 def normal(name):
     return pyro.sample(name, dist.Normal(0.0, 1.0))
 
 
+def observed():
+    pyro.sample("y", dist.Normal(normal("a"), 1.0), obs=torch.tensor(0.0))
+
+
 def coin():
-    return normal("a"), pyro.sample("coin", dist.Bernoulli(0.5))
+    return observed(), pyro.sample("coin", dist.Bernoulli(0.5))
 
 
 @pytest.mark.parametrize(
@@ -227,19 +248,23 @@ def coin():
         (coin, {}, "'coin' is discrete"),
         (coin, {"local": ["coin"], "loss": Trace_ELBO()}, "TraceEnum_ELBO"),
         (lambda: pyro.sample("n", dist.Poisson(1.0)), {"local": ["n"]}, "no finite list"),
+        (lambda: line(X), {}, "observes nothing"),
+        (lambda: line(X[:0], y=Y[:0]), {}, "'rows' is empty"),
+        (observed, {"guide": autoguide.AutoNormal(observed)}, "Pass its class"),
+        (poutine.reparam(observed, {"a": LocScaleReparam()}), {}, "Fix the centring"),
         (lambda: None, {}, "no continuous latent"),
         (lambda: normal("a") > 0.2 and normal("b"), {}, "reaches 'b' depends on a latent"),
-        (lambda: pyro.sample("b", dist.Uniform(-1, normal("a").exp())), {}, "support of 'b'"),
+        (lambda: pyro.sample("b", dist.Uniform(1e5 + normal("a"), 1e5 + 10)), {}, "support of 'b'"),
         (lambda: pyro.sample("v", dist.ProjectedNormal(torch.ones(2))), {}, "Reparameterize"),
         (lambda: [normal(f"a{i}") for i in pyro.plate("p", 2)], {}, "sequential plate"),
         (lambda: pyro.plate("p", 9, subsample=torch.arange(2)), {}, "given 2 of its 9 entries"),
         (lambda: line(X, y=Y), {"loss": TraceMeanField_ELBO()}, "Jacobian of 'noise'"),
-        (lambda: normal("a"), {"guide": "kronecker"}, "layers of a whole VCL network"),
-        (lambda: normal("a"), {"guide": "ewc"}, "layers of a whole VCL network"),
-        (lambda: normal("a"), {"guide": "exact"}, "VCL network only"),
-        (lambda: normal("a"), {"guide": autoguide.AutoIAFNormal}, "cannot become the next prior"),
-        (lambda: normal("a"), {"loss": Trace_ELBO}, "a Pyro loss"),
-        (lambda: normal("a"), {"optim": torch.optim.Adam}, "from pyro.optim"),
+        (observed, {"guide": "kronecker"}, "layers of a whole VCL network"),
+        (observed, {"guide": "ewc"}, "layers of a whole VCL network"),
+        (observed, {"guide": "exact"}, "VCL network only"),
+        (observed, {"guide": autoguide.AutoIAFNormal}, "cannot become the next prior"),
+        (observed, {"loss": Trace_ELBO}, "a Pyro loss"),
+        (observed, {"optim": torch.optim.Adam}, "from pyro.optim"),
         (Module, {}, "a PyroModule's instance"),
     ],
 )

@@ -57,10 +57,10 @@ def test_format_2_opens(cli):
     folder = FIXTURES.with_name("format-2")
     learner = vcl.Continual.load(folder / "continual.safetensors", model)
     moments = [value.item() for pair in snapshot(learner.posterior).values() for value in pair]
-    assert moments == pytest.approx([1.8468, 0.235, -0.2789, 0.2537], abs=1e-4)
+    assert moments == pytest.approx([1.9729, 0.2281, -0.3035, 0.2506], abs=1e-4)
     with pyro.get_param_store().scope():
         learner.as_pyro()[0](torch.ones(1))
-        assert pyro.param("centre").item() == pytest.approx(0.1703, abs=1e-4)
+        assert pyro.param("centre").item() == pytest.approx(1.9716, abs=1e-4)
     assert learner.observe(torch.full((9,), 2.0)).posterior.stddev("mean") < 0.2
 
     output = cli("predict", folder / "counts.safetensors", folder / "counts.csv").stdout

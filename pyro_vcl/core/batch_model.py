@@ -1,9 +1,6 @@
-"""A user's own model on one batch: finding its sites, and giving it the last posterior."""
+"""A user's own model on one batch, with the last posterior as its prior."""
 
-import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from typing import Any
 
 import pyro
@@ -11,169 +8,16 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, config_enumerate
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
-from torch.distributions import Transform, biject_to
+from torch.distributions import biject_to
 
-from ..errors import InputError, listing
-from .model import Shape, Site
+from ..errors import InputError
+from .model import Shape
 from .posterior import Joint, Posterior
 from .priors import PosteriorAsPrior
-
-
-@dataclass(frozen=True)
-class Latent(Site):
-    """A site as one batch shows it.
-
-    Attributes:
-        transform: From unconstrained space to its support.
-        landmark: Where that transform takes a fixed point. It changes when the support does.
-        is_subsampled: Whether a plate draws only some of its entries in a step.
-    """
-
-    transform: Transform
-    landmark: float
-    is_subsampled: bool = False
-
-
-@dataclass(frozen=True)
-class Survey:
-    """The sites of a model on one batch."""
-
-    latents: dict[str, Latent]
-    priors: dict[str, dist.Distribution]
-    enumerated: list[str]
-    """Discrete local sites, which are summed out."""
-    plate_nesting: int
-    local: set[str]
-    unmatched: list[str]
-    """The user's patterns for local sites that match none."""
-    per_row: list[str]
-    """Global sites that have an entry for each observation."""
-
-
-def survey(
-    model: Callable[..., Any], local: Collection[str], args: Any, kwargs: Mapping[str, Any]
-) -> Survey:
-    """Run `model` at two fixed points, and refuse what a Gaussian posterior cannot describe."""
-    first, second = (_sites_at(point, model, args, kwargs) for point in (0.0, 0.5))
-    if changing := sorted(first.keys() ^ second.keys()):
-        raise InputError(
-            f"Whether the model reaches {listing(changing)} depends on a latent value, which "
-            "Pyro's autoguides cannot follow. Always sample it, and choose with torch.where."
-        )
-    unobserved = {name: site for name, site in first.items() if not site["is_observed"]}
-    matches = {p: [n for n in unobserved if n == p or fnmatchcase(n, p)] for p in local}
-    is_local = {name for names in matches.values() for name in names}
-    latents, enumerated = {}, []
-    for name, site in unobserved.items():
-        if site["fn"].support.is_discrete:
-            _require_enumerable(site, name in is_local)
-            enumerated.append(name)
-            continue
-        latents[name] = _latent(site)
-        if not is_same_support(latents[name].landmark, _latent(second[name]).landmark):
-            raise InputError(
-                f"The support of {name!r} depends on another latent site. Sample it on a fixed "
-                "support, such as the unit interval, and rescale it in the model."
-            )
-    observed = {_plates(site) for site in first.values() if _holds_data(site)} - {frozenset()}
-    per_row = [n for n in latents if n not in is_local and _plates(first[n]) in observed]
-    unmatched = [pattern for pattern, names in matches.items() if not names]
-    priors = {name: first[name]["fn"] for name in latents}
-    nesting = max(
-        (-f.dim for s in first.values() for f in s["cond_indep_stack"] if f.dim), default=0
-    )
-    return Survey(latents, priors, enumerated, nesting, is_local, unmatched, per_row)
-
-
-def is_same_support(landmark: float, other: float) -> bool:
-    return math.isclose(landmark, other, rel_tol=1e-5)
-
-
-def _sites_at(
-    point: float, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
-) -> dict[str, Message]:
-    def value(site: Message) -> Tensor:
-        if site["fn"].support.is_discrete:
-            return site["fn"].sample()
-        transform = _transform(site)
-        return transform(_like(site).new_full(transform.inverse_shape(site["fn"].shape()), point))
-
-    with torch.no_grad():
-        trace = poutine.trace(_RefuseFixedSubsamples()(InitMessenger(value)(model))).get_trace(
-            *args, **kwargs
-        )
-    return {n: s for n, s in prune_subsample_sites(trace).nodes.items() if s["type"] == "sample"}
-
-
-class _RefuseFixedSubsamples(Messenger):
-    def _pyro_sample(self, msg: Message) -> None:
-        rows = msg["value"]
-        if site_is_subsample(msg) and rows is not None and len(rows) != msg["fn"].size:
-            raise InputError(
-                f"The plate {msg['name']!r} is given {len(rows):,} of its {msg['fn'].size:,} "
-                "entries, so Pyro would scale them up to stand for all of them, in every batch. "
-                "Give the plate this batch's own size, and index any shared site by hand."
-            )
-
-
-def _like(site: Message) -> Tensor:
-    """A tensor with the site's type and device."""
-    try:
-        return site["fn"].sample()
-    except NotImplementedError:  # an improper prior
-        return torch.zeros(())
-
-
-def _transform(site: Message) -> Transform:
-    try:
-        return biject_to(site["fn"].support)
-    except NotImplementedError:
-        raise InputError(
-            f"Pyro cannot map the support of {site['name']!r} to real numbers. Reparameterize "
-            "the site, for example with pyro.poutine.reparam."
-        ) from None
-
-
-def _latent(site: Message) -> Latent:
-    transform, prior = _transform(site), site["fn"]
-    drawn = transform.inverse_shape(prior.shape())
-    shape = list(drawn)
-    for frame in site["cond_indep_stack"]:
-        if not frame.vectorized:
-            raise InputError(
-                f"{site['name']!r} is inside the sequential plate {frame.name!r}, which Pyro's "
-                "autoguides do not support. Loop over range(...), or use `with pyro.plate`."
-            )
-        shape[len(prior.batch_shape) + frame.dim] = frame.full_size or frame.size
-    landmark = transform(site["value"].new_ones(drawn)).cpu().double().mean()
-    return Latent(tuple(shape), transform, float(landmark), tuple(shape) != tuple(drawn))
-
-
-def _require_enumerable(site: Message, is_local: bool) -> None:
-    if not is_local:
-        raise InputError(
-            f"{site['name']!r} is discrete, so a Gaussian posterior cannot carry it to the next "
-            "batch. If it is data, pass it as obs. If each batch has its own, list it in "
-            "local=[...]. Otherwise sum it out, as MixtureSameFamily does."
-        )
-    if not site["fn"].has_enumerate_support:
-        raise InputError(
-            f"The discrete site {site['name']!r} has no finite list of values to sum over. "
-            "Bound it with a Categorical, or marginalise it in the model."
-        )
-
-
-def _holds_data(site: Message) -> bool:
-    return site["is_observed"] and not site["infer"].get("_deterministic")
-
-
-def _plates(site: Message) -> frozenset[str]:
-    return frozenset(frame.name for frame in site["cond_indep_stack"])
+from .survey import Latent, Survey
 
 
 class BatchModel:
@@ -194,9 +38,12 @@ class BatchModel:
         self.device, self.priors, self.enumerated = device, found.priors, found.enumerated
         self._idle = {s: prior[s].marginal(s)[0] for s in prior if s not in found.latents}
         identity = biject_to(dist.constraints.real)
-        idle = {site: Latent(tuple(loc.shape), identity, 1.0) for site, loc in self._idle.items()}
+        idle = {
+            site: Latent(tuple(loc.shape), identity, torch.empty(0, device="cpu"))
+            for site, loc in self._idle.items()
+        }
         self.active: dict[str, Latent] = found.latents | idle
-        self._model = config_enumerate(model) if found.enumerated else model
+        self._model = _FillMasks(found)(config_enumerate(model) if found.enumerated else model)
         self._plate_nesting = found.plate_nesting
         self._carry = PosteriorAsPrior(prior)
         for name, site in found.latents.items():
@@ -231,3 +78,35 @@ def _require_same_shape(name: str, before: Shape, now: Shape) -> None:
             "batch has its own, list it in local=[...]. If groups arrive over time, give each "
             "group a site of its own name."
         )
+
+
+class _FillMasks(Messenger):
+    """Give a density to latent entries that a mask leaves out, as `obs_mask` does.
+
+    With none, the ELBO would reward their guide for widening without end. A global entry gets
+    its own prior, for later batches to start from. A local one gets a density that depends on
+    no other site, and so tells the guide nothing about them.
+    """
+
+    def __init__(self, found: Survey) -> None:
+        super().__init__()
+        self.found = found
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.found.latents and isinstance(msg["mask"], Tensor):
+            if msg["name"] in self.found.local:
+                msg["fn"] = _Filled(msg["fn"], msg["mask"])
+            msg["mask"] = None
+
+
+class _Filled(dist.MaskedDistribution):
+    """Where the mask is false, a standard Normal in unconstrained space."""
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> "_Filled":
+        return _Filled(self.base_dist.expand(batch_shape), self._mask)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        transform, own = biject_to(self.support), super().log_prob(value)
+        free = transform.inv(value)
+        terms = free.square() / 2, transform.log_abs_det_jacobian(free, value)
+        return own - sum(t.reshape(*own.shape, -1).sum(-1) for t in terms) * ~self._mask

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import pyro
-import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 
+_WRITERS = WeakIdKeyDictionary()  # whose values each parameter holds, as learners may share one
+
 
 class CarriedParams(Messenger):
-    """Write unconstrained `values` into the model's parameters, the first time each is met.
+    """Write unconstrained `values` into the model's parameters, unless they are there already.
 
     They are written in place, because a module reads its own tensors and not the handler's.
     """
@@ -22,16 +24,18 @@ class CarriedParams(Messenger):
         super().__init__()
         self.values = values
         self.leaves: dict[str, Tensor] = {}
-        self._originals: list[tuple[Tensor, Tensor]] = []
+        self._originals: dict[Tensor, tuple[Tensor, object]] = {}
+        self._token = object()
 
     def _pyro_param(self, msg: Message) -> None:
         name = msg["name"]
         value = msg["fn"](*msg["args"], **msg["kwargs"])
         leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
-        if self.leaves.get(name) is leaf:
-            return
         self.leaves[name] = leaf
-        self._originals.append((leaf, leaf.detach().clone()))
+        if _WRITERS.get(leaf) is self._token:
+            return
+        self._originals.setdefault(leaf, (leaf.detach().clone(), _WRITERS.get(leaf)))
+        _WRITERS[leaf] = self._token
         if name in self.values:
             if self.values[name].shape != leaf.shape:
                 raise InputError(
@@ -49,10 +53,9 @@ class CarriedParams(Messenger):
         try:
             yield
         finally:
-            with torch.no_grad():
-                for leaf, original in reversed(self._originals):
-                    leaf.data.copy_(original)
-                    leaf.grad = None
+            for leaf, (original, writer) in self._originals.items():
+                leaf.data.copy_(original)
+                leaf.grad, _WRITERS[leaf] = None, writer
 
 
 @contextmanager

@@ -65,6 +65,11 @@ class PosteriorAsPrior(Messenger):
         if msg["is_observed"] or name not in self.posterior:
             return
         factor, transform = self.posterior[name], biject_to(msg["fn"].support)
+        # The posterior already reflects the model's own scale and mask. Applied again, they would
+        # erode it in every batch. Only a plate's subsampling still needs making up for.
+        frames = (frame for frame in msg["cond_indep_stack"] if frame.vectorized)
+        msg["scale"] = math.prod((frame.full_size or frame.size) / frame.size for frame in frames)
+        msg["mask"] = None
         event_dim = msg["fn"].event_dim + transform.domain.event_dim - transform.codomain.event_dim
         if isinstance(factor, Joint):
             self._transforms[name] = transform
@@ -72,7 +77,7 @@ class PosteriorAsPrior(Messenger):
             gaussian = _PartOfJoint(draw, factor.shapes[name], event_dim)
         else:
             moments = factor.marginal(name)
-            if any(frame.size != (frame.full_size or frame.size) for frame in _frames(msg)):
+            if msg["scale"] != 1:
                 moments = tuple(pyro.subsample(moment, event_dim=event_dim) for moment in moments)
             gaussian = dist.Normal(*moments).to_event(event_dim)
         msg["fn"] = gaussian if is_real(msg["fn"]) else _OnSupport(gaussian, msg["fn"].support)
@@ -95,10 +100,6 @@ class PosteriorAsPrior(Messenger):
             flat = torch.cat([row.expand(count, -1) for row in rows], 1)
             unit = dist.Unit(joint.distribution().log_prob(flat).view(self._particles))
             pyro.sample(name, unit, obs=unit.sample(), infer={"is_auxiliary": True, IS_PRIOR: True})
-
-
-def _frames(msg: Message) -> list[Any]:
-    return [frame for frame in msg["cond_indep_stack"] if frame.vectorized]
 
 
 def _outer_plates() -> Shape:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import pyro
 import torch
 from pyro.infer import ELBO, SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -63,6 +64,8 @@ class Inference:
 
     def __post_init__(self) -> None:
         require_positive("point_scale", self.point_scale)
+        if isinstance(self.guide, AutoGuide):
+            raise InputError("Each fit needs a new guide. Pass its class, as in guide=AutoNormal.")
         if isinstance(self.loss, type) or not (self.loss is None or callable(self.loss)):
             raise InputError("loss must be a Pyro loss, such as Trace_ELBO(num_particles=4).")
         if not isinstance(self.optim, PyroOptim | None):

@@ -8,7 +8,6 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from .objective import PathDerivative
 from .optimizer import FusedAdam, ScaledAdam
 from .projection import Inference, Projection
 from .schedule import Schedule
+from .survey import SetLatents
 
 STAGES = (100, 200, 400, 800, 1600, 3200, 6400)
 FIRST_RATE = 0.1  # in the units of `_natural_units`
@@ -115,7 +115,7 @@ class StagedProjection(Projection):
         leaves = list({site["value"].unconstrained(): 0 for site in tracer.trace.nodes.values()})
         squares, counts = ([torch.zeros_like(leaf) for leaf in leaves] for _ in range(2))
         for _ in range(FISHER_DRAWS):
-            guide = poutine.trace(InitMessenger(_fixed_draw)(self.guide))
+            guide = poutine.trace(SetLatents(_fixed_draw)(self.guide))
             log_q = guide.get_trace(*fit.example, **fit.keywords).log_prob_sum(_has_density)
             if isinstance(log_q, Tensor) and log_q.requires_grad:
                 scores = torch.autograd.grad(log_q, leaves, materialize_grads=True)

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ..devices import derive_seed, seeded
 from ..errors import InputError, listing, require_count
-from .batch_model import BatchModel, Survey, is_same_support, survey
+from .batch_model import BatchModel
 from .guides import Fit, GuideFactory, start_at
 from .params import CarriedParams, only_params
 from .posterior import Posterior
 from .priors import is_real
 from .projection import Inference, Loss, exclusive, fitting
 from .stages import StagedProjection
+from .survey import Survey, is_same_support, survey
 from .warm_start import warm_start
 
 
@@ -52,13 +53,13 @@ class ContinualState:
 
     Attributes:
         posterior: Over the global sites.
-        landmarks: For each of them, a number that changes if its support does.
+        landmarks: For each of them, a tensor that changes if its support does.
         params: The unconstrained value of each `pyro.param`.
         batches: How many have been observed.
     """
 
     posterior: Posterior = field(default_factory=Posterior)
-    landmarks: Mapping[str, float] = field(default_factory=dict)
+    landmarks: Mapping[str, Tensor] = field(default_factory=dict)
     params: Mapping[str, Tensor] = field(default_factory=dict)
     batches: int = 0
 
@@ -77,11 +78,12 @@ def update(
     model = params(model)
     with exclusive(), seeded(seed, device), only_params(), params.borrowed():
         found = survey(model, spec.local or (), args, kwargs)
-        _check(found, spec, state, params.leaves.keys() - state.params.keys())
         batch_model = BatchModel(model, found, state.posterior, device)
+        _check(found, state, params.leaves)
+        _warn(found, spec, state, params.leaves.keys() - state.params.keys())
         fit = Fit(batch_model, args, state.posterior, inference.point_scale, args, kwargs)
         with only_params(params.leaves):  # so that no guide of the user's shares ours
-            posterior = _project(fit, _suited_to(batch_model, inference), spec)
+            posterior = _project(fit, _suited_to(batch_model, inference), spec, params.leaves)
         learned = params.learned()
     landmarks = {n: site.landmark for n, site in found.latents.items() if n not in found.local}
     return ContinualState(
@@ -89,14 +91,16 @@ def update(
     )
 
 
-def _project(fit: Fit, inference: Inference, spec: ContinualSpec) -> Posterior:
+def _project(
+    fit: Fit, inference: Inference, spec: ContinualSpec, params: Mapping[str, Tensor]
+) -> Posterior:
     validates = pyro.poutine.util.is_validation_enabled()
     with fitting():
         # The path derivative would bias some of the losses that a user may bring.
         projection = StagedProjection(fit, inference, path_derivative=spec.loss is None)
         with pyro.validation_enabled(validates):  # once, for Pyro's messages on shapes and data
             projection.svi.evaluate_loss(*fit.example, **fit.keywords)
-        start_at(projection.guide, warm_start(fit, projection.guide))
+        start_at(projection.guide, warm_start(fit, projection.guide, params.values()))
         projection.run(spec.steps)
         return projection.posterior()
 
@@ -119,9 +123,7 @@ def _suited_to(model: BatchModel, inference: Inference) -> Inference:
     )
 
 
-def _check(
-    found: Survey, spec: ContinualSpec, state: ContinualState, new_params: Collection[str]
-) -> None:
+def _check(found: Survey, state: ContinualState, params: Collection[str]) -> None:
     if not found.latents:
         raise InputError("The model has no continuous latent site. Add a pyro.sample to infer.")
     if carried := sorted(found.local.intersection(state.posterior)):
@@ -132,7 +134,25 @@ def _check(
                 f"The support of {name!r} is not that of the earlier batches, so its posterior "
                 "no longer applies. Give it bounds that do not depend on the batch."
             )
-    if spec.local is None and (per_row := [n for n in found.per_row if n not in state.posterior]):
+        is_centring_learned = name.removesuffix("_decentered") + "_centered" in params
+        if is_centring_learned and name not in found.local:
+            raise InputError(
+                f"{name!r} would change its meaning as its centring is learned. Fix the centring, "
+                "as in LocScaleReparam(centered=0.0)."
+            )
+    if known := sorted(found.observed.intersection(state.posterior)):
+        raise InputError(
+            f"{listing(known)} was latent in an earlier batch, and is observed in this one. If "
+            "each batch has its own, list it in local=[...]."
+        )
+    if not found.observed:
+        raise InputError("The model observes nothing in this batch. Pass it its targets too.")
+
+
+def _warn(
+    found: Survey, spec: ContinualSpec, state: ContinualState, new_params: Collection[str]
+) -> None:
+    if spec.local != [] and (per_row := [n for n in found.per_row if n not in state.posterior]):
         warnings.warn(
             f"{listing(per_row)} has an entry for each observation, and will be carried to the "
             "next batch's rows. If each batch has its own, list it in local=[...]. If it is "

@@ -7,14 +7,13 @@ optimum exists in a hierarchical model's funnel. The curvature there then gives 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from ..devices import seeded
 from .comparison import is_harm
 from .guides import Fit, parts, sites_of
 from .posterior import Diagonal, Factor, Joint, Posterior
+from .survey import SetLatents
 
 PRIOR_DRAWS = 15
 NARROW = 0.1  # a new site's first scale, at most, and as a share of its prior's
@@ -31,12 +31,15 @@ SEARCH_ROUNDS, ROUND_ITERATIONS, ROUND_GAIN = 8, 40, 0.1
 COMPARISON_DRAWS = 24
 
 
-def warm_start(fit: Fit, guide: Any) -> Posterior:
-    """Where `guide` should start, for every active site of a `BatchModel`."""
+def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
+    """Where `guide` should start, for every active site of a `BatchModel`.
+
+    The search also moves the model's own `params`, in place.
+    """
     start, spreads = _at_the_prior(fit)
-    energy = _Energy(fit)
+    energy = _Energy(fit, params)
     is_subsampled = any(site.is_subsampled for site in fit.model.active.values())
-    if is_subsampled or energy.size > MAX_SEARCH_SIZE:
+    if is_subsampled or energy.size + sum(p.numel() for p in energy.params) > MAX_SEARCH_SIZE:
         return start
     marginals = [start[name].marginal(name) for name in energy.shapes]
     loc, scale = (energy.joined(tensors) for tensors in zip(*marginals, strict=True))
@@ -82,15 +85,15 @@ def _at_the_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
         return latent.transform(loc)
 
     with torch.no_grad():
-        InitMessenger(median)(fit.model)(*fit.example, **fit.keywords)
+        SetLatents(median)(fit.model)(*fit.example, **fit.keywords)
     return carried.updated(Posterior(new)), spreads
 
 
 class _Energy:
     """−log p(data, latents), as a function of all unconstrained latents in one vector."""
 
-    def __init__(self, fit: Fit) -> None:
-        self.fit = fit
+    def __init__(self, fit: Fit, params: Iterable[Tensor]) -> None:
+        self.fit, self.params = fit, [p for p in dict.fromkeys(params) if p.requires_grad]
         self.shapes = {name: site.shape for name, site in fit.model.active.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
@@ -158,30 +161,39 @@ def _search_round(
 ) -> tuple[Tensor, Tensor, float]:
     from scipy.optimize import minimize  # slow to import
 
+    params, sizes = energy.params, [len(loc), len(loc), *(p.numel() for p in energy.params)]
+    before = [param.detach().clone() for param in params]
+
     def moved(steps: Tensor) -> tuple[Tensor, Tensor]:
-        return loc + unit * steps[: len(loc)], scale * steps[len(loc) :].exp()
+        shift, growth, *changes = steps.split(sizes)
+        for param, old, change in zip(params, before, changes, strict=True):
+            param.data.copy_(old + change.detach().view_as(old).to(old))
+        return loc + unit * shift, scale * growth.exp()
 
     def loss(steps: Tensor) -> Tensor:
         new_loc, new_scale = moved(steps)
         expected = sum(energy(new_loc + new_scale * draw) for draw in noise) / len(noise)
         return expected - new_scale.log().sum()
 
-    def change(point: np.ndarray) -> tuple[float, np.ndarray]:
+    def rise_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         steps = torch.tensor(point, device="cpu", requires_grad=True)
         rise = loss(steps) - first
         # A step too far can overflow. The line search copes once such losses are compressed.
         rise = rise.log1p() if rise > 0 else rise
-        [gradient] = torch.autograd.grad(rise, steps)
+        ours, *theirs = torch.autograd.grad(rise, [steps, *params], materialize_grads=True)
+        gradient = torch.cat([ours[: 2 * len(loc)], *(g.flatten().to(ours) for g in theirs)])
         if rise.isfinite() and gradient.isfinite().all():
             return rise.item(), gradient.numpy()
         return 100.0, np.zeros_like(point)
 
-    origin = loc.new_zeros(2 * len(loc))
+    origin = loc.new_zeros(sum(sizes))
     first = loss(origin).item()
     if not math.isfinite(first):  # perhaps the noise reaches where the model overflows
         return loc, scale * NARROW**2, math.inf
     options = {"maxiter": ROUND_ITERATIONS, "maxcor": 30, "ftol": 1e-7, "gtol": 1e-2}
-    found = minimize(change, origin.numpy(), jac=True, method="L-BFGS-B", options=options)
+    found = minimize(
+        rise_and_gradient, origin.numpy(), jac=True, method="L-BFGS-B", options=options
+    )
     return *moved(torch.from_numpy(found.x)), -found.fun
 
 

@@ -11,11 +11,11 @@ KIND = "Continual"
 
 def serialise(spec: ContinualSpec, state: ContinualState) -> bytes:
     tensors = {f"params/{name}": value for name, value in state.params.items()}
+    tensors |= {f"landmarks/{site}": value for site, value in state.landmarks.items()}
     document = {
         "settings": parts.describe(spec),
         "batches": state.batches,
         "posterior": store_posterior(state.posterior, "posterior", tensors),
-        "landmarks": state.landmarks,
         "params": list(state.params),
     }
     return container.serialise(KIND, document, tensors)
@@ -26,7 +26,7 @@ def restore(file: ModelFile, device: torch.device) -> ContinualState:
     posterior = restore_posterior(document["posterior"], "posterior", tensors)
     return ContinualState(
         posterior,
-        {site: float(document["landmarks"][site]) for site in posterior},
+        {site: file.tensors[f"landmarks/{site}"] for site in posterior},
         {name: tensors[f"params/{name}"] for name in document["params"]},
         int(document["batches"]),
     )
