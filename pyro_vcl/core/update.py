@@ -134,8 +134,8 @@ def _check(found: Survey, state: ContinualState, params: Collection[str]) -> Non
                 f"The support of {name!r} is not that of the earlier batches, so its posterior "
                 "no longer applies. Give it bounds that do not depend on the batch."
             )
-        is_centring_learned = name.removesuffix("_decentered") + "_centered" in params
-        if is_centring_learned and name not in found.local:
+        centring = name.removesuffix("decentered") + "centered"  # as LocScaleReparam names them
+        if name.endswith("_decentered") and centring in params and name not in found.local:
             raise InputError(
                 f"{name!r} would change its meaning as its centring is learned. Fix the centring, "
                 "as in LocScaleReparam(centered=0.0)."
