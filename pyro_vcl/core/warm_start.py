@@ -7,7 +7,7 @@ optimum exists in a hierarchical model's funnel. The curvature there then gives 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,14 +37,13 @@ def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
     The search also moves the model's own `params`, in place.
     """
     start, spreads = _at_the_prior(fit)
-    energy = _Energy(fit, params)
+    energy = _Energy(fit, params, start)
     is_subsampled = any(site.is_subsampled for site in fit.model.active.values())
     if is_subsampled or energy.size + sum(p.numel() for p in energy.params) > MAX_SEARCH_SIZE:
         return start
-    marginals = [start[name].marginal(name) for name in energy.shapes]
-    loc, scale = (energy.joined(tensors) for tensors in zip(*marginals, strict=True))
-    unit = energy.joined([spreads[name] for name in energy.shapes])
-    loc, scale = _search(energy, loc, scale, unit)
+    loc = energy.joined({name: start.mean(name) for name in start})
+    scale = energy.joined({name: start.stddev(name) for name in start})
+    loc, scale = _search(energy, loc, scale, unit=energy.joined(spreads))
     independent = Posterior(list(energy.diagonals(loc, scale)))
     if energy.size > MAX_CURVATURE_SIZE:
         return independent
@@ -92,18 +91,17 @@ def _at_the_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
 class _Energy:
     """−log p(data, latents), as a function of all unconstrained latents in one vector."""
 
-    def __init__(self, fit: Fit, params: Iterable[Tensor]) -> None:
+    def __init__(self, fit: Fit, params: Iterable[Tensor], start: Posterior) -> None:
         self.fit, self.params = fit, [p for p in dict.fromkeys(params) if p.requires_grad]
         self.shapes = {name: site.shape for name, site in fit.model.active.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
         self._elbo = fit.model.default_loss()
-        self._types: list[Tensor] = []
+        self._types = [start.mean(name).new_zeros(()) for name in self.shapes]
 
-    def joined(self, tensors: Any) -> Tensor:
+    def joined(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """One vector of doubles on the CPU, where the search runs."""
-        self._types = [tensor.new_zeros(()) for tensor in tensors]
-        return torch.cat([tensor.flatten().cpu().double() for tensor in tensors])
+        return torch.cat([tensors[name].flatten().cpu().double() for name in self.shapes])
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = zip(self.shapes.items(), flat.split(self.sizes), self._types, strict=True)
@@ -139,7 +137,7 @@ class _Energy:
         for _ in range(COMPARISON_DRAWS):
             draws = {site: value for factor in q.factors for site, value in factor.draw().items()}
             log_q = sum(float(factor.log_prob(draws)) for factor in q.factors)
-            losses.append(log_q + self(self.joined([draws[name] for name in self.shapes])))
+            losses.append(log_q + self(self.joined(draws)))
         return torch.stack(losses)
 
 
