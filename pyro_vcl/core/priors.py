@@ -148,11 +148,16 @@ class _PartOfJoint(dist.TorchDistribution):
         return value.new_zeros(()).expand(torch.broadcast_shapes(rows, self.batch_shape))
 
 
-def is_real(distribution: dist.Distribution) -> bool:
+def base_support(distribution: dist.Distribution) -> constraints.Constraint:
+    """Its support, without the wrappers that only declare event dimensions."""
     support = distribution.support
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
-    return support is constraints.real
+    return support
+
+
+def is_real(distribution: dist.Distribution) -> bool:
+    return base_support(distribution) is constraints.real
 
 
 def normal_parameters(distribution: dist.Distribution) -> tuple[Tensor, Tensor] | None:

@@ -18,7 +18,7 @@ from .guides import Fit, GuideFactory, start_at
 from .params import CarriedParams, only_params
 from .posterior import Posterior
 from .priors import is_real
-from .projection import Inference, Loss, exclusive, fitting
+from .projection import Inference, Loss, fitting
 from .stages import StagedProjection
 from .survey import Survey, is_same_support, survey
 from .warm_start import warm_start
@@ -73,10 +73,10 @@ def update(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> ContinualState:
-    """The state after the batch `args` and `kwargs`."""
+    """The state after the batch `args` and `kwargs`. Call it inside `exclusive()`."""
     params, seed = CarriedParams(state.params), derive_seed(spec.seed, state.batches, "observe")
     model = params(model)
-    with exclusive(), seeded(seed, device), only_params(), params.borrowed():
+    with seeded(seed, device), only_params(), params.borrowed():
         found = survey(model, spec.local or (), args, kwargs)
         batch_model = BatchModel(model, found, state.posterior, device)
         _check(found, state, params.leaves)

@@ -78,8 +78,7 @@ def new_columns(
 ) -> tuple[Tensor, Tensor]:
     """The initial prior's mean and variance, for the outputs of `head` that `posterior` lacks."""
     site = architecture.output_site(head)
-    loc, variance = moments(
-        architecture.initial_prior(site, architecture.sites([head])[site]), site
-    )
+    prior = architecture.initial_prior(site, architecture.head_sites(head)[site])
+    loc, variance = moments(prior, site)
     known = posterior[site].shapes[site][1]
     return loc[:, known:], variance[:, known:]

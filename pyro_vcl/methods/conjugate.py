@@ -85,11 +85,9 @@ class Conjugate(Method):
         site = architecture.output_site(head)
         loc, variance = new_columns(architecture, posterior, head)
         scale = posterior[site].marginal(site)[1][:, :1].expand_as(loc)
-        pull = (
-            posterior.bases[site].T @ (loc / variance)
-            if site in posterior.bases
-            else loc / variance
-        )
+        pull = loc / variance
+        if site in posterior.bases:
+            pull = posterior.bases[site].T @ pull
         prior = posterior.widened(site, scale.square() * pull, scale)
         return prior, prior
 

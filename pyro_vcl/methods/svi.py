@@ -61,7 +61,8 @@ class SVIMethod(Method):
         fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
         if stemmed := model.stem.computed_once(data, architecture.chunk_rows):
             model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
-        rows, passes = count_rows(data), schedule.passes(count_rows(data))
+        rows = count_rows(data)
+        passes = schedule.passes(rows)
         with pyro.get_param_store().scope(), fitting():
             projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
             epochs = (shuffled_batches(data, schedule.batch_size) for _ in range(passes))

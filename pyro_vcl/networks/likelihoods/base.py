@@ -11,6 +11,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ...core.priors import base_support
 from ...errors import InputError, require_count
 from ...predictions import ClassPrediction, LabelsPrediction, Prediction, RealPrediction
 
@@ -70,9 +71,7 @@ class Likelihood(ABC):
             found = f"2 rows give the shape {tuple(distribution.shape())}, not (2, {y.shape[1]})"
             raise InputError(_wrong_width(width, found))
         y = y.view(len(y), *distribution.event_shape)
-        support = distribution.support
-        while hasattr(support, "base_constraint"):
-            support = support.base_constraint
+        support = base_support(distribution)
         is_fixed = not any(isinstance(bound, Tensor) for bound in vars(support).values())
         if is_fixed and not (is_valid := distribution.support.check(y)).all():
             raise InputError(
@@ -96,9 +95,8 @@ class Likelihood(ABC):
         with torch.enable_grad():
             outputs = outputs.detach().requires_grad_()
             distribution = self(outputs, log_noise)
-            return torch.autograd.grad(distribution.log_prob(distribution.sample()).sum(), outputs)[
-                0
-            ]
+            log_density = distribution.log_prob(distribution.sample()).sum()
+            return torch.autograd.grad(log_density, outputs)[0]
 
 
 def class_numbers(y: Tensor) -> tuple[Tensor, int]:
