@@ -4,7 +4,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from operator import attrgetter
 
 import pyro
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import pyro_vcl as vcl
 from pyro_vcl.core.projection import Inference
-from pyro_vcl.methods.svi import NetworkProjection
+from pyro_vcl.methods.projection import NetworkProjection
 
 ROWS = 12_000
 Step = Callable[[], object]
@@ -39,8 +39,14 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     model, inference = learner.as_pyro()[0].network, Inference(vcl.AutoMeanField, 0.02)
     schedule = vcl.Schedule(batch_size=len(x))
     projection = NetworkProjection(model, learner.posterior, every_row, inference, schedule)
-    projection.svi.optim.lr = schedule.lr
-    return unvalidated(partial(projection.step, {"default": (x, y)}))
+    # Past the warm-up, whose steps cost less. A round's calls hold whole cycles of natural steps.
+    numbers = cycle(range(600, 1200))
+
+    def step() -> float:
+        projection.svi.optim.follow(schedule, next(numbers), 1200)
+        return projection.step({"default": (x, y)})
+
+    return unvalidated(step)
 
 
 def tyxe(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
@@ -156,7 +162,7 @@ def run(task: vcl.Task, device: torch.device) -> None:
         with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore"):
             steps = {name: make(widths, x / 255, y) for name, make in rivals.items()}
             medians(steps, rounds=1, calls=2)
-            seconds = medians(steps, *((12, 15) if batch < ROWS else (5, 1)))
+            seconds = medians(steps, *((12, 15) if batch < ROWS else (5, 3)))
         cells = [f"{1000 * s:.1f} ({s / seconds['Ours']:.2f}×)" for s in seconds.values()]
         rows.append([f"{'-'.join(map(str, widths))}, batch {batch:,}", *cells])
     print_table("One step: median ms, and the ratio to ours", ["Network", *rivals], rows)

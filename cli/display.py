@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from pyro_vcl.errors import listing
 from pyro_vcl.experiments.monitor import Monitor, Results
 from pyro_vcl.text import printable
 
@@ -135,21 +136,27 @@ def print_results(results: Results) -> None:
             ["After", *(names if fits else map(str, range(1, len(names) + 1)))],
             ([name, *row] for name, row in zip(names, percentages, strict=True)),
         )
-    scores = zip(*(results[k] for k in ("task_accuracy", "nll", "calibration_error")), strict=True)
-    print_table(
-        "After the last task",
-        ["Task", "Accuracy", "NLL", "Calibration error"],
-        (
-            [n, f"{a:.2%}", f"{nll:.3f}", f"{e:.2%}"]
-            for n, (a, nll, e) in zip(names, scores, strict=True)
-        ),
-    )
+    columns = {
+        "Task": names,
+        "Accuracy": [f"{accuracy:.2%}" for accuracy in results["task_accuracy"]],
+        "NLL": [f"{nll:.3f}" for nll in results["nll"]],
+        "Calibration error": [f"{error:.2%}" for error in results["calibration_error"]],
+    }
+    for measure, aurocs in results.get("unseen_auroc", {}).items():
+        columns[f"AUROC, {measure.replace('_', ' ')}"] = [f"{auroc:.3f}" for auroc in aurocs]
+    print_table("After the last task", list(columns), zip(*columns.values(), strict=True))
     print_lines(f"Average accuracy   {results['average_accuracy']:.2%}")
     if results["forgetting"] is not None:
         print_lines(
             f"Forgetting         {100 * results['forgetting']:.2f} points",
             f"Backward transfer  {100 * results['backward_transfer']:+.2f} points",
         )
+    if "forward_transfer" in results:
+        print_lines(f"Forward transfer   {100 * results['forward_transfer']:+.2f} points")
+    if early := results.get("stopped_early"):
+        print_lines(f"The fit stopped early, far from convergence, on {listing(early)}.")
+    if failed := results.get("not_learned"):
+        print_lines(f"Not learned: {listing(failed)}.")
     if results["departures"]:
         print_lines(f"Not the exact VCL objective: {', '.join(results['departures'])}.")
     if not results["complete"]:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from pyro_vcl.config.settings import RunConfig
+
 from . import options
 
 
@@ -11,6 +13,7 @@ from . import options
 @click.argument("source", metavar="RUN|MODEL", type=options.PATH)
 @click.argument("data", type=options.PATH, required=False)
 @click.option("--refine/--no-refine", default=True, help="Use the coreset, as by default, or not.")
+@click.option("--unseen", metavar="BENCHMARK", help=RunConfig.model_fields["unseen"].description)
 @options.task
 @options.decimal
 @options.device
@@ -20,6 +23,7 @@ def evaluate(
     source: Path,
     data: Path | None,
     refine: bool,
+    unseen: str | None,
     task: str | None,
     decimal: str | None,
     device: str,
@@ -29,6 +33,8 @@ def evaluate(
     """Score a run on its benchmark, or a model on labelled DATA."""
     if data is None and (source.is_file() or task or decimal):
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
+    if data is not None and unseen:
+        raise click.UsageError("--unseen is for a run folder. Drop it, or DATA.")
 
     from . import display
 
@@ -45,5 +51,12 @@ def evaluate(
     from pyro_vcl.experiments.run import rescore
 
     with display.Bars() as bars:
-        results = rescore(source, refine=refine, device=device, data_dir=data_dir, monitor=bars)
+        results = rescore(
+            source,
+            refine=refine,
+            settings=options.given({"unseen": unseen}),
+            device=device,
+            data_dir=data_dir,
+            monitor=bars,
+        )
     (display.print_json if as_json else display.print_results)(results)

@@ -76,7 +76,8 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 config = click.option(
     "--config",
     metavar="NAME|FILE",
-    help="A recipe (best, paper, poster, improved, new-classes) or a TOML file. Flags override it.",
+    help="A recipe (best, early-stop, paper, poster, improved, new-classes) or a TOML file. "
+    "Flags override it.",
 )
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
 decimal = click.option(

@@ -13,6 +13,7 @@ _HOMES = {
     "VCL": "learner",
     "Continual": "continual",
     "Schedule": "core.schedule",
+    "History": "core.history",
     "Network": "networks.network",
     "mlp": "networks.network",
     "random_features": "networks.network",
@@ -39,11 +40,13 @@ _HOMES = {
     "VCLError": "errors",
     "InputError": "errors",
     "DivergenceError": "errors",
+    "FitWarning": "errors",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from .continual import Continual as Continual
+    from .core.history import History as History
     from .core.mean_field import AutoMeanField as AutoMeanField
     from .core.posterior import Diagonal as Diagonal
     from .core.posterior import Joint as Joint
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from .data.benchmarks import benchmark as benchmark
     from .data.tasks import Task as Task
     from .errors import DivergenceError as DivergenceError
+    from .errors import FitWarning as FitWarning
     from .errors import InputError as InputError
     from .errors import VCLError as VCLError
     from .experiments.protocol import run_tasks as run_tasks

@@ -27,12 +27,14 @@ class Guide(Entry):
         options: Its keyword arguments that are settings of the same name.
         departure: How it differs from the exact VCL objective. It may quote `options`.
         fixed_features: Whether it fits a linear head on a frozen layer, and so never forgets.
+        is_mean_field: Whether it is an `AutoNormal`, whose variances can take natural steps.
         is_offered: Whether `--guide` takes it.
     """
 
     options: tuple[str, ...] = ()
     departure: str = ""
     fixed_features: bool = False
+    is_mean_field: bool = False
     is_offered: bool = True
 
 
@@ -64,7 +66,7 @@ class Benchmark(Entry):
 
 
 GUIDES = {
-    "normal": Guide(".core.mean_field:AutoMeanField"),
+    "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
     "softplus-normal": Guide("pyro.infer.autoguide:AutoNormal", is_offered=False),
     "diagonal": Guide("pyro.infer.autoguide:AutoDiagonalNormal"),
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
@@ -74,6 +76,7 @@ GUIDES = {
         ".methods.kronecker:AutoKronecker",
         ("curvature_weight", "temperature"),
         "curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
+        is_mean_field=True,
     ),
     "exact": Guide(
         ".methods.conjugate:Conjugate",

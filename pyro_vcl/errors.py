@@ -1,7 +1,9 @@
 """Errors whose messages name a cause and a remedy, and helpers that word them."""
 
 import math
+import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
 from numbers import Integral, Real
 
@@ -16,6 +18,20 @@ class InputError(VCLError, ValueError):
 
 class DivergenceError(VCLError, ArithmeticError):
     """A fit stopped being finite. The learner is as it was before the fit."""
+
+
+class FitWarning(UserWarning):
+    """A fit ended far from convergence, or has not learned its task."""
+
+
+class EarlyStopWarning(FitWarning):
+    """The first of those two, which a caller that stops early on purpose can ignore."""
+
+
+def expecting_early_stop(is_expected: bool) -> AbstractContextManager[object]:
+    if is_expected:
+        return warnings.catch_warnings(action="ignore", category=EarlyStopWarning)
+    return nullcontext()
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:

@@ -1,7 +1,9 @@
 """`VCL`: a stateful face for the pure functions of `recursion.py`."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +13,9 @@ from pyro.optim import PyroOptim
 from torch import nn
 
 from . import recursion
+from .callbacks import Callback, Epoch
 from .core.guides import GuideFactory
+from .core.history import History
 from .core.mean_field import AutoMeanField
 from .core.posterior import Posterior
 from .core.posterior_guide import PosteriorGuide
@@ -20,6 +24,7 @@ from .core.schedule import Schedule
 from .coresets import Coreset, TaskRows
 from .data.tasks import DEFAULT_HEAD, Rows
 from .devices import derive_seed, resolve_device
+from .diagnosis import diagnosed
 from .errors import DivergenceError, InputError, listing, require_count, unknown
 from .files import write_atomically
 from .networks.arrays import checked_inputs, checked_targets
@@ -62,8 +67,9 @@ class VCL:
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
-        schedule: How each task is fitted.
-        refinement: How the coreset is fitted. By default, 100 passes at half the rate.
+        schedule: How each task is fitted. By default `Schedule()`, as on the command line.
+        refinement: How the coreset is fitted. By default 20 passes, or if Adam moves the
+            variances, 100 passes at half the rate.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.
@@ -142,6 +148,11 @@ class VCL:
         return group_by_head(self._state.memory)
 
     @property
+    def history(self) -> tuple[History, ...]:
+        """Each task's fit, in order: the ELBO and its terms by epoch, and whether it converged."""
+        return self._state.history
+
+    @property
     def device(self) -> torch.device:
         """Where the network, the posterior and the coreset are."""
         return self._state.architecture.device
@@ -154,6 +165,7 @@ class VCL:
         *,
         classes: int | None = None,
         progress: Progress | None = None,
+        callback: Callback | None = None,
     ) -> Self:
         """Learn a task. Until this returns, and if it raises, the learner is as it was.
 
@@ -164,19 +176,23 @@ class VCL:
             classes: The least number of classes that the head should have.
             progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
                 done, the steps in all, and the loss for each row. It may predict and save.
+            callback: Called with an `Epoch` for each record of the fit's `History`. That has the
+                newest figures, a `learner` that predicts from the fit so far, and `stop()`.
         """
         with exclusive():
             before, (task, outputs) = self._state, self._checked_task(x, y, head, classes)
+            name = f"Task {len(before.memory) + 1} ({task.head!r})"
+            watch = partial(self._watch, callback, task.head)
             try:
                 with self._isolated("observe"):
                     after = recursion.observe(
-                        self._spec, before, task, outputs, progress or _silent
+                        self._spec, before, task, outputs, progress or _silent, watch
                     )
+                    after = diagnosed(after, task, name)
             except DivergenceError as error:
-                name = f"Task {len(before.memory) + 1} ({task.head!r})"
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:
-                raise InputError("A progress callback taught this learner. Teach a deepcopy of it.")
+                raise InputError("A callback taught this learner. Teach a deepcopy of it.")
             self._state, self._refined = after, {}
         return self
 
@@ -201,7 +217,13 @@ class VCL:
             return refined[head]
 
     def predict(
-        self, x: Any, head: str | None = None, *, draws: int = 100, refine: bool = True
+        self,
+        x: Any,
+        head: str | None = None,
+        *,
+        draws: int = 100,
+        refine: bool = True,
+        keep_outputs: bool = False,
     ) -> Any:
         """Average the likelihood over networks drawn from the posterior.
 
@@ -210,6 +232,8 @@ class VCL:
             head: Its name, which may be left out if there is only one.
             draws: How many networks to average. With 0, the mean network alone predicts.
             refine: Whether to draw from the posterior as refined on the head's coreset.
+            keep_outputs: Also return each network's `outputs`, such as logits, with the shape
+                (draws, rows, outputs).
 
         Returns:
             For classes or labels, an object with `labels`, `probs`, `entropy` and
@@ -222,9 +246,8 @@ class VCL:
             architecture = self._state.architecture
             x = checked_inputs(x, architecture.input_shape)
             posterior = self.refine(head) if refine else self.posterior
-            return predict(
-                architecture, posterior, x, head, draws, derive_seed(self.seed, "predict")
-            )
+            seed = derive_seed(self.seed, "predict")
+            return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
 
     def as_pyro(
         self, head: str | None = None, *, refine: bool = True
@@ -287,6 +310,17 @@ class VCL:
         learner._refined = refined if parts.keys() <= {*OBSERVING_ONLY} else {}
         return learner
 
+    def _watch(
+        self, callback: Callback | None, head: str, history: History, state: Callable[[], State]
+    ) -> bool:
+        def learner() -> VCL:
+            twin = copy.copy(self)
+            vars(twin).update(_state=state(), _refined={})
+            return twin
+
+        number = len(self._state.memory) + 1
+        return callback is not None and Epoch(number, head, history, learner).sent_to(callback)
+
     def _change(self, name: str, value: Any) -> None:
         old, self._spec = getattr(self._spec, name), replace(self._spec, **{name: value})
         if name not in OBSERVING_ONLY and value != old:
@@ -327,6 +361,12 @@ def load_with_note(
 ) -> tuple[VCL, SomeNote | None]:
     file = ModelFile.read(path, vcl_file.KIND)
     return VCL._from_file(file, device, {}), file.note(kind)
+
+
+def untaught(learner: VCL) -> VCL:
+    """A learner with the same settings, which has seen no data."""
+    settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
+    return VCL(**settings, device=learner.device)
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:

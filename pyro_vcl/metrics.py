@@ -46,3 +46,10 @@ def backward_transfer(matrix: Matrix) -> float:
     """How far each earlier task ends above its accuracy when just learned, on average."""
     *earlier, last = matrix
     return fmean([last[k] - row[k] for k, row in enumerate(earlier)] or [0.0])
+
+
+def auroc(lower: Tensor, higher: Tensor) -> float:
+    """The chance that a score from `higher` exceeds one from `lower`. A tie counts as half."""
+    ordered, higher = lower.cpu().sort().values, higher.cpu().contiguous()
+    beaten = torch.searchsorted(ordered, higher) + torch.searchsorted(ordered, higher, right=True)
+    return int(beaten.sum()) / (2 * len(lower) * len(higher))

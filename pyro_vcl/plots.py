@@ -6,6 +6,7 @@ differ in their seed, or a dict of either by label. Bands and bars are one stand
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ __all__ = [
     "against",
     "average_accuracy",
     "final_accuracy",
+    "learning_curves",
     "reliability",
     "task_accuracy",
 ]
@@ -38,6 +40,7 @@ MARKERS = "osD^vPX<>*"
 DASHES = ("-", "--", ":", "-.")
 ACCURACY = "Accuracy (%)"
 MIN_BIN_ROWS = 10
+MAX_CURVE_TASKS = 5
 
 
 class _Figure(Figure):
@@ -62,11 +65,11 @@ def plain(text: object, width: int = 36) -> str:
     return wrapped.replace("$", r"\$")
 
 
-def _groups(runs: Any) -> dict[str, list[Results]]:
+def _groups(runs: Any, of_accuracy: bool = True) -> dict[str, list[Results]]:
     if not isinstance(runs, Mapping) or isinstance(runs.get("complete"), bool):
         runs = {"": runs}
     groups = {k: [each] if isinstance(each, Mapping) else list(each) for k, each in runs.items()}
-    if any("rmse" in run for group in groups.values() for run in group):
+    if of_accuracy and any("rmse" in run for group in groups.values() for run in group):
         raise InputError('These figures show accuracy. For regression, plot results["rmse"].')
     return groups
 
@@ -278,5 +281,49 @@ def reliability(runs: Runs) -> Figure:
         [line] = panel.plot(100 * confidence / rows, 100 * correct / rows, **_style(number))
         handles.append((label or "Predictions", line))
     panel.set(xlabel="Confidence (%)", ylabel=ACCURACY)
+    _legend(figure, handles)
+    return figure
+
+
+def has_curves(run: Results) -> bool:
+    return any(fit["epochs"] for fit in run.get("history", ()))
+
+
+def learning_curves(runs: Runs) -> Figure:
+    """The negative ELBO and its two terms in each fit, for the first seed of each setting.
+
+    One setting also shows its KL by layer. Of many tasks, five are drawn, from first to last.
+
+    Args:
+        runs: One run's results, a list of seeds, or a dict of either by label.
+    """
+    firsts = {label: group[0] for label, group in _groups(runs, of_accuracy=False).items()}
+    if not all(map(has_curves, firsts.values())):
+        raise InputError("These results have no learning curves. Train again, with an SVI guide.")
+    count = min(len(run["history"]) for run in firsts.values())
+    tasks = np.unique(np.linspace(0, count - 1, MAX_CURVE_TASKS).round().astype(int))
+    terms = {"elbo": "−ELBO, nats", "log_likelihood": "−E log p(y), nats", "kl": "KL, nats"}
+    figure, panels = _panels(3 * len(tasks), (2.0, 1.8), len(tasks), sharey="row")
+    handles: dict[str, Any] = {}
+
+    def draw(panel: Axes, x: Any, y: Any, label: str) -> None:
+        style = _style([*handles, label].index(label))
+        style["markersize"] *= len(x) == 1
+        [handles[label]] = panel.plot(x, y, **style)
+
+    for row, (term, name) in zip(panels.reshape(3, -1), terms.items(), strict=True):
+        for task, panel in zip(tasks, row, strict=True):
+            for label, run in firsts.items():
+                fit, sign = run["history"][task], 1 if term == "kl" else -1
+                draw(panel, fit["epochs"], sign * np.array(fit[term]), label or "Whole network")
+                if term == "kl" and len(firsts) == 1:
+                    for site, kl in fit["kl_by_layer"].items():
+                        draw(panel, fit["epochs"], kl, re.sub(r"^heads\.\d+", "head", site))
+            panel.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+            if term == "elbo":
+                panel.set_title(plain(run["tasks"][task], 18), fontsize=10)
+        is_positive = all(np.all(line.get_ydata() > 0) for panel in row for line in panel.lines)
+        row[0].set(ylabel=name, yscale="log" if is_positive else "symlog")
+    figure.supxlabel("Epoch", fontsize=10)
     _legend(figure, handles)
     return figure

@@ -15,8 +15,13 @@ Scores = dict[str, Any]
 SCORED_INTERVAL = 0.9
 
 
+class Averaged:
+    outputs: Tensor | None = None
+    """Each drawn network's outputs, by draw, row and output, if `predict` was asked for them."""
+
+
 @dataclass(frozen=True)
-class ClassPrediction:
+class ClassPrediction(Averaged):
     """Class probabilities averaged over draws. Entropies are in nats, one for each row."""
 
     probs: Tensor
@@ -59,7 +64,7 @@ class ClassPrediction:
 
 
 @dataclass(frozen=True)
-class LabelsPrediction:
+class LabelsPrediction(Averaged):
     """Independent yes-or-no labels. Every member has a column for each label."""
 
     probs: Tensor
@@ -89,7 +94,7 @@ def _no_and_yes(probs: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class RealPrediction:
+class RealPrediction(Averaged):
     """Moments of the predictive distribution, with one column for each target."""
 
     mean: Tensor

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from .core.history import History
 from .core.posterior import Posterior
 from .coresets import TaskRows
 from .networks.batches import group_by_head
@@ -11,9 +12,13 @@ from .state import Spec, State
 
 Progress = Callable[[str, int, int, float], None]
 """Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
+Watch = Callable[[History, Callable[[], State]], bool]
+"""Given a fit's history so far and a way to get its state, it says whether to stop the fit."""
 
 
-def observe(spec: Spec, state: State, task: TaskRows, outputs: int, progress: Progress) -> State:
+def observe(
+    spec: Spec, state: State, task: TaskRows, outputs: int, progress: Progress, watch: Watch
+) -> State:
     """The state after `task`, whose head needs this many `outputs`."""
     method, schedule, head = spec.method, spec.schedule, task.head
     network = state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
@@ -33,8 +38,14 @@ def observe(spec: Spec, state: State, task: TaskRows, outputs: int, progress: Pr
             prior = start.covering(network.trunk.sites)
 
     # 3. Project: qₜ = proj(qₜ₋₁ · p(Dₜ ∪ Cₜ₋₁ \ Cₜ | θ)).
-    posterior = method.update(network, prior, data, schedule, start, partial(progress, "fit"))
-    return State(network, posterior, tuple(memory))
+    def after(posterior: Posterior, history: History) -> State:
+        return State(network, posterior, tuple(memory), (*state.history, history))
+
+    def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
+        return watch(history, lambda: after(posterior(), history))
+
+    on_step = partial(progress, "fit")
+    return after(*method.update(network, prior, data, schedule, start, on_step, on_record))
 
 
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
@@ -44,4 +55,4 @@ def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior
         return state.posterior
     network, on_step = state.architecture, partial(progress, "refine")
     prior = state.posterior.covering(network.sites([head]))
-    return spec.method.update(network, prior, coreset, spec.refinement, on_step=on_step)
+    return spec.method.update(network, prior, coreset, spec.refinement, on_step=on_step)[0]

@@ -9,6 +9,7 @@ from pyro.optim import PyroOptim
 
 from .catalogue import GUIDES
 from .core.guides import GuideFactory
+from .core.history import History
 from .core.posterior import Posterior
 from .core.projection import Loss
 from .core.schedule import Schedule
@@ -79,7 +80,9 @@ class Spec:
 
 
 def default_refinement(schedule: Schedule) -> Schedule:
-    """The task's objective, from the posterior rather than from random means."""
+    """The task's objective, from the posterior rather than from new means."""
+    if schedule.variances == "natural":  # a converged posterior needs only a nudge
+        return replace(schedule, epochs=20, start="posterior")
     start = "posterior" if schedule.start == "random" else schedule.start
     return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
 
@@ -92,11 +95,13 @@ class State:
         architecture: The heads, and the shape of a row.
         posterior: The next task's prior.
         memory: The coreset: for each task, the rows kept from it, which may be none.
+        history: Each task's fit.
     """
 
     architecture: Architecture
     posterior: Posterior = field(default_factory=Posterior)
     memory: tuple[TaskRows, ...] = ()
+    history: tuple[History, ...] = ()
 
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:

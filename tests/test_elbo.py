@@ -17,7 +17,7 @@ from pyro_vcl.core.guides import start_at
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
-from pyro_vcl.methods.svi import NetworkProjection
+from pyro_vcl.methods.projection import NetworkProjection
 from pyro_vcl.networks.batches import count_rows, shuffled_batches
 from pyro_vcl.networks.fused import MomentsAndKL, NoisyAffine, NormalPrior
 from pyro_vcl.networks.layers import Dense, bayesian_twin

@@ -12,13 +12,16 @@ from ..catalogue import BENCHMARKS
 from ..errors import InputError, require_format, unknown
 from .settings import ModelConfig, RunConfig, choices, flag, from_format_1, is_for_numbers
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 1_000_000
 # What `when.tasks` calls data that is not a built-in benchmark.
 OWN_DATA, OWN_REGRESSION = "own-data", "own-regression"
 CONDITIONS = {
     "tasks": [*BENCHMARKS, OWN_DATA, OWN_REGRESSION],
-    **{key: choices(RunConfig.model_fields[key].annotation) for key in ("guide", "method")},
+    **{
+        key: choices(RunConfig.model_fields[key].annotation)
+        for key in ("guide", "method", "variances")
+    },
 }
 ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs", "scheduler")
 
@@ -54,6 +57,8 @@ def read(source: str | Path) -> dict[str, Any]:
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{source} is not valid TOML: {error}. Correct it there.") from None
     require_format(source, version := document.pop("format", FORMAT), FORMAT)
+    if version < 3:  # Adam moved every variance, and the defaults were those that go with it
+        document = {"variances": "adam", **document}
     # A run's own config lists every setting. In any other, a weight is there because it is meant.
     is_resolved = document.keys() >= {"objective", "kl_weight", "method", "draws", "seed"}
     return from_format_1(document) if version == 1 and is_resolved else document
@@ -89,8 +94,11 @@ def resolve(layers: Sequence[Layer], kind: type[Config], regression: bool = Fals
     if issubclass(kind, RunConfig) and chosen["tasks"] not in BENCHMARKS:
         stack.append({"tasks": _own_data(chosen["tasks"])})
         chosen["tasks"] = OWN_DATA
+    is_plain = (chosen["guide"], chosen["method"]) == ("normal", "vcl")
+    is_plain &= chosen["tasks"] in BENCHMARKS
+    chosen.setdefault("variances", "natural" if is_plain else "adam")
 
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"variances": chosen["variances"]}
     for layer in stack:
         for settings in _applicable(layer, chosen):
             _overlay(values, settings)

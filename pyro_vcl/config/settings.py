@@ -73,7 +73,12 @@ class ModelConfig(BaseModel):
     batch_size: Count | Literal["full"] = _option(256, "Rows in a step.")
     lr: Positive = _option(2e-3, "Adam's learning rate.")
     lr_decay: bool = _option(True, "Let the rate fall to zero over the second half of a fit.")
-    start: Literal["posterior", "capped", "random"] = _option("posterior", "Where each fit starts.")
+    variances: Literal["natural", "adam"] = _option(
+        "adam", "What moves them. Natural steps converge; adam brings the early-stop defaults."
+    )
+    start: Literal["restart", "posterior", "capped", "random"] = _option(
+        "posterior", "Where each fit starts."
+    )
     start_log_variance: float = _option(
         -8.0, "The variance that new weights start at.", ge=-40, le=10
     )
@@ -126,6 +131,10 @@ class ModelConfig(BaseModel):
             raise InputError("--coreset none keeps no rows. Drop the size, or choose a method.")
         if self.centre_prior and not self.init_epochs:
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
+        if self.variances == "natural" and not GUIDES[self.guide_name].is_mean_field:
+            raise InputError(
+                "--variances natural needs VCL with a mean-field guide. Use --variances adam."
+            )
         if GUIDES[self.guide].fixed_features and (self.shared_layers, self.head_layers) != (1, 1):
             raise InputError(f"--guide {self.guide} needs --shared-layers 1 and --head-layers 1.")
 
@@ -151,6 +160,11 @@ class ModelConfig(BaseModel):
     def predicts_numbers(self) -> bool:
         """Whether the chosen likelihood makes this a regression."""
         return is_for_numbers(self.likelihood)
+
+    @property
+    def stops_early_unasked(self) -> bool:
+        """Whether the fit is short by our own choice, so that a warning would only be noise."""
+        return self.variances == "adam" and self.epochs == "auto"
 
     def departures(self) -> list[str]:
         """How these settings differ from the exact VCL objective."""
@@ -197,6 +211,12 @@ class RunConfig(ModelConfig):
         "vcl", "VCL, or a baseline."
     )
     score: Literal["each", "end"] = _option("each", "Score after each task, or at the end only.")
+    forward_transfer: bool = _option(
+        False, "Also learn each task alone, and compare. It takes about twice as long."
+    )
+    unseen: str | None = _option(
+        None, "A benchmark of other images. Score how well each head's uncertainty flags them."
+    )
     validation: bool = _option(False, "Score on a held-out sixth of the training rows.", "tasks")
 
     def _check_together(self) -> None:
@@ -207,6 +227,8 @@ class RunConfig(ModelConfig):
             raise InputError(f"--method {self.method} takes no coreset. Drop --coreset and --size.")
         if self.method != "vcl" and self.guide != "normal":
             raise InputError(f"--method {self.method} trains a plain network. Drop --guide.")
+        if self.unseen is not None and self.unseen not in BENCHMARKS:
+            raise unknown("benchmark for --unseen", self.unseen, BENCHMARKS)
         if self.predicts_numbers:
             raise InputError(
                 f"A run scores classes. For --likelihood {self.likelihood}, use learn."

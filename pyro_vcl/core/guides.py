@@ -23,7 +23,7 @@ from pyro.infer.autoguide import (
 )
 from pyro.infer.autoguide.guides import deep_setattr
 from torch import Tensor
-from torch.distributions import Transform, biject_to
+from torch.distributions import ExpTransform, Transform, biject_to, constraints, transform_to
 
 from ..devices import require_memory
 from ..errors import InputError, listing
@@ -36,6 +36,7 @@ GuideFactory = Callable[[Any], Any]
 """From a `Model` to a new guide for it."""
 
 COPIES_IN_A_FIT = 8  # of a parameter: itself, gradients, Adam's moments, the prior, temporaries
+AUXILIARY = "_unconstrained"  # AutoNormal draws at `<site>_unconstrained`, then emits a Delta
 FLAT_GUIDES = (AutoDiagonalNormal, AutoLowRankMultivariateNormal, AutoMultivariateNormal)
 
 
@@ -123,9 +124,10 @@ def _to_support(guide: AutoGuide, site: str) -> Transform:
     return biject_to(guide.prototype_trace.nodes[site]["fn"].support)
 
 
-def mean_field_sites(guide: Any) -> list[str]:
+def mean_field_scales(guide: Any) -> dict[str, tuple[Tensor, Transform]]:
     """The sites that are certainly independent Normals, on whose draws no other site depends.
 
+    Each has its scale's unconstrained parameter, and the transform from that to the scale.
     Any `forward` but Pyro's own or ours might compute one site's distribution from another's
     draw, and no trace can rule that out.
     """
@@ -133,8 +135,18 @@ def mean_field_sites(guide: Any) -> list[str]:
     guides = guide.modules() if isinstance(guide, AutoGuide) else [guide]
     guides = [part for part in guides if part is guide or isinstance(part, AutoGuide)]
     if any(getattr(type(g), "forward", None) not in [k.forward for k in known] for g in guides):
-        return []
-    return [site for part in guides if isinstance(part, AutoNormal) for site in sites_of(part)]
+        return {}
+    return {
+        site: (attrgetter(site + AUXILIARY)(part.scales), _to_scale(part))
+        for part in guides
+        if isinstance(part, AutoNormal)
+        for site in sites_of(part)
+    }
+
+
+def _to_scale(guide: AutoNormal) -> Transform:
+    is_log = guide.scale_constraint is constraints.positive
+    return ExpTransform() if is_log else transform_to(guide.scale_constraint)
 
 
 @torch.no_grad()

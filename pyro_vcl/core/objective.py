@@ -8,6 +8,10 @@ from pyro.poutine.runtime import Message
 from .priors import IS_PRIOR
 
 
+def is_data(msg: Message) -> bool:
+    return msg["is_observed"] and not msg["infer"].get(IS_PRIOR)
+
+
 class WeighTerms(Messenger):
     """Weigh the ELBO's two terms. Observed sites are the likelihood, and all others the KL."""
 
@@ -16,8 +20,7 @@ class WeighTerms(Messenger):
         self.likelihood, self.kl = likelihood, kl
 
     def _pyro_sample(self, msg: Message) -> None:
-        is_data = msg["is_observed"] and not msg["infer"].get(IS_PRIOR)
-        if weight := self.likelihood if is_data else self.kl:
+        if weight := self.likelihood if is_data(msg) else self.kl:
             msg["scale"] = msg["scale"] * weight
         elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
             msg["fn"] = msg["fn"].mask(False)

@@ -1,11 +1,14 @@
-"""Adam for `SVI`, as one fused update of all parameters."""
+"""Optimizers for `SVI`: Adam as one fused update of all parameters, and two variants."""
 
 from collections.abc import Iterable, Mapping
 
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.distributions import ExpTransform, Transform
 from torch.optim.adam import adam
+
+from .schedule import Schedule
 
 
 class FusedAdam(PyroOptim):
@@ -20,6 +23,9 @@ class FusedAdam(PyroOptim):
         super().__init__(torch.optim.Adam, {"lr": lr})
         self.lr = lr
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def follow(self, schedule: Schedule, step: int, steps: int) -> None:
+        self.lr = schedule.lr_at(step, steps)
 
     def __call__(self, params: Iterable[Tensor]) -> None:
         gradients = {p: p.grad for p in params if p.grad is not None}
@@ -46,6 +52,43 @@ class FusedAdam(PyroOptim):
                 eps=self.eps,
                 maximize=False,
             )
+
+
+class NaturalAdam(FusedAdam):
+    """Natural-gradient steps on some Normals' precisions, and Adam on everything else.
+
+    A precision P moves the share ρ of the way to the loss's expected curvature H (Khan et al.,
+    2018). The loss's gradient in the log-scale is H/P − 1, so that is P ← P (1 + ρ · gradient).
+
+    Args:
+        scales: The Normals' unconstrained scale parameters, and the transform of each.
+    """
+
+    def __init__(self, scales: Mapping[Tensor, Transform]) -> None:
+        super().__init__(lr=0.0)
+        self.scales, self.rate = scales, 0.0
+
+    def follow(self, schedule: Schedule, step: int, steps: int) -> None:
+        super().follow(schedule, step, steps)
+        self.rate = schedule.natural_rate_at(step, steps) / schedule.kl_weight
+
+    @torch.no_grad()
+    def __call__(self, params: Iterable[Tensor]) -> None:
+        for parameter, transform in self.scales.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or not self.rate:
+                continue
+            if isinstance(transform, ExpTransform):
+                parameter.sub_(self._log_growth(gradient), alpha=0.5)
+            else:
+                scale = transform(parameter)
+                gradient *= scale / transform.log_abs_det_jacobian(parameter, scale).exp()
+                parameter.copy_(transform.inv(scale * (-self._log_growth(gradient) / 2).exp()))
+        super().__call__(params)
+
+    def _log_growth(self, gradient: Tensor) -> Tensor:
+        """A prior that is sampled can give a negative curvature, so a precision at most halves."""
+        return gradient.mul_(self.rate).clamp_min_(-0.5).add_(1).log_()
 
 
 class ScaledAdam(FusedAdam):

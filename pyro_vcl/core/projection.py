@@ -105,7 +105,7 @@ class Projection:
             losses = []
             for batch in batches:
                 if isinstance(optimizer, FusedAdam):
-                    optimizer.lr = schedule.lr_at(done, steps)
+                    optimizer.follow(schedule, done, steps)
                 done += 1
                 try:
                     losses.append(self.step(batch))

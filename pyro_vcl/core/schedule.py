@@ -6,16 +6,22 @@ from typing import Literal
 
 from ..errors import InputError, require_count, require_positive, unknown
 
-AUTOMATIC_STEPS = 500
+AUTOMATIC_STEPS = {"natural": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
+# Natural steps. docs/method.md explains them.
+WARM_UP = 0.3  # the share of a fit in which the variances wait for the means to find the task
+RELAXATIONS = 25  # the sum of the rates over a fit, were there no warm-up
+MAX_NATURAL_RATE = 0.1
+MAX_NATURAL_GAP = 3  # steps from one to the next, where the rate leaves room
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """The objective of a projection, and the Adam steps that maximise it.
+    """The objective of a projection, and the steps that maximise it.
 
     Args:
-        epochs: Passes over the data. `None` takes enough for 500 steps, and at least 3.
+        epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
+            500 if Adam moves the variances.
         batch_size: Rows in a step. `None` takes them all.
         lr: Adam's learning rate.
         lr_decay: Whether the rate falls linearly to zero over the second half of the steps.
@@ -23,7 +29,11 @@ class Schedule:
         kl_weight: Multiplies the KL. Anything but 1 is not the exact VCL objective.
         start: Where the guide starts: at the last `"posterior"`; there, with its variances
             `"capped"` at the starting variance; or at `"random"` means of deviation 0.1.
+            `"restart"` caps only the variances that take natural steps, which can grow back.
         start_log_variance: The starting variance of weights that have no posterior yet.
+        variances: What moves them. `"natural"` gradient steps converge. They apply to dense layers
+            under an `AutoNormal` guide, with no `optim` of your own, and `"adam"` moves the
+            rest. By default natural, unless you choose another `start`.
 
     Example:
         >>> vcl.Schedule(epochs=20, batch_size=None).passes(rows=1000)
@@ -32,14 +42,19 @@ class Schedule:
 
     epochs: int | None = None
     batch_size: int | None = 256
-    lr: float = 2e-3
+    lr: float = 3e-3
     lr_decay: bool = True
     objective: Literal["elbo", "likelihood", "kl"] = "elbo"
     kl_weight: float = 1.0
-    start: Literal["posterior", "capped", "random"] = "posterior"
+    start: Literal["restart", "posterior", "capped", "random"] = "restart"
     start_log_variance: float = -8.0
+    variances: Literal["natural", "adam"] | None = None
 
     def __post_init__(self) -> None:
+        if self.variances is None:
+            vars(self)["variances"] = "natural" if self.start == "restart" else "adam"
+        if self.variances not in (updates := ("natural", "adam")):
+            raise unknown("update of the variances", self.variances, updates)
         for name in ("epochs", "batch_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
@@ -47,7 +62,7 @@ class Schedule:
         require_positive("kl_weight", self.kl_weight)
         if self.objective not in (objectives := ("elbo", "likelihood", "kl")):
             raise unknown("objective", self.objective, objectives)
-        if self.start not in (starts := ("posterior", "capped", "random")):
+        if self.start not in (starts := ("restart", "posterior", "capped", "random")):
             raise unknown("start", self.start, starts)
         if not -40 <= self.start_log_variance <= 10:
             raise InputError("start_log_variance must lie between -40 and 10.")
@@ -67,9 +82,15 @@ class Schedule:
 
     def passes(self, rows: int) -> int:
         """The epochs of a fit to this many `rows`."""
-        automatic = math.ceil(AUTOMATIC_STEPS / self.batches(rows))
+        automatic = math.ceil(AUTOMATIC_STEPS[str(self.variances)] / self.batches(rows))
         return self.epochs or max(automatic, AUTOMATIC_MIN_EPOCHS)
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate at `step`, counted from 0, of a fit that takes `steps`."""
         return self.lr * min(1.0, 2 * (1 - step / steps)) if self.lr_decay else self.lr
+
+    def natural_rate_at(self, step: int, steps: int) -> float:
+        """The share of the way to its target that a precision moves at `step` of `steps`."""
+        rate = min(RELAXATIONS / steps, MAX_NATURAL_RATE)
+        gap = min(int(MAX_NATURAL_RATE / rate), MAX_NATURAL_GAP)
+        return rate * gap if step >= WARM_UP * steps and step % gap == 0 else 0.0

@@ -13,7 +13,7 @@ from . import cluster, processes
 from .folder import CONFIG
 from .monitor import Monitor
 from .results import MANIFEST, RUNS
-from .setup import checked_learner, load_tasks
+from .setup import checked_learner, load_tasks, scoring_of
 from .sweep import Run, Sweep, unfinished, write_manifest
 
 
@@ -38,6 +38,7 @@ def validate(runs: Sequence[Run], data_dir: Path | None, device: str, monitor: M
         for run in {run.config.model_copy(update={"seed": 0}): run for run in group}.values():
             try:
                 checked_learner(run.config, tasks, place)
+                scoring_of(run.config, tasks, data_dir, monitor.downloading)
             except InputError as error:
                 raise InputError(f"In the run with {run.label}: {error}") from None
 

@@ -1,31 +1,49 @@
 """The benchmark protocol: learn each task in turn, and score all tasks so far."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from .. import metrics
+from ..callbacks import Callback
+from ..core import history
 from ..data.tasks import Task
-from ..errors import InputError
-from ..learner import VCL
-from ..networks.arrays import finite_tensor
+from ..errors import InputError, expecting_early_stop
+from ..learner import VCL, untaught
+from ..networks.arrays import checked_inputs, finite_tensor
 from .monitor import Monitor, Results
 
 HEADLINES = ("accuracy", "rmse")  # the score that is kept after every task
 AVERAGED = (*HEADLINES, "nll", "calibration_error", "coverage")
+UNCERTAINTIES = ("entropy", "mutual_information", "epistemic_stddev")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What to measure. `run_tasks` describes each field."""
+
+    draws: int
+    score_each: bool = True
+    unseen: Any = None
+    forward_transfer: bool = False
 
 
 def score(
-    learner: VCL, tasks: Sequence[Task], draws: int, monitor: Monitor, refine: bool = True
+    learner: VCL, tasks: Sequence[Task], scoring: Scoring, monitor: Monitor, refine: bool = True
 ) -> Results:
     """Each task's scores on its test rows as the learner is now, and their averages."""
-    scores = []
+    scores, aurocs = [], []
     for task in tasks:
         if refine:
             learner.refine(task.head, progress=monitor.step)
+        predict = partial(learner.predict, head=task.head, draws=scoring.draws, refine=refine)
         x, y = task.test
-        prediction = learner.predict(x, task.head, draws=draws, refine=refine)
+        prediction = predict(x)
         scores.append(prediction.score(finite_tensor(y, "y")))
+        if scoring.unseen is not None:
+            aurocs.append(_aurocs(prediction, predict(scoring.unseen)))
     results: Results = {"tasks": _names(tasks)}
     columns = {key: [each[key] for each in scores] for key in AVERAGED if key in scores[0]}
     results |= {f"average_{k}": None if None in v else fmean(v) for k, v in columns.items()}
@@ -33,14 +51,27 @@ def score(
     if "reliability" in scores[0]:
         bins = zip(*(each["reliability"] for each in scores), strict=True)
         results["reliability"] = [[sum(c) for c in zip(*b, strict=True)] for b in bins]
+    if aurocs:
+        results["unseen_auroc"] = {key: [each[key] for each in aurocs] for key in aurocs[0]}
     return results
+
+
+def _aurocs(seen: Any, unseen: Any) -> dict[str, float]:
+    """How well each measure of uncertainty, summed over targets, ranks unseen rows above seen."""
+
+    def by_row(prediction: Any, key: str) -> Any:
+        values = getattr(prediction, key)
+        return values.reshape(len(values), -1).sum(1)
+
+    keys = [key for key in UNCERTAINTIES if hasattr(seen, key)]
+    return {key: metrics.auroc(by_row(seen, key), by_row(unseen, key)) for key in keys}
 
 
 def _names(tasks: Sequence[Task]) -> list[str]:
     return [task.name or str(number) for number, task in enumerate(tasks, 1)]
 
 
-def with_history(scores: Results, earlier: list[Any], task_count: int) -> Results:
+def with_matrix(scores: Results, earlier: list[Any], task_count: int) -> Results:
     """Add the matrix of the headline score. A row that was not scored is `None`."""
     headline = "rmse" if "task_rmse" in scores else "accuracy"
     matrix: list[Any] = [*earlier, scores.get(f"task_{headline}")]
@@ -56,28 +87,71 @@ def with_history(scores: Results, earlier: list[Any], task_count: int) -> Result
     }
 
 
+def fits(learner: VCL, names: Sequence[str]) -> Results:
+    """How the learner's last fits went, which were to the tasks `names`."""
+    histories = learner.history[-len(names) :]
+    named = list(zip(names, histories, strict=True))
+    return {
+        "history": [history.to_json(each) for each in histories],
+        "stopped_early": [name for name, each in named if each.converged is False],
+        "not_learned": [name for name, each in named if each.learned is False],
+    }
+
+
+def _transfer(learner: VCL, task: Task, draws: int, monitor: Monitor) -> float:
+    """How much better the task just learned scores than it does when it is learned alone."""
+    alone = untaught(learner)
+    with expecting_early_stop(True):
+        alone.observe(*task.train, task.head, classes=task.classes, progress=monitor.step)
+    own, other = (score(each, [task], Scoring(draws), monitor) for each in (learner, alone))
+    if "average_rmse" in own:
+        return other["average_rmse"] - own["average_rmse"]
+    return own["average_accuracy"] - other["average_accuracy"]
+
+
+def _with_transfer(gains: Sequence[float]) -> Results:
+    """From the gain of each task after the first."""
+    return {"task_forward_transfer": list(gains), "forward_transfer": fmean(gains or [0.0])}
+
+
 def learn_tasks(
     learner: VCL,
     tasks: Sequence[Task],
-    matrix: list[Any],
-    draws: int,
-    score_each: bool,
+    results: Results,
+    scoring: Scoring,
     monitor: Monitor,
+    callback: Callback | None = None,
 ) -> Iterator[Results]:
-    """Learn the tasks after those that `matrix` covers, yielding the results after each."""
-    for number, task in list(enumerate(tasks, 1))[len(matrix) :]:
+    """Learn the tasks after those that `results` covers, yielding the results after each."""
+    if scoring.unseen is not None:
+        checked_inputs(scoring.unseen, tuple(tasks[0].test[0].shape[1:]))
+    for number, task in list(enumerate(tasks, 1))[len(results.get("tasks", ())) :]:
         monitor.starting(number, len(tasks), task.name)
-        learner.observe(*task.train, task.head, classes=task.classes, progress=monitor.step)
+        learner.observe(
+            *task.train, task.head, classes=task.classes, progress=monitor.step, callback=callback
+        )
         scores: Results = {"tasks": _names(tasks[:number])}
-        if score_each or number == len(tasks):
-            scores = score(learner, tasks[:number], draws, monitor)
-        results = with_history(scores, matrix, len(tasks))
-        matrix = next(results[key] for key in HEADLINES if key in results)
+        if number == len(tasks):
+            scores = score(learner, tasks, scoring, monitor)
+        elif scoring.score_each:
+            scores = score(learner, tasks[:number], Scoring(scoring.draws), monitor)
+        if scoring.forward_transfer:
+            new = [_transfer(learner, task, scoring.draws, monitor)] if number > 1 else []
+            scores |= _with_transfer(results.get("task_forward_transfer", []) + new)
+        matrix: list[Any] = next((results[key] for key in HEADLINES if key in results), [])
+        results = with_matrix(scores, matrix, len(tasks)) | fits(learner, scores["tasks"])
         yield results
 
 
 def run_tasks(
-    learner: VCL, tasks: Sequence[Task], *, draws: int = 100, score_each: bool = True
+    learner: VCL,
+    tasks: Sequence[Task],
+    *,
+    draws: int = 100,
+    score_each: bool = True,
+    unseen: Any = None,
+    forward_transfer: bool = False,
+    callback: Callback | None = None,
 ) -> Results:
     """Teach a learner each task in turn, and score it on the tasks so far.
 
@@ -86,6 +160,10 @@ def run_tasks(
         tasks: From `benchmark`, or your own `Task` objects.
         draws: How many networks each prediction averages.
         score_each: Whether to score after every task, which is quadratic, or at the end only.
+        unseen: Inputs of another kind. At the end, each head's uncertainty is scored by its AUROC
+            at telling them from its task's test rows.
+        forward_transfer: Whether to learn each task alone too, and compare. It doubles the work.
+        callback: Called during each fit, as for `VCL.observe`.
 
     Returns:
         The keys of results.json, which `pyro_vcl.plots` can draw. For regression, `rmse` takes
@@ -101,5 +179,6 @@ def run_tasks(
         raise InputError(
             "tasks must list at least one Task, as in Task(train=(x, y), test=(x, y))."
         )
-    *_, results = learn_tasks(learner, tasks, [], draws, score_each, Monitor())
+    scoring = Scoring(draws, score_each, unseen, forward_transfer)
+    *_, results = learn_tasks(learner, tasks, {}, scoring, Monitor(), callback)
     return results

@@ -20,6 +20,7 @@ from .sweep import slug
 MAX_LINES = 12  # more settings than this in one figure cannot be told apart
 COLUMNS = ("Setting", "Accuracy, %", "Forgetting, points", "NLL", "Calibration error, %", "Seeds")
 PREVIEW = "This is only a preview, on the small embedded digits. It does not reproduce the poster."
+MARKS = {"departures": "*", "stopped_early": "†", "not_learned": "‡"}
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse } td, th { padding: .2rem .8rem; text-align: right }
@@ -36,11 +37,31 @@ def _spread(cell: Cell, key: str, scale: float, digits: int) -> str:
     return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
 
 
+def _marks(cell: Cell) -> str:
+    found = {key for key in MARKS for run in cell.runs if run.get(key)}
+    return "".join(f" {mark}" for key, mark in MARKS.items() if key in found)
+
+
+def _extra_rows(study: Study) -> Iterator[str]:
+    """The scores that only some runs ask for, as the mean over seeds."""
+    for cell in study.cells:
+        label, first = cell.label() or study.title, cell.runs[0]
+        if "forward_transfer" in first:
+            yield f"{label}: forward transfer {_spread(cell, 'forward_transfer', 100, 2)} points."
+        for measure in first.get("unseen_auroc", ()):
+            heads = zip(*(run["unseen_auroc"][measure] for run in cell.runs), strict=True)
+            each = (f"{n} {fmean(a):.2f}" for n, a in zip(first["tasks"], heads, strict=True))
+            yield (
+                f"{label}: AUROC of the {measure.replace('_', ' ')} against "
+                f"{first['config']['unseen']}, by head: {', '.join(each)}."
+            )
+
+
 def summary_rows(study: Study) -> list[list[str]]:
     """For each setting, the mean ± standard deviation over seeds, under `COLUMNS`."""
     return [
         [
-            (cell.label() or study.title) + (" *" if cell.runs[0]["departures"] else ""),
+            (cell.label() or study.title) + _marks(cell),
             _spread(cell, "average_accuracy", 100, 2),
             _spread(cell, "forgetting", 100, 2),
             _spread(cell, "average_nll", 1, 3),
@@ -58,9 +79,16 @@ def notes(study: Study) -> list[str]:
     departures = dict.fromkeys(", ".join(cell.runs[0]["departures"]) for cell in study.cells)
     if any(departures):
         found.append(f"* Not the exact VCL objective: {'; '.join(filter(None, departures))}.")
+    runs = [run for cell in study.cells for run in cell.runs]
+    if any(run.get("stopped_early") for run in runs):
+        found.append("† A fit stopped early, far from convergence.")
+    if any(run.get("not_learned") for run in runs):
+        found.append("‡ A task was not learned.")
+    if any("history" not in run for run in runs):
+        found.append("Some runs predate the check of convergence. Their default stopped early.")
     if study.missing:
         found.append(f"{study.missing} of its runs failed or are unfinished, and are left out.")
-    return found
+    return [*found, *_extra_rows(study)]
 
 
 def _figures(study: Study) -> Iterator[tuple[str, str, Figure]]:
@@ -98,6 +126,9 @@ def _benchmark_figures(cells: list[Cell], benchmark: str) -> Iterator[tuple[str,
         yield "average", "Accuracy over the tasks so far.", plots.average_accuracy(timed)
         yield "matrix", "Accuracy on each task, after each task.", plots.accuracy_matrix(timed)
     yield "reliability", "Accuracy against confidence, over all tasks.", plots.reliability(runs)
+    if fitted := {label: r for label, r in runs.items() if all(map(plots.has_curves, r))}:
+        caption = "Each fit's ELBO and its two terms, for the first seed."
+        yield "learning", caption, plots.learning_curves(fitted)
 
 
 def _tidy_rows(study: Study) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InputError, require_format, unknown
 
-RESULTS_FORMAT = 1
+RESULTS_FORMAT = 2
 MANIFEST_FORMAT = 1
 RESULTS, MANIFEST, RUNS = "results.json", "sweep.json", "runs"
 SCORES = ("accuracy", "average_accuracy", "average_nll", "average_calibration_error")

@@ -9,13 +9,13 @@ from ..config.build import adjust
 from ..config.settings import RunConfig, differences
 from ..data.tasks import Task
 from ..devices import resolve_device
-from ..errors import DivergenceError, InputError
+from ..errors import DivergenceError, InputError, expecting_early_stop
 from ..files import locked
 from .folder import RunFolder
 from .monitor import Monitor, Results
-from .protocol import learn_tasks, score, with_history
+from .protocol import fits, learn_tasks, score, with_matrix
 from .results import RESULTS_FORMAT
-from .setup import checked_learner, load_tasks
+from .setup import checked_learner, load_tasks, scoring_of
 
 
 def _labelled(results: Results, config: RunConfig) -> Results:
@@ -53,6 +53,8 @@ def train(
         folder.require_vacant()
     tasks = tasks or load_tasks(config, data_dir, monitor.downloading)
     learner = checked_learner(config, tasks, place)
+    data_dir = data_dir or (folder.data_dir() if resume else None)
+    scoring = scoring_of(config, tasks, data_dir, monitor.downloading)
 
     out.mkdir(parents=True, exist_ok=True)
     with locked(folder.model):
@@ -64,14 +66,12 @@ def train(
                 folder.require_vacant()  # another process may have finished here meanwhile
             folder.begin(config, place, data_dir)
             results = {"accuracy": []}
-        each = config.score == "each"
         try:
-            for new in learn_tasks(
-                learner, tasks, results["accuracy"], config.prediction_draws, each, monitor
-            ):
-                results = _labelled(new, config)
-                folder.commit(learner, results)
-                monitor.finished(results)
+            with expecting_early_stop(config.variances == "adam"):  # the results say so, once
+                for new in learn_tasks(learner, tasks, results, scoring, monitor):
+                    results = _labelled(new, config)
+                    folder.commit(learner, results)
+                    monitor.finished(results)
         except DivergenceError as error:
             done = len(results["accuracy"])
             kept = f" {out} keeps the model as it was after task {done}." if done else ""
@@ -99,10 +99,15 @@ def rescore(
     tasks = folder.tasks(data_dir, monitor)
     adjust(learner, config)
     *earlier, _ = stored["accuracy"]
-    scores = score(learner, tasks[: len(earlier) + 1], config.prediction_draws, monitor, refine)
-    if config != saved or (not refine and config.coreset != "none"):
+    scoring = scoring_of(config, tasks, data_dir or folder.data_dir(), monitor.downloading)
+    scores = score(learner, tasks[: len(earlier) + 1], scoring, monitor, refine)
+    is_same = config.model_copy(update={"unseen": saved.unseen}) == saved
+    if is_same and (refine or config.coreset == "none"):
+        scores |= {key: value for key, value in stored.items() if "forward_transfer" in key}
+    else:
         earlier = [None] * len(earlier)  # those rows were scored another way
-    results = _labelled(with_history(scores, earlier, len(tasks)), config)
+    results = with_matrix(scores, earlier, len(tasks)) | fits(learner, scores["tasks"])
+    results = _labelled(results, config)
     if out:
         out.mkdir(parents=True, exist_ok=True)
         RunFolder(out).begin(config, learner.device, data_dir or folder.data_dir())

@@ -1,6 +1,7 @@
 """From a run's configuration to its tasks, and to a learner that is known to suit them."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from ..data.download import OnBytes
 from ..data.tasks import Task
 from ..errors import InputError
 from ..learner import VCL, check_task
+from .protocol import Scoring
 
 
 def load_tasks(
@@ -25,6 +27,22 @@ def load_tasks(
         raise InputError(f"{config.tasks} has no columns. Drop {flag(given[0])}.")
     options = config.group("tasks")
     return benchmark(options.pop("tasks"), **options, data_dir=data_dir, on_download=on_download)
+
+
+def scoring_of(
+    config: RunConfig, tasks: list[Task], data_dir: Path | None, on_download: OnBytes | None = None
+) -> Scoring:
+    unseen = None
+    if config.unseen:
+        where: Any = {"data_dir": data_dir, "on_download": on_download}
+        others = benchmark(config.unseen, validation=config.validation, **where)
+        unseen = torch.cat([task.test[0] for task in others])
+        if (own := tasks[0].test[0].shape[1]) != unseen.shape[1]:
+            raise InputError(
+                f"--unseen {config.unseen} has {unseen.shape[1]} inputs a row, and these tasks "
+                f"have {own}. Choose images of the same size."
+            )
+    return Scoring(config.prediction_draws, config.score == "each", unseen, config.forward_transfer)
 
 
 def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.device) -> VCL:

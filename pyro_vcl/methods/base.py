@@ -1,11 +1,12 @@
 """What the recursion asks of a method. Nothing outside a method's file asks which one it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.priors import moments
 from ..core.projection import OnStep
@@ -15,6 +16,9 @@ from ..networks.architecture import Architecture
 from ..networks.batches import Data, group_by_head
 from ..networks.likelihoods.base import Likelihood
 from ..networks.likelihoods.classes import Categorical
+
+OnRecord = Callable[[History, Callable[[], Posterior]], bool]
+"""Given the history so far and a way to get the posterior, it says whether to stop the fit."""
 
 
 class Method(ABC):
@@ -39,8 +43,9 @@ class Method(ABC):
         schedule: Schedule,
         start: Posterior | None = None,
         on_step: OnStep | None = None,
-    ) -> Posterior:
-        """The posterior after `data`. A search for it begins at `start`, or else at `prior`."""
+        on_record: OnRecord | None = None,
+    ) -> tuple[Posterior, History]:
+        """The posterior after `data`, and the search for it, from `start` or else from `prior`."""
 
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from pyro.optim import PyroOptim
 
+from ..core.history import History
 from ..core.posterior import Diagonal, Posterior
 from ..core.priors import normal_parameters
 from ..core.projection import Loss, OnStep
@@ -15,7 +16,7 @@ from ..networks.batches import Data, chunks
 from ..networks.likelihoods.classes import OneHot
 from ..networks.likelihoods.gaussian import Gaussian
 from ..networks.model import MultiHead
-from .base import Method, new_columns
+from .base import Method, OnRecord, new_columns
 from .kronecker import EIGH_FLOATS, eigenvectors
 
 
@@ -49,7 +50,8 @@ class Conjugate(Method):
         schedule: Schedule,
         start: Posterior | None = None,
         on_step: OnStep | None = None,
-    ) -> Posterior:
+        on_record: OnRecord | None = None,
+    ) -> tuple[Posterior, History]:
         weight, posterior = _row_weight(architecture, schedule), prior
         for head, rows in data.items():
             model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
@@ -73,7 +75,7 @@ class Conjugate(Method):
             mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
             factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
             posterior = posterior.updated(Posterior([factor], {site: vectors.to(normal[0])}))
-        return posterior
+        return posterior, History(converged=True)
 
     def grow(
         self, architecture: Architecture, posterior: Posterior, head: str, start_scale: float

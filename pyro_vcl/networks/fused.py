@@ -3,6 +3,7 @@
 tests/test_elbo.py checks both against autograd.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 MIN_VARIANCE = 1e-16  # the gradient of a square root is infinite at zero
+
+
+VarianceGradient = Callable[[Tensor, Tensor], None]
+"""From the gradient of a layer's outputs, it writes that of their variances into its second
+argument, which holds the sampled one."""
 
 
 class NormalPrior:
@@ -45,8 +51,10 @@ class MomentsAndKL(Function):
     def backward(ctx: Any, d_moments: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
         moments, pull, precision = ctx.saved_tensors
         d_mean, d_variance = d_moments.unbind()
-        d_log_scale = torch.addcmul(d_variance, precision, d_kl, value=0.5)
-        torch.addcmul(-d_kl, d_log_scale, moments[1], value=2, out=d_log_scale)
+        d_log_scale = None
+        if ctx.needs_input_grad[1]:
+            d_log_scale = torch.addcmul(d_variance, precision, d_kl, value=0.5)
+            torch.addcmul(-d_kl, d_log_scale, moments[1], value=2, out=d_log_scale)
         return torch.addcmul(d_mean, pull, d_kl), d_log_scale, None
 
 
@@ -58,11 +66,19 @@ class NoisyAffine(Function):
     """A dense layer's output, drawn from N(x·mean, x²·variance) independently for each row.
 
     Means and variances go through each product as a batch of two, bias included. That halves
-    the calls, and two threads take one product each.
+    the calls, and two threads take one product each. An `estimate` changes the gradient of the
+    weights' variances, and no other. If they are `held`, that gradient is skipped and meaningless.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, moments: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        moments: Tensor,
+        estimate: VarianceGradient | None = None,
+        held: bool = False,
+    ) -> Tensor:
+        ctx.estimate, ctx.held = estimate, held
         width = x.shape[1]
         powers = x.new_empty(2, len(x), moments.shape[1])
         powers[:, :, width:].fill_(1)
@@ -80,10 +96,16 @@ class NoisyAffine(Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
         x, powers, moments, slope = ctx.saved_tensors
-        d_products = d_output.expand(2, -1, -1).clone(memory_format=torch.contiguous_format)
-        d_products[1].mul_(slope).mul_(0.5)
-        d_x = None
+        d_x, d_products = None, d_output.new_empty(2, *d_output.shape)
+        d_means, d_variances = d_products.unbind()
+        if ctx.needs_input_grad[0] or not ctx.held:
+            d_means.copy_(d_output)
+            torch.mul(d_output, slope, out=d_variances).mul_(0.5)
         if ctx.needs_input_grad[0]:
             d_first, d_second = torch.bmm(d_products, moments[:, : x.shape[1]].mT).unbind()
             d_x = d_first.addcmul_(x, d_second, value=2)
-        return d_x, torch.bmm(powers.mT, d_products)
+        if ctx.held:
+            return d_x, torch.mm(powers[0].T, d_output).expand_as(moments), None, None
+        if ctx.estimate:
+            ctx.estimate(d_output, d_variances)
+        return d_x, torch.bmm(powers.mT, d_products), None, None

@@ -9,15 +9,25 @@ import torch
 from pyro import poutine
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
 from ..core.posterior import Joint, Posterior
 from ..core.priors import PosteriorAsPrior
 from .architecture import Architecture
 from .layers import Dense
+from .likelihoods.base import Likelihood
 from .network import relu_layers
 from .stem import Stem
 from .trunk import layers_by_site
+
+
+@effectful(type="likelihood")
+def _distribution(
+    likelihood: Likelihood, outputs: Tensor, log_noise: Tensor | None
+) -> dist.Distribution:
+    """Of a head's targets. A handler may read the outputs, to measure their curvature."""
+    return likelihood(outputs, log_noise)
 
 
 class MultiHead(PyroModule):
@@ -86,7 +96,7 @@ class MultiHead(PyroModule):
         parts = [features] if len(inputs) == 1 else features.split(sizes)
         with poutine.scale(scale=total / sum(sizes)):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
-                distribution = self.likelihood(*self.head_outputs(head, part))
+                distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
                 # One event, not a plate: a plate is slower, and nothing here needs one.
                 pyro.sample(
                     f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y

@@ -24,14 +24,20 @@ class SharedDraws(Substitute):
 
     All rows share a draw's noise. Each row's prediction keeps its distribution, and does not
     depend on which rows are beside it. The first layer's input is the same in every draw, so
-    its output's moments are computed once, and only that output is drawn.
+    its output's moments are computed once, and only that output is drawn. That is right for
+    each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
     """
 
     def __init__(
-        self, posterior: Posterior, sites: Mapping[str, NetworkSite], generator: torch.Generator
+        self,
+        posterior: Posterior,
+        sites: Mapping[str, NetworkSite],
+        generator: torch.Generator,
+        whole_networks: bool,
     ) -> None:
         super().__init__({name: posterior[name].marginal(name)[0] for name in posterior})
         self.posterior, self.sites, self.generator = posterior, sites, generator
+        self.whole_networks = whole_networks
         self.first_rotated: Tensor | None = None
         self.first_moments: tuple[Tensor, Tensor] | None = None
         self.outputs: dict[int, Tensor] = {}  # reused, as fresh memory costs more than the maths
@@ -66,7 +72,7 @@ class SharedDraws(Substitute):
         if self.depth not in self.outputs:
             self.outputs[self.depth] = x.new_empty(len(x), layer.shape[1])
         factor, out = self.posterior[layer.site], self.outputs[self.depth]
-        if self.depth > 1 or not isinstance(factor, Diagonal):
+        if self.depth > 1 or self.whole_networks or not isinstance(factor, Diagonal):
             msg["value"] = affine(x, self._value(layer.site), out)
             return
         if self.first_moments is None:
@@ -77,24 +83,35 @@ class SharedDraws(Substitute):
 
 @torch.no_grad()
 def predict(
-    architecture: Architecture, posterior: Posterior, x: Tensor, head: str, draws: int, seed: int
+    architecture: Architecture,
+    posterior: Posterior,
+    x: Tensor,
+    head: str,
+    draws: int,
+    seed: int,
+    keep_outputs: bool = False,
 ) -> Prediction:
     """Average the likelihood over `draws` networks; 0 takes the mean network alone."""
     posterior = posterior.covering(architecture.sites([head]))
+    kept: list[list[Tensor]] = [[] for _ in range((draws or 1) * keep_outputs)]
 
     def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
         stemmed = model.stem(as_float(chunk.to(model.device)))
-        shared = SharedDraws(
-            posterior, model.active, torch.Generator(model.device).manual_seed(seed)
-        )
-        for _ in range(draws or 1):
+        generator = torch.Generator(model.device).manual_seed(seed)
+        shared = SharedDraws(posterior, model.active, generator, keep_outputs)
+        for draw in range(draws or 1):
             shared.next_draw()
             with shared if draws else Substitute(shared.values):
                 outputs = model.head_outputs(head, model.features(stemmed))
+            if keep_outputs:
+                kept[draw].append(outputs[0].clone())
             yield model.likelihood(*outputs)
 
     with pyro.validation_enabled(False):
         model, chunks = MultiHead(architecture, posterior, [head]), x.split(architecture.chunk_rows)
         parts = [model.likelihood.average(distributions(chunk)) for chunk in chunks]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
-    return type(parts[0])(*map(torch.cat, columns))
+    prediction = type(parts[0])(*map(torch.cat, columns))
+    if keep_outputs:
+        vars(prediction)["outputs"] = torch.stack([torch.cat(rows) for rows in kept])
+    return prediction

@@ -1,6 +1,6 @@
 """Local reparameterization and the closed-form KL, as an effect handler around `SVI.step`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import pyro.distributions as dist
 import torch
@@ -8,12 +8,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from ..core.guides import AUXILIARY
 from ..core.mean_field import LogScaleNormal
 from ..core.priors import normal_parameters
-from .fused import MIN_VARIANCE, MomentsAndKL, NoisyAffine, NormalPrior
+from .fused import MIN_VARIANCE, MomentsAndKL, NoisyAffine, NormalPrior, VarianceGradient
 from .layers import Dense, Layer
-
-AUXILIARY = "_unconstrained"  # AutoNormal draws at `<site>_unconstrained`, then emits a Delta
 
 
 def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
@@ -70,9 +69,15 @@ class LocalReparameterization(Messenger):
             for name, prior in priors.items()
             if (parameters := normal_parameters(prior))
         }
+        self.held: Collection[str] = ()
+        """Dense layers whose variances get no gradient in this step, which saves a product."""
         self.moments: dict[str, Tensor] = {}
         self._kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
+
+    def variance_gradient(self, site: str) -> VarianceGradient | None:
+        """A subclass's estimate for a dense layer, in place of the sampled gradient."""
+        return None
 
     def _pyro_sample(self, msg: Message) -> None:
         if (name := self.sites.get(msg["name"])) is None:
@@ -82,6 +87,8 @@ class LocalReparameterization(Messenger):
                 msg["fn"] = KnownDensity(msg["value"], -self._kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
+            if name in self.held:
+                log_scale = log_scale.detach()
             self._drawn.pop(name, None)
             if prior := self.normal_priors.get(name):
                 self.moments[name], self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior)
@@ -99,6 +106,7 @@ class LocalReparameterization(Messenger):
                 self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)
             msg["value"] = layer.linear_map(x, self._drawn[layer.site])
         elif isinstance(layer, Dense):
-            msg["value"] = NoisyAffine.apply(x, moments)
+            estimate = self.variance_gradient(layer.site)
+            msg["value"] = NoisyAffine.apply(x, moments, estimate, layer.site in self.held)
         else:
             msg["value"] = draw_preactivation(layer, x, moments)

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ..config.build import build_learner
 from ..config.recipes import read, resolve
 from ..config.settings import ModelConfig
+from ..errors import expecting_early_stop
 from .encoders.scaling import fit_scaling, scaled
 from .encoders.targets import Target
 from .model import new_target, warn_of_fading
@@ -86,6 +87,10 @@ class _VCLEstimator(BaseEstimator):
         self.learner_ = build_learner(self.config_, x.shape[1], self.device, regression)
         self.target_ = new_target("y", self.config_)
 
+    def _observe(self, x: np.ndarray, y: np.ndarray, classes: int | None = None) -> None:
+        with expecting_early_stop(self.config_.stops_early_unasked):
+            self.learner_.observe(scaled(x, *self.scaling_), y, classes=classes)
+
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
         x = validate_data(self, x, reset=False, dtype=np.float64)
@@ -133,7 +138,7 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         target = self.target_.with_classes({label: label for label in labels.tolist()})
         numbers = target.class_numbers(y.tolist())
         warn_of_fading(self.target_, target, numbers, self.config_, 'config="new-classes"')
-        self.learner_.observe(scaled(x, *self.scaling_), numbers, classes=len(labels))
+        self._observe(x, numbers, len(labels))
         self.target_, self.classes_ = target, labels
         self.learner_.refine()
         return self
@@ -179,7 +184,7 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
         if is_first:
             self._begin(x, regression=True)
         self.target_, y = self.target_.standardised(y.astype(np.float64))
-        self.learner_.observe(scaled(x, *self.scaling_), y)
+        self._observe(x, y)
         self.learner_.refine()
         return self
 

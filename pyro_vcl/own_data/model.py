@@ -14,7 +14,7 @@ from ..catalogue import GUIDES, LIKELIHOODS
 from ..config.build import adjust, build_learner
 from ..config.settings import ModelConfig, differences, from_format_1
 from ..data.tasks import DEFAULT_HEAD
-from ..errors import InputError, listing, require_format, unknown
+from ..errors import InputError, expecting_early_stop, listing, require_format, unknown
 from ..learner import VCL, load_with_note, serialise
 from ..predictions import ClassPrediction, RealPrediction
 from ..recursion import Progress
@@ -23,7 +23,7 @@ from .encoders.targets import Target
 from .readers.cells import Cells
 from .readers.table import joined, name_key
 
-FORMAT = 2
+FORMAT = 3
 
 
 def new_target(label: str, config: ModelConfig) -> Target:
@@ -160,7 +160,8 @@ class TableModel:
         self, batch: Batch, task: str, record: Mapping[str, Any], progress: Progress | None
     ) -> None:
         classes = len(batch.target.classes) or None
-        self.learner.observe(batch.x, batch.y, task, classes=classes, progress=progress)
+        with expecting_early_stop(self.config.stops_early_unasked):
+            self.learner.observe(batch.x, batch.y, task, classes=classes, progress=progress)
         self.targets[task] = batch.target
         for head in self.targets:  # saved with the model, so that predicting never has to train
             self.learner.refine(head, progress=progress)

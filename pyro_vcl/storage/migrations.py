@@ -2,11 +2,13 @@
 
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:
-    return _from_format_1(document) if document["format"] == 1 else document
+    if document["format"] == 1:
+        document = _from_format_1(document)
+    return _from_format_2(document) if document["format"] == 2 else document
 
 
 def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:
@@ -19,3 +21,14 @@ def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:
     if method in ("coreset-only", "joint"):
         settings["guide"] = {"name": "replay", "options": {}}
     return document | {"format": 2, "kind": "VCL", "settings": settings}
+
+
+def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
+    if document["kind"] != "VCL":
+        return document | {"format": 3}
+    settings = dict(document["settings"])
+    for name in ("schedule", "refinement"):
+        settings[name] = settings[name] | {"variances": "adam"}
+    unknown: dict[str, Any] = {"layers": [], "converged": None, "learned": None}
+    history = [unknown] * len(document["tasks"])
+    return document | {"format": 3, "settings": settings, "history": history}

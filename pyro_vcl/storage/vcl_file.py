@@ -1,9 +1,12 @@
 """The file of a `VCL` learner."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..core.history import History
 from ..core.posterior import Posterior
 from ..coresets import TaskRows
 from ..errors import InputError, listing
@@ -25,6 +28,10 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
         "input_shape": architecture.input_shape,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
+        "history": [
+            _store_history(history, f"history/{number}", tensors)
+            for number, history in enumerate(state.history)
+        ],
         "posterior": store_posterior(state.posterior, "posterior", tensors),
         "refined": [
             [head, store_posterior(posterior, f"refined/{number}", tensors)]
@@ -64,7 +71,25 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         head: restore_posterior(stored, f"refined/{number}", tensors)
         for number, (head, stored) in enumerate(document["refined"])
     }
-    return State(architecture, posterior, memory), refined
+    history = tuple(
+        _restore_history(stored, file.tensors.get(f"history/{number}"))
+        for number, stored in enumerate(document["history"])
+    )
+    return State(architecture, posterior, memory, history), refined
+
+
+def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    if history.epochs:
+        curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
+        tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
+    verdicts = {"converged": history.converged, "learned": history.learned}
+    return {"layers": list(history.kl_by_layer), **verdicts}
+
+
+def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
+    epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
+    by_layer = dict(zip(stored["layers"], kl, strict=True))
+    return History(tuple(map(int, epochs)), fit, by_layer, stored["converged"], stored["learned"])
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

@@ -40,6 +40,8 @@ class Likelihood(ABC):
     """Whether targets are class numbers, so that a head gains outputs as classes arrive."""
     learns_noise = False
     """Whether each head has a latent `log_noise`, which `__call__` then receives."""
+    observed_curvature = False
+    """Whether natural steps take curvature from the observed targets, not from `fisher_root`."""
 
     @staticmethod
     def of(function: Function, outputs_per_target: int = 1) -> "Likelihood":
@@ -154,6 +156,10 @@ class _FromFunction(Likelihood):
     @property
     def has_classes(self) -> bool:  # type: ignore[override]
         return isinstance(self._example, dist.Categorical)
+
+    @property
+    def observed_curvature(self) -> bool:  # type: ignore[override]
+        return isinstance(self._example, dist.Categorical | dist.Bernoulli)
 
     def average(self, draws: Iterable[dist.Distribution]) -> Prediction:
         if isinstance(self._example, dist.Bernoulli):

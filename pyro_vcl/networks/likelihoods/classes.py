@@ -40,6 +40,7 @@ class Categorical(Likelihood):
     """Softmax classification. Targets are class numbers, from 0."""
 
     has_classes = True
+    observed_curvature = True
 
     def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
         return _Softmax(outputs)
@@ -78,6 +79,7 @@ class OneHot(Categorical):
 
     noise: float = 0.1
     sharpness: float = 12.0
+    observed_curvature = False
 
     def __post_init__(self) -> None:
         require_positive("noise", self.noise)

@@ -15,6 +15,8 @@ from .base import Likelihood
 class MultiLabel(Likelihood):
     """Independent yes-or-no labels. Targets are 0 or 1, with a column for each label."""
 
+    observed_curvature = True
+
     def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
         return dist.Bernoulli(logits=outputs, validate_args=False).to_event(1)
 

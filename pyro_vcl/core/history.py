@@ -1,0 +1,59 @@
+"""What a fit did: its ELBO epoch by epoch, and whether it converged."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_RECORDS = 50
+
+
+@dataclass(frozen=True)
+class History:
+    """One fit's learning curve, in nats for the whole task, whatever weights the objective had.
+
+    There is a record after each epoch, or at most 50 even ones in a longer fit. An update that
+    takes no steps has none.
+
+    Args:
+        epochs: The epoch of each record, from 1.
+        log_likelihood: The expected log-likelihood, averaged over the steps since the last record.
+        kl_by_layer: The KL to the prior at each record, by site. Sites that the guide or the
+            prior ties together, and point estimates, are summed under `"other"`.
+        converged: False if the fit ended far from the optimum. `None` if that is not known.
+        learned: False if the model predicts the task's own rows little better than their mean.
+    """
+
+    epochs: tuple[int, ...] = ()
+    log_likelihood: tuple[float, ...] = ()
+    kl_by_layer: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    converged: bool | None = None
+    learned: bool | None = None
+
+    @property
+    def kl(self) -> tuple[float, ...]:
+        layers = self.kl_by_layer.values()
+        return tuple(sum(kl[record] for kl in layers) for record in range(len(self.epochs)))
+
+    @property
+    def elbo(self) -> tuple[float, ...]:
+        return tuple(fit - kl for fit, kl in zip(self.log_likelihood, self.kl, strict=True))
+
+
+def extended(history: History, epoch: int, fit: float, kl: Mapping[str, float]) -> History:
+    by_layer = {site: (*history.kl_by_layer.get(site, ()), nats) for site, nats in kl.items()}
+    return History((*history.epochs, epoch), (*history.log_likelihood, fit), by_layer)
+
+
+def recorded_epochs(passes: int) -> set[int]:
+    records = min(passes, MAX_RECORDS)
+    return {math.ceil(number * passes / records) for number in range(1, records + 1)}
+
+
+def to_json(history: History) -> dict[str, Any]:
+    curves = ("epochs", "elbo", "log_likelihood", "kl")
+    return {key: list(getattr(history, key)) for key in curves} | {
+        "kl_by_layer": {site: list(kl) for site, kl in history.kl_by_layer.items()},
+        "converged": history.converged,
+        "learned": history.learned,
+    }

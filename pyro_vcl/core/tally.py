@@ -1,0 +1,59 @@
+"""Reading the ELBO's terms off the steps of a fit, without changing them."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+from pyro.distributions import Distribution
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .guides import AUXILIARY
+from .objective import is_data
+
+OTHER = "other"
+
+
+class Tally(Messenger):
+    """Wrap it around `SVI.step`, outside handlers that set a density and inside those that weigh.
+
+    Args:
+        layers: The sites that have a KL of their own.
+    """
+
+    def __init__(self, layers: Collection[str]) -> None:
+        super().__init__()
+        self.layers = {name + suffix: name for name in layers for suffix in ("", AUXILIARY)}
+        self.reads_kl = False  # a joint density is costly, so most steps leave it out
+        self._log_likelihoods: list[Tensor] = []
+        self._kl: dict[str, list[Tensor]] = defaultdict(list)
+        self._sites: dict[str, tuple[Distribution, bool]] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if self.reads_kl or is_data(msg):
+            self._sites[msg["name"]] = msg["fn"], msg["value"] is None
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if (site := self._sites.pop(msg["name"], None)) is None:
+            return
+        distribution, is_guides = site
+        # With gradients: a distribution may keep what it computes here, and SVI then reuses it.
+        log_density = distribution.log_prob(msg["value"]).detach().sum()
+        if is_data(msg):
+            self._log_likelihoods.append(log_density)
+        else:
+            self._kl[msg["name"]].append(log_density if is_guides else -log_density)
+
+    def log_likelihood(self) -> float:
+        """Summed over every row that the model has observed since the last call."""
+        densities, self._log_likelihoods = self._log_likelihoods, []
+        return float(torch.stack(densities).sum())
+
+    def kl(self) -> dict[str, float]:
+        """By layer, summed over the runs of the model since the last call."""
+        layers: dict[str, float] = defaultdict(float)
+        for name, densities in self._kl.items():
+            layers[self.layers.get(name, OTHER)] += float(torch.stack(densities).sum())
+        self._kl.clear()
+        return dict(layers)

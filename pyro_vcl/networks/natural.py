@@ -1,0 +1,64 @@
+"""The curvature that natural-gradient steps move each precision towards."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .fused import VarianceGradient
+from .reparam import LocalReparameterization
+
+
+class SquaredGradients(LocalReparameterization):
+    """Local reparameterization, with ½ g² as the gradient of each output's variance at `sites`.
+
+    The true gradient is half the expected curvature. Its sampled estimate is unbiased, but often
+    negative, and too noisy to be a precision. Here g is the gradient of a row's log-likelihood
+    in that output, as in VOGN (Khan et al., 2018). The loss and the means' gradients are exact.
+
+    For classes g is taken at the observed label, so it costs nothing. Elsewhere that would mistake
+    a misjudged noise for curvature, so a second backward pass takes g from the model's own Fisher
+    information, which is exact for linear regression.
+
+    Args:
+        row_weight: What multiplies each row's log-likelihood in the loss of one particle.
+    """
+
+    def __init__(
+        self,
+        priors: Mapping[str, dist.Distribution | None],
+        sites: Collection[str],
+        row_weight: float,
+    ) -> None:
+        super().__init__(priors)
+        self.natural_sites, self.row_weight = sites, row_weight
+        self._is_probing = False
+        self._fisher: dict[str, Tensor] = {}
+
+    def variance_gradient(self, site: str) -> VarianceGradient | None:
+        return partial(self._estimate, site) if site in self.natural_sites else None
+
+    def _estimate(self, site: str, d_output: Tensor, d_variance: Tensor) -> None:
+        if self._is_probing:  # once for each head, whose rows are its own
+            self._fisher[site] = self._fisher.get(site, 0) + d_output.square()
+        elif site in self._fisher:
+            torch.mul(self._fisher.pop(site), self.row_weight / 2, out=d_variance)
+        else:
+            torch.mul(d_output, d_output, out=d_variance).mul_(0.5 / self.row_weight)
+
+    def _pyro_likelihood(self, msg: Message) -> None:
+        likelihood, outputs, log_noise = msg["args"]
+        if self.held or not self.natural_sites or getattr(likelihood, "observed_curvature", True):
+            return
+        # A distribution that cannot be drawn from has only its observed gradients to offer.
+        with suppress(NotImplementedError):
+            noise = None if log_noise is None else log_noise.detach()
+            root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
+            moments = [self.moments[site] for site in self.natural_sites]
+            self._is_probing = True
+            torch.autograd.grad(outputs, moments, root, retain_graph=True, allow_unused=True)
+        self._is_probing = False
