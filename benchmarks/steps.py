@@ -19,9 +19,11 @@ from torch import Tensor, nn
 
 import pyro_vcl as vcl
 from pyro_vcl.core.projection import Inference
+from pyro_vcl.core.schedule import MAX_NATURAL_GAP
 from pyro_vcl.methods.projection import NetworkProjection
 
 ROWS = 12_000
+CYCLE = MAX_NATURAL_GAP
 Step = Callable[[], object]
 
 
@@ -39,7 +41,7 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     model, inference = learner.as_pyro()[0].network, Inference(vcl.AutoMeanField, 0.02)
     schedule = vcl.Schedule(batch_size=len(x))
     projection = NetworkProjection(model, learner.posterior, every_row, inference, schedule)
-    # Past the warm-up, whose steps cost less. A round's calls hold whole cycles of natural steps.
+    # Past the warm-up, whose steps cost less. One step in each `CYCLE` moves the variances.
     numbers = cycle(range(600, 1200))
 
     def step() -> float:
@@ -161,8 +163,9 @@ def run(task: vcl.Task, device: torch.device) -> None:
         x, y = (tensor[:batch].to(device) for tensor in task.train)
         with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore"):
             steps = {name: make(widths, x / 255, y) for name, make in rivals.items()}
-            medians(steps, rounds=1, calls=2)
-            seconds = medians(steps, *((12, 15) if batch < ROWS else (5, 3)))
-        cells = [f"{1000 * s:.1f} ({s / seconds['Ours']:.2f}×)" for s in seconds.values()]
+            cycles = {name: lambda f=f: [f() for _ in range(CYCLE)] for name, f in steps.items()}
+            medians(cycles, rounds=1)
+            seconds = medians(cycles, *((12, 5) if batch < ROWS else (2, 1)))
+        cells = [f"{1000 * s / CYCLE:.1f} ({s / seconds['Ours']:.2f}×)" for s in seconds.values()]
         rows.append([f"{'-'.join(map(str, widths))}, batch {batch:,}", *cells])
     print_table("One step: median ms, and the ratio to ours", ["Network", *rivals], rows)

@@ -41,7 +41,7 @@ def headline(device: str) -> dict[str, float]:
     }
 
     def phase_of(*arguments, on_step=None):
-        return phases[(on_step or arguments[-1]).args[0]]
+        return phases[(on_step or arguments[-2]).args[0]]
 
     run.load_tasks = timed(run.load_tasks, "Reading the data")
     coresets.SELECTORS["kcenter"] = timed(coresets.kcenter, "K-center")

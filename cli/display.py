@@ -13,6 +13,7 @@ from rich.table import Table
 
 from pyro_vcl.errors import listing
 from pyro_vcl.experiments.monitor import Monitor, Results
+from pyro_vcl.experiments.results import UNCHECKED, predates_checks
 from pyro_vcl.text import printable
 
 PHASES = {"start": "maximum likelihood", "fit": "fitting", "refine": "refining"}
@@ -155,6 +156,8 @@ def print_results(results: Results) -> None:
         print_lines(f"Forward transfer   {100 * results['forward_transfer']:+.2f} points")
     if early := results.get("stopped_early"):
         print_lines(f"The fit stopped early, far from convergence, on {listing(early)}.")
+    if predates_checks(results):
+        print_lines(UNCHECKED)
     if failed := results.get("not_learned"):
         print_lines(f"Not learned: {listing(failed)}.")
     if results["departures"]:

@@ -68,8 +68,8 @@ class VCL:
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
         schedule: How each task is fitted. By default `Schedule()`, as on the command line.
-        refinement: How the coreset is fitted. By default 20 passes, or if Adam moves the
-            variances, 100 passes at half the rate.
+        refinement: How the coreset is fitted. By default 20 passes, and at least 300 steps if
+            tasks share the head. If Adam moves the variances, 100 passes at half the rate.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.

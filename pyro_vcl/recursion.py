@@ -8,7 +8,7 @@ from .core.history import History
 from .core.posterior import Posterior
 from .coresets import TaskRows
 from .networks.batches import group_by_head
-from .state import Spec, State
+from .state import Spec, State, refinement_for
 
 Progress = Callable[[str, int, int, float], None]
 """Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
@@ -50,9 +50,9 @@ def observe(
 
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
     """4. To predict, refine a copy: q′ₜ = proj(qₜ · p(Cₜ | θ)). It never becomes a prior."""
-    coreset = group_by_head(rows for rows in state.memory if rows.head == head)
-    if not coreset or not spec.method.refines:
+    kept = [rows for rows in state.memory if rows.head == head]
+    if not (coreset := group_by_head(kept)) or not spec.method.refines:
         return state.posterior
-    network, on_step = state.architecture, partial(progress, "refine")
-    prior = state.posterior.covering(network.sites([head]))
-    return spec.method.update(network, prior, coreset, spec.refinement, on_step=on_step)[0]
+    network, schedule = state.architecture, refinement_for(spec.refinement, kept)
+    prior, on_step = state.posterior.covering(network.sites([head])), partial(progress, "refine")
+    return spec.method.update(network, prior, coreset, schedule, on_step=on_step)[0]

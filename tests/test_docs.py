@@ -21,7 +21,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
-    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", 5)
+    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
     exec("\n".join(blocks(page, "python")), {})
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)

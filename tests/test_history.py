@@ -17,7 +17,6 @@ from torch.distributions import Normal, kl_divergence
 import pyro_vcl as vcl
 from pyro_vcl import metrics, plots
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_vcl.FitWarning")
 HEAD = "heads.0.0.weight"
 
 

@@ -22,7 +22,6 @@ from pyro_vcl.core.projection import Inference, fitting
 from pyro_vcl.methods.projection import NetworkProjection
 from pyro_vcl.networks.model import MultiHead
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_vcl.FitWarning")
 TRUNK, HEAD = "trunk.0.weight", "heads.0.0.weight"
 
 
@@ -196,3 +195,20 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
 def test_natural_steps_are_refused_for_a_guide_that_cannot_take_them(cli):
     cli("train --guide low-rank --variances natural", fails="Use --variances adam")
     cli("train --method ewc --variances natural", fails="Use --variances adam")
+
+
+@pytest.mark.parametrize(("heads", "steps"), [("ab", 20), ("aa", 300)])
+def test_a_shared_head_gets_a_longer_refinement(digits, heads, steps):
+    learner = vcl.VCL(vcl.mlp(64, 3), coreset=vcl.Coreset("random", 5))
+    learner.schedule, seen = vcl.Schedule(epochs=1), set()
+    for task, head in zip(digits, heads, strict=False):
+        learner.observe(*task.train, head)
+    learner.refine("a", progress=lambda phase, done, steps, loss: seen.add(steps))
+    assert seen == {steps}
+
+
+def test_a_refinement_never_restarts_the_variances(digits):
+    parts = {"schedule": vcl.Schedule(epochs=100), "refinement": vcl.Schedule(epochs=1)}
+    learner = vcl.VCL(vcl.mlp(64, 3), coreset=vcl.Coreset("random", 5), **parts)
+    before = learner.observe(*digits[0].train).posterior.stddev(TRUNK)
+    assert before.max() > 0.9 and torch.allclose(learner.refine().stddev(TRUNK), before)

@@ -191,7 +191,7 @@ def test_bad_flags_get_one_message_before_training(cli, flags, message):
         ("epochs = true", "true or false"),
         ("epochs = [1]", "valid integer"),
         ("epochs = ", "not valid TOML"),
-        ("format = 3", "Upgrade pyro-vcl"),
+        ("format = 4", "Upgrade pyro-vcl"),
         ("device = 'cpu'", "Pass it as --device"),
         ("recipe = 'mine.toml'", "starts from itself"),
         ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),

@@ -83,7 +83,9 @@ class ModelConfig(BaseModel):
         -8.0, "The variance that new weights start at.", ge=-40, le=10
     )
 
-    refine_epochs: Count = _option(100, "Passes over the coreset in a refinement.")
+    refine_epochs: Count | Literal["auto"] = _option(
+        100, "Passes over the coreset in a refinement."
+    )
     refine_lr: Positive = _option(1e-3, "The learning rate of a refinement.")
     refine_batch_size: Count | Literal["full"] | None = _option(None, "If not the batch size.")
     refine_kl_weight: Positive | None = _option(None, "If not the KL weight.")

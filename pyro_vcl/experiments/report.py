@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from .. import plots
 from ..files import write_atomically
 from ..text import spreadsheet_safe
-from .results import Cell, Study, read_studies
+from .results import UNCHECKED, Cell, Study, predates_checks, read_studies
 from .sweep import slug
 
 MAX_LINES = 12  # more settings than this in one figure cannot be told apart
@@ -84,8 +84,8 @@ def notes(study: Study) -> list[str]:
         found.append("† A fit stopped early, far from convergence.")
     if any(run.get("not_learned") for run in runs):
         found.append("‡ A task was not learned.")
-    if any("history" not in run for run in runs):
-        found.append("Some runs predate the check of convergence. Their default stopped early.")
+    if any(map(predates_checks, runs)):
+        found.append(UNCHECKED)
     if study.missing:
         found.append(f"{study.missing} of its runs failed or are unfinished, and are left out.")
     return [*found, *_extra_rows(study)]

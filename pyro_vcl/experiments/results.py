@@ -13,6 +13,7 @@ MANIFEST_FORMAT = 1
 RESULTS, MANIFEST, RUNS = "results.json", "sweep.json", "runs"
 SCORES = ("accuracy", "average_accuracy", "average_nll", "average_calibration_error")
 DETAILS = ("tasks", "config", "nll", "calibration_error", "reliability", "forgetting", "departures")
+UNCHECKED = "Some fits predate the check of convergence. The default then stopped early."
 
 
 @dataclass
@@ -40,6 +41,11 @@ def describe(settings: dict[str, Any]) -> str:
     """Such as "kcenter, size 40": a name speaks for itself, and a number needs its key."""
     words = [v if isinstance(v, str) else f"{k} {v}" for k, v in settings.items() if v is not None]
     return ", ".join("no coreset" if word == "none" else word for word in words)
+
+
+def predates_checks(results: dict[str, Any]) -> bool:
+    """Whether some task was learned before fits were checked for convergence."""
+    return "history" not in results or any(fit["converged"] is None for fit in results["history"])
 
 
 def read_json(path: Path, supported: int) -> dict[str, Any]:
