@@ -17,7 +17,9 @@ DRAWN = ("default, one shared layer", "two shared layers", "early-stop")
 
 
 def spread(values: list[float], digits: int = 2) -> str:
-    return f"{fmean(values):,.{digits}f} ± {stdev(values):,.{digits}f}"
+    return f"{fmean(values):,.{digits}f}" + (
+        f" ± {stdev(values):,.{digits}f}" if values[1:] else ""
+    )
 
 
 @click.group(help=__doc__)
@@ -78,10 +80,11 @@ def first_rows(task: vcl.Task, count: int) -> vcl.Task:
 
 
 @main.command()
-def tenth() -> None:
+@click.argument("seeds", type=int, nargs=-1)
+def tenth(seeds: tuple[int, ...]) -> None:
     """Split MNIST on a tenth of each task's rows."""
     tasks = [first_rows(task, len(task) // 10) for task in vcl.benchmark("split-mnist")]
-    learners = (vcl.VCL(vcl.mlp(784, 256), seed=seed) for seed in SEEDS)
+    learners = (vcl.VCL(vcl.mlp(784, 256), seed=seed) for seed in seeds or SEEDS)
     results = [vcl.run_tasks(learner, tasks, score_each=False) for learner in learners]
     print(spread([100 * run["average_accuracy"] for run in results]))
 

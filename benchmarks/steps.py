@@ -41,8 +41,7 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     model, inference = learner.as_pyro()[0].network, Inference(vcl.AutoMeanField, 0.02)
     schedule = vcl.Schedule(batch_size=len(x))
     projection = NetworkProjection(model, learner.posterior, every_row, inference, schedule)
-    # Past the warm-up, whose steps cost less. One step in each `CYCLE` moves the variances.
-    numbers = cycle(range(600, 1200))
+    numbers = cycle(range(1200))  # one step in each `CYCLE` moves the variances
 
     def step() -> float:
         projection.svi.optim.follow(schedule, next(numbers), 1200)

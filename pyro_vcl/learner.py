@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pyro.infer.autoguide import AutoNormal
 from pyro.optim import PyroOptim
 from torch import nn
 
@@ -68,9 +69,10 @@ class VCL:
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
         schedule: How each task is fitted. By default `Schedule()`, as on the command line.
-        refinement: How the coreset is fitted. By default 20 passes, and at least 300 steps if
-            tasks share the head. If Adam moves the variances, 100 passes at half the rate.
+        refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
+            least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
+            By default 3, but none before natural steps.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
@@ -104,7 +106,7 @@ class VCL:
         coreset: Coreset | None = None,
         schedule: Schedule | None = None,
         refinement: Schedule | None = None,
-        init_epochs: int = 3,
+        init_epochs: int | None = None,
         centre_prior: bool = False,
         point_scale: float = 0.02,
         loss: Loss | None = None,
@@ -113,6 +115,10 @@ class VCL:
         device: str | torch.device = "cpu",
     ) -> None:
         schedule = schedule or Schedule()
+        if init_epochs is None:
+            is_natural = schedule.variances == "natural" and optim is None
+            is_natural &= guide in (AutoMeanField, AutoNormal, "normal")
+            init_epochs = 0 if is_natural and not centre_prior else 3
         self._spec = Spec(
             network=network if isinstance(network, Network) else Network(network),
             prior=prior,

@@ -85,7 +85,7 @@ class Spec:
 def default_refinement(schedule: Schedule) -> Schedule:
     """The task's objective, from the posterior rather than from new means."""
     if schedule.variances == "natural":
-        return replace(schedule, epochs=None, start="posterior")
+        return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
     start = "posterior" if schedule.start == "random" else schedule.start
     return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
 

@@ -169,7 +169,7 @@ def test_a_short_batch_moves_the_fit_in_proportion_to_its_size(monkeypatch):
     for batch_size in (11, 44):
         with pyro.get_param_store().scope():
             torch.manual_seed(1)
-            schedule = vcl.Schedule(batch_size=batch_size)
+            schedule = vcl.Schedule(batch_size=batch_size, variances="adam")
             data = {head: (x.repeat(9, 1), y.repeat(9)) for head, (x, y) in problem.data.items()}
             inference = Inference(AutoNormal, 0.02)
             projection = NetworkProjection(problem.model, problem.prior, data, inference, schedule)

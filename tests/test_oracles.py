@@ -231,7 +231,7 @@ def test_a_drawn_fisher_root_has_the_softmax_covariance():
 def test_fast_predictions_equal_drawing_every_weight(guide):
     x, y = torch.randn(30, 3), torch.arange(30) % 3
     guide = partial(vcl.AutoKronecker, curvature_weight=1.0) if guide == "kronecker" else guide
-    schedule = vcl.Schedule(epochs=5, start_log_variance=-1)
+    schedule = vcl.Schedule(epochs=5, start_log_variance=-1, variances="adam")
     learner = vcl.VCL(vcl.mlp(3, 4, 4), guide=guide, schedule=schedule).observe(x, y)
     q, draws = learner.posterior, []
     for _ in range(3000):

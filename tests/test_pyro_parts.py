@@ -55,7 +55,7 @@ def test_the_pyro_pair_trains_and_renders_and_the_learner_stays_as_it_is():
 def first_losses(learner, count=60):
     """Of a fit that does not move, on a second task."""
     losses = []
-    learner.schedule = vcl.Schedule(epochs=count, lr=1e-12)
+    learner.schedule = vcl.Schedule(epochs=count, lr=1e-12, variances="adam")
     learner.observe(X, Y, progress=lambda *step: losses.append(step[-1] * len(X)))
     return torch.tensor(losses)
 
@@ -87,7 +87,7 @@ def test_other_losses(guide):
 
 
 def test_the_users_optimizer_takes_every_step(digits):
-    schedule = vcl.Schedule(epochs=3, lr=0.03, lr_decay=False)
+    schedule = vcl.Schedule(epochs=3, lr=0.03, lr_decay=False, variances="adam")
     ours = teach(quick_learner(schedule=schedule), digits[:2])
     optim = pyro.optim.Adam({"lr": 0.03})
     theirs = teach(quick_learner(schedule=vcl.Schedule(epochs=3), optim=optim), digits[:2])

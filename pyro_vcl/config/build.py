@@ -33,7 +33,7 @@ def build_learner(
         prior=NamedPrior(config.prior, config.prior_scale),
         guide=partial(entry.load(), **options) if options else config.guide_name,
         likelihood=_likelihood(config, regression),
-        init_epochs=config.init_epochs,
+        init_epochs=None if config.init_epochs == "auto" else config.init_epochs,
         centre_prior=config.centre_prior,
         device=device,
         **_adjustable_parts(config),

@@ -69,7 +69,9 @@ class ModelConfig(BaseModel):
     objective: Literal["elbo", "likelihood", "kl"] = _option("elbo", "The ELBO, or one term.")
     kl_weight: Positive = _option(1.0, "Multiplies the KL. Exact VCL has 1.")
     epochs: Count | Literal["auto"] = _option("auto", "Passes of SVI over each task.")
-    init_epochs: int = _option(3, "Passes of maximum likelihood before the first task.", ge=0)
+    init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = _option(
+        3, "Passes of maximum likelihood before the first task."
+    )
     batch_size: Count | Literal["full"] = _option(256, "Rows in a step.")
     lr: Positive = _option(2e-3, "Adam's learning rate.")
     lr_decay: bool = _option(True, "Let the rate fall to zero over the second half of a fit.")

@@ -9,8 +9,7 @@ from ..errors import InputError, require_count, require_positive, unknown
 AUTOMATIC_STEPS = {"natural": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
 # Natural steps. docs/method.md explains them.
-WARM_UP = 0.3  # the share of a fit in which the variances wait for the means to find the task
-RELAXATIONS = 25  # the sum of the rates over a fit, were there no warm-up
+RELAXATIONS = 20  # the sum of their rates over a fit
 MAX_NATURAL_RATE = 0.1
 MAX_NATURAL_GAP = 3  # steps from one to the next, where the rate leaves room
 
@@ -23,7 +22,7 @@ class Schedule:
         epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
             500 if Adam moves the variances.
         batch_size: Rows in a step. `None` takes them all.
-        lr: Adam's learning rate.
+        lr: Adam's learning rate. By default 0.005 beside natural steps, and otherwise 0.002.
         lr_decay: Whether the rate falls linearly to zero over the second half of the steps.
         objective: The whole ELBO, or only its `"likelihood"` or `"kl"` term.
         kl_weight: Multiplies the KL. Anything but 1 is not the exact VCL objective.
@@ -42,7 +41,7 @@ class Schedule:
 
     epochs: int | None = None
     batch_size: int | None = 256
-    lr: float = 3e-3
+    lr: float = None  # type: ignore[assignment]  # `__post_init__` fills it in
     lr_decay: bool = True
     objective: Literal["elbo", "likelihood", "kl"] = "elbo"
     kl_weight: float = 1.0
@@ -53,6 +52,8 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.variances is None:
             vars(self)["variances"] = "natural" if self.start == "restart" else "adam"
+        if self.lr is None:
+            vars(self)["lr"] = 5e-3 if self.variances == "natural" else 2e-3
         if self.variances not in (updates := ("natural", "adam")):
             raise unknown("update of the variances", self.variances, updates)
         for name in ("epochs", "batch_size"):
@@ -93,4 +94,4 @@ class Schedule:
         """The share of the way to its target that a precision moves at `step` of `steps`."""
         rate = min(RELAXATIONS / steps, MAX_NATURAL_RATE)
         gap = min(int(MAX_NATURAL_RATE / rate), MAX_NATURAL_GAP)
-        return rate * gap if step >= WARM_UP * steps and step % gap == 0 else 0.0
+        return rate * gap if step % gap == 0 else 0.0

@@ -48,7 +48,7 @@ class Tally(Messenger):
     def log_likelihood(self) -> float:
         """Summed over every row that the model has observed since the last call."""
         densities, self._log_likelihoods = self._log_likelihoods, []
-        return float(torch.stack(densities).sum())
+        return float(torch.stack(densities).sum()) if densities else 0.0
 
     def kl(self) -> dict[str, float]:
         """By layer, summed over the runs of the model since the last call."""
