@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pyro_vcl as vcl
+from pyro_vcl.core.schedule import AUTOMATIC_STEPS
 from pyro_vcl.experiments.sweep import plan
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +46,8 @@ WITH_EXAMPLES = (
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_docstring_names_its_arguments_and_its_examples_run(name):
+def test_a_public_docstring_names_its_arguments_and_its_examples_run(name, monkeypatch):
+    monkeypatch.setitem(AUTOMATIC_STEPS, "natural", 400)
     public = PUBLIC[name]
     members = vars(public) if inspect.isclass(public) else {}
     methods = [getattr(public, key) for key in members if not key.startswith(("_", "set_"))]

@@ -32,6 +32,7 @@ def test_a_format_1_sweep_reports_and_its_run_evaluates_resumes_and_repeats(cli)
         results = json.loads(cli(*command, "--json --device cpu").stdout)
         assert results["config"].items() >= stored["config"].items()
         assert results["nll"] == pytest.approx(stored["nll"], rel=0.05)
+    assert "predate the check of convergence" in cli("evaluate", run).stdout
     assert (
         "1 runs, of which 1 have finished"
         in cli("sweep", FIXTURES / "study.toml", "--out sweep").stderr
@@ -68,6 +69,20 @@ def test_format_2_opens(cli):
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(output)), expected, rtol=1e-3)
     results = json.loads(cli("train --json --config", folder / "config.toml").stdout)
     assert "KL weight 0.5" in results["departures"]
+
+
+def test_format_3_opens(cli):
+    folder = FIXTURES.with_name("format-3")
+    shutil.copytree(folder / "run", "run")
+    stored = json.loads(Path("run/results.json").read_text())
+    for command in ("evaluate run", "train --config run/config.toml"):
+        results = json.loads(cli(command, "--json --device cpu").stdout)
+        assert results["config"].items() >= stored["config"].items()
+        assert results["nll"] == pytest.approx(stored["nll"], rel=0.05)
+        assert results["history"][1]["kl"] == pytest.approx(stored["history"][1]["kl"], rel=0.05)
+        assert results["stopped_early"] == ["0/1"] and "forward_transfer" in results
+    rows = cli("predict", folder / "trees.safetensors", FIXTURES / "trees.csv").stdout
+    assert [row.split(",")[0] for row in rows.splitlines()[1:]] == ["ash", "elm"] * 3
 
 
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():

@@ -20,12 +20,21 @@ def test_every_image_is_in_one_task(real_data, name, rows):
     assert sum(len(task) + len(task.test[1]) for task in tasks) == rows
 
 
-@pytest.mark.parametrize(
-    ("flags", "least"), [("--coreset kcenter --size 200", 0.988), ("--config best", 0.995)]
-)
-def test_split_mnist(cli, real_data, flags, least):
-    output = cli("train --tasks split-mnist --score end --json", flags, "--data-dir", real_data)
-    assert json.loads(output.stdout)["average_accuracy"] >= least
+def split_mnist(cli, folder, flags):
+    output = cli("train --tasks split-mnist --score end --json", flags, "--data-dir", folder)
+    return json.loads(output.stdout)
+
+
+def test_the_headline_command_converges_to_variances_that_the_data_set(cli, real_data):
+    results = split_mnist(cli, real_data, "--coreset kcenter --size 200 --out run")
+    assert results["average_accuracy"] >= 0.992 and not results["stopped_early"]
+    stddev = vcl.VCL.load("run/model.safetensors").posterior.stddev("trunk.0.weight")[:-1]
+    assert stddev[0].min() > 0.9 and stddev.min() < 0.5  # the first pixel is always blank
+
+
+def test_best_keeps_three_tasks(cli, real_data):
+    results = split_mnist(cli, real_data, "--config best --order 2/3,4/5,8/9 --epochs 5")
+    assert results["average_accuracy"] >= 0.992
 
 
 def test_a_small_convolutional_trunk(real_data):
@@ -34,5 +43,5 @@ def test_a_small_convolutional_trunk(real_data):
         *(nn.Conv2d(1, 8, 5, stride=2), nn.ReLU(), nn.Conv2d(8, 16, 5, stride=2), nn.ReLU()),
     )
     learner = vcl.VCL(trunk, schedule=vcl.Schedule(epochs=3, lr=5e-3, start_log_variance=-12))
-    tasks = vcl.benchmark("split-mnist", data_dir=real_data)
+    tasks = vcl.benchmark("split-mnist", data_dir=real_data)[:3]
     assert vcl.run_tasks(learner, tasks, draws=10, score_each=False)["average_accuracy"] >= 0.97

@@ -34,6 +34,7 @@ def test_a_bare_train_reaches_97_percent(cli):
     assert printed["average_accuracy"] >= 0.97
     assert [len(row) for row in printed["accuracy"]] == [1, 2, 3, 4, 5]
     assert printed["departures"] == [] and printed["config"]["kl_weight"] == 1
+    assert printed["stopped_early"] == printed["not_learned"] == []
     assert printed == results("runs/split-digits-1")
     assert sorted(contents("runs/split-digits-1")) == [
         *("accuracy.png", "config.toml", "model.safetensors", "results.json", "versions.json")
@@ -212,13 +213,13 @@ def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["default", "paper", "poster", "improved", "best", "new-classes"]
+    "recipe", ["default", "early-stop", "paper", "poster", "improved", "best", "new-classes"]
 )
 @pytest.mark.parametrize("tasks", ["split-digits", "split-mnist", "permuted-mnist"])
 def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
     config = recipes.resolve([recipes.read(recipe), {"tasks": tasks}], RunConfig)
     stored = tomllib.loads(recipes.to_toml(config))
-    assert stored.pop("format") == 2
+    assert stored.pop("format") == 3
     assert recipes.resolve([stored], RunConfig) == config
     assert (config.departures() == []) == (recipe in ("default", "paper", "improved"))
 

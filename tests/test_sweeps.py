@@ -91,7 +91,7 @@ def test_a_sweep_skips_finished_runs_and_reports_their_mean_and_spread(cli):
     assert len(rows) == 4 * 3
     last = [rows[-1][key] for key in ("size", "seed", "after_task", "task_name", "accuracy")]
     assert last == ["20", "1", "2", "2/3", str(runs[1]["accuracy"][1][1])]
-    kinds = ("by-size", "final", "tasks", "average", "matrix", "reliability")
+    kinds = ("by-size", "final", "tasks", "average", "matrix", "reliability", "learning")
     expected = {f"study-{kind}.{ending}" for kind in kinds for ending in ("png", "pdf")}
     assert {path.name for path in Path("out/figures").iterdir()} == expected
     page = Path("out/report.html").read_text()
