@@ -1,5 +1,6 @@
 """Whether a task's fit went well, and warnings if it did not."""
 
+import math
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -17,8 +18,11 @@ ROWS, DRAWS = 500, 10
 LEAST_SKILL = 0.1
 
 
-def diagnosed(state: State, task: TaskRows, name: str) -> State:
-    """`state`, whose last fit was to `task`, with a verdict on whether it learned that."""
+def diagnosed(state: State, task: TaskRows, name: str, is_point: bool) -> State:
+    """`state`, whose last fit was to `task`, with a verdict on whether it learned that.
+
+    A point estimate is judged by its mean network, since its variances are only a penalty's.
+    """
     *earlier, history = state.history
     if history.converged is False:
         warnings.warn(
@@ -27,7 +31,7 @@ def diagnosed(state: State, task: TaskRows, name: str) -> State:
             EarlyStopWarning,
             stacklevel=3,
         )
-    skill = _skill(state, task)
+    skill = _skill(state, task, 0 if is_point else DRAWS)
     if skill is not None and skill < LEAST_SKILL:
         warnings.warn(
             f"{name} has not been learned: on its own rows, the model explains {max(skill, 0):.0%} "
@@ -40,12 +44,12 @@ def diagnosed(state: State, task: TaskRows, name: str) -> State:
     return replace(state, history=(*earlier, replace(history, learned=learned)))
 
 
-def _skill(state: State, task: TaskRows) -> float | None:
+def _skill(state: State, task: TaskRows, draws: int) -> float | None:
     """R² on some of the task's rows, which for classes is the Brier skill score."""
     rows = torch.randperm(len(task.y), device="cpu")[:ROWS].to(task.y.device)
     prediction, y = None, task.y[rows]
     with suppress(InputError):  # a likelihood whose distribution has no mean
-        prediction = predict(state.architecture, state.posterior, task.x[rows], task.head, DRAWS, 0)
+        prediction = predict(state.architecture, state.posterior, task.x[rows], task.head, draws, 0)
     if isinstance(prediction, ClassPrediction):
         expected, y = prediction.probs, F.one_hot(y, prediction.probs.shape[1])
     elif isinstance(prediction, LabelsPrediction | RealPrediction):
@@ -54,4 +58,5 @@ def _skill(state: State, task: TaskRows) -> float | None:
         return None
     y = y.to(expected).reshape(expected.shape)
     variance = float(y.var(0, correction=0).mean())
-    return 1 - float((expected - y).square().mean()) / variance if variance else None
+    error = float((expected - y).square().mean())
+    return 1 - error / variance if variance and not math.isnan(error) else None

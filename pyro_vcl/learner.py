@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pyro.infer.autoguide import AutoNormal
 from pyro.optim import PyroOptim
 from torch import nn
 
@@ -37,7 +36,8 @@ from .networks.network import Network
 from .networks.predictive import predict
 from .networks.priors import Prior
 from .recursion import Progress
-from .state import OBSERVING_ONLY, Spec, State, default_refinement
+from .schedules import START_EPOCHS, usual_fits
+from .state import OBSERVING_ONLY, Spec, State
 from .storage import parts as stored_parts
 from .storage import vcl_file
 from .storage.container import ModelFile, Note, SomeNote
@@ -68,7 +68,8 @@ class VCL:
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
-        schedule: How each task is fitted. By default `Schedule()`, as on the command line.
+        schedule: How each task is fitted. By default as on the command line: `Schedule()`, or
+            `Schedule(variances="adam")` with another guide or an `optim`.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
             least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
@@ -114,11 +115,9 @@ class VCL:
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        schedule = schedule or Schedule()
+        schedule, usual_refinement, usual_start = usual_fits(guide, loss, optim, schedule)
         if init_epochs is None:
-            is_natural = schedule.variances == "natural" and optim is None
-            is_natural &= guide in (AutoMeanField, AutoNormal, "normal")
-            init_epochs = 0 if is_natural and not centre_prior else 3
+            init_epochs = START_EPOCHS if centre_prior else usual_start
         self._spec = Spec(
             network=network if isinstance(network, Network) else Network(network),
             prior=prior,
@@ -126,7 +125,7 @@ class VCL:
             likelihood=likelihood,
             coreset=coreset,
             schedule=schedule,
-            refinement=refinement or default_refinement(schedule),
+            refinement=refinement or usual_refinement,
             init_epochs=init_epochs,
             centre_prior=centre_prior,
             point_scale=point_scale,
@@ -194,7 +193,7 @@ class VCL:
                     after = recursion.observe(
                         self._spec, before, task, outputs, progress or _silent, watch
                     )
-                    after = diagnosed(after, task, name)
+                    after = diagnosed(after, task, name, self._spec.method.is_point)
             except DivergenceError as error:
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:

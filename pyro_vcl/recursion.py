@@ -8,7 +8,8 @@ from .core.history import History
 from .core.posterior import Posterior
 from .coresets import TaskRows
 from .networks.batches import group_by_head
-from .state import Spec, State, refinement_for
+from .schedules import refinement_for
+from .state import Spec, State
 
 Progress = Callable[[str, int, int, float], None]
 """Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""

@@ -1,8 +1,6 @@
 """The two values that the recursion works on: what was asked for, and what has been learned."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -25,7 +23,6 @@ from .networks.network import Network
 from .networks.priors import NamedPrior, Prior
 from .networks.trunk import Trunk
 
-REFINEMENT_EPOCHS, SHARED_REFINEMENT_STEPS = 20, 300
 OBSERVING_ONLY = ("coreset", "schedule", "init_epochs", "centre_prior")
 """The parts of a `Spec` that a refinement does not depend on."""
 
@@ -80,26 +77,6 @@ class Spec:
         guide = named_guide(self.guide)
         options = {"point_scale": self.point_scale, "loss": self.loss, "optim": self.optim}
         return guide(**options) if is_method(guide) else SVIMethod(guide, **options)
-
-
-def default_refinement(schedule: Schedule) -> Schedule:
-    """The task's objective, from the posterior rather than from new means."""
-    if schedule.variances == "natural":
-        return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
-    start = "posterior" if schedule.start == "random" else schedule.start
-    return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
-
-
-def refinement_for(schedule: Schedule, kept: Sequence[TaskRows]) -> Schedule:
-    """`schedule`, for a head with these rows from each of its tasks."""
-    if schedule.start == "restart":  # that would throw away the variances that are to be refined
-        return replace(schedule, start="posterior")
-    if schedule.epochs or schedule.variances != "natural":
-        return schedule
-    # A head of its own needs only a nudge. A shared one has moved away from its older tasks.
-    steps = SHARED_REFINEMENT_STEPS * (len(kept) > 1)
-    batches = schedule.batches(sum(len(rows.y) for rows in kept))
-    return replace(schedule, epochs=max(REFINEMENT_EPOCHS, math.ceil(steps / batches)))
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,15 @@ def test_means_that_are_still_on_their_way_have_not_converged(guide):
     assert not said(learner, x, x)
 
 
+def test_a_point_estimate_is_judged_by_its_mean_and_a_cauchy_not_at_all(digits):
+    point = quick_learner(epochs=20, guide="delta", point_scale=30.0).observe(*digits[0].train)
+    x = torch.randn(20, 1)
+    cauchy = quick_learner(
+        vcl.mlp(1), likelihood=lambda outputs: pyro.distributions.Cauchy(outputs, 1)
+    )
+    assert point.history[0].learned and cauchy.observe(x, x).history[0].learned is None
+
+
 def test_a_warning_that_is_an_error_leaves_the_learner_as_it_was(digits):
     learner = quick_learner()
     with warnings.catch_warnings(action="error"), pytest.raises(vcl.FitWarning):

@@ -109,6 +109,15 @@ def test_linear_regression_reaches_the_mean_field_closed_form(true_noise, rows):
     assert all(fit.converged for fit in learner.history)
 
 
+@pytest.mark.parametrize("loss", [Trace_ELBO, pyro.infer.TraceGraph_ELBO])
+def test_each_particle_has_its_own_curvature(loss):
+    x = torch.randn(40, 2)
+    parts = {"likelihood": vcl.Gaussian(0.5), "schedule": vcl.Schedule(epochs=150)}
+    learner = vcl.VCL(vcl.mlp(2), loss=loss(num_particles=2), **parts).observe(x, x[:, 0])
+    expected = (1 + x.square().sum(0) / 0.25) ** -0.5
+    assert learner.posterior.stddev(HEAD)[:2, 0] == pytest.approx(expected, rel=0.01)
+
+
 def test_heads_that_share_a_batch_each_get_their_own_curvature():
     """A budget evicts rows of the first head, which are learned beside the second's."""
     x = torch.randn(2, 40, 2)
@@ -148,7 +157,9 @@ def test_a_blank_pixel_keeps_the_prior_and_others_narrow(digits, prior, optimum)
 )
 def test_where_natural_steps_cannot_apply_the_fit_is_adams(digits, parts):
     def posterior(**schedule):
-        learner = vcl.VCL(vcl.mlp(64, 4), schedule=vcl.Schedule(epochs=2, **schedule), **parts)
+        learner = vcl.VCL(
+            vcl.mlp(64, 4), schedule=vcl.Schedule(epochs=2, lr=0.01, **schedule), **parts
+        )
         return snapshot(learner.observe(*digits[0].train).observe(*digits[1].train).posterior)
 
     assert_same(posterior(), posterior(start="posterior"))
@@ -190,6 +201,20 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
     )
     assert learner.schedule.variances == "adam"
     assert (learner.refinement.epochs, learner.refinement.lr) == (100, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "parts", [{"guide": "low-rank"}, {"guide": "kronecker"}, {"optim": pyro.optim.Adam({})}]
+)
+def test_other_guides_and_optimizers_keep_the_first_releases_defaults(parts):
+    learner = vcl.VCL(vcl.mlp(5), **parts)
+    assert (learner.schedule.lr, learner.schedule.passes(1), learner.init_epochs) == (2e-3, 500, 3)
+    assert (learner.refinement.lr, learner.refinement.epochs) == (1e-3, 100)
+
+
+@pytest.mark.parametrize("flags", [{"start": "capped"}, {"objective": "kl"}, {"guide": "full"}])
+def test_flags_that_rule_out_the_default_bring_early_stop(flags):
+    assert resolve([flags], RunConfig) == resolve([read("early-stop"), flags], RunConfig)
 
 
 def test_natural_steps_are_refused_for_a_guide_that_cannot_take_them(cli):

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..learner import VCL
 from ..networks.network import mlp, random_features
 from ..networks.priors import NamedPrior
-from ..state import default_refinement
+from ..schedules import default_refinement
 from .settings import ModelConfig
 
 

@@ -23,6 +23,8 @@ CONDITIONS = {
         for key in ("guide", "method", "variances")
     },
 }
+# On a benchmark, a run with these settings takes natural steps by default.
+PLAIN = {"guide": "normal", "method": "vcl", "objective": "elbo", "start": "restart"}
 ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs", "scheduler")
 
 Layer = Mapping[str, Any]
@@ -94,8 +96,8 @@ def resolve(layers: Sequence[Layer], kind: type[Config], regression: bool = Fals
     if issubclass(kind, RunConfig) and chosen["tasks"] not in BENCHMARKS:
         stack.append({"tasks": _own_data(chosen["tasks"])})
         chosen["tasks"] = OWN_DATA
-    is_plain = (chosen["guide"], chosen["method"]) == ("normal", "vcl")
-    is_plain &= chosen["tasks"] in BENCHMARKS
+    given = {key: value for layer in stack for key, value in layer.items()} | chosen
+    is_plain = chosen["tasks"] in BENCHMARKS and all(given.get(k, v) == v for k, v in PLAIN.items())
     chosen.setdefault("variances", "natural" if is_plain else "adam")
 
     values: dict[str, Any] = {"variances": chosen["variances"]}

@@ -27,6 +27,8 @@ class Method(ABC):
     default_likelihood: Likelihood = Categorical()
     refines = True
     """Whether the memory holds rows that the posterior has not learned."""
+    is_point = False
+    """Whether it fits one value for each weight."""
 
     @abstractmethod
     def check(

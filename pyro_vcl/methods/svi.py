@@ -26,6 +26,8 @@ from .projection import NetworkProjection, network_fit
 class SVIMethod(Method):
     def __init__(self, guide: GuideFactory, **options: Any) -> None:
         self.inference = Inference(guide, **options)
+        kind = getattr(guide, "func", guide)
+        self.is_point = isinstance(kind, type) and issubclass(kind, AutoDelta)
         loss = self.inference.loss
         if getattr(loss, "vectorize_particles", False) or type(loss).__name__.startswith("Jit"):
             raise InputError(

@@ -37,16 +37,16 @@ class SquaredGradients(LocalReparameterization):
         super().__init__(priors)
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
-        self._fisher: dict[str, Tensor] = {}
 
     def variance_gradient(self, site: str) -> VarianceGradient | None:
-        return partial(self._estimate, site) if site in self.natural_sites else None
+        probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
+        return partial(self._estimate, probes) if site in self.natural_sites else None
 
-    def _estimate(self, site: str, d_output: Tensor, d_variance: Tensor) -> None:
-        if self._is_probing:  # once for each head, whose rows are its own
-            self._fisher[site] = self._fisher.get(site, 0) + d_output.square()
-        elif site in self._fisher:
-            torch.mul(self._fisher.pop(site), self.row_weight / 2, out=d_variance)
+    def _estimate(self, probes: list[Tensor], d_output: Tensor, d_variance: Tensor) -> None:
+        if self._is_probing:
+            probes.append(d_output.square())
+        elif probes:
+            torch.mul(sum(probes[1:], probes[0]), self.row_weight / 2, out=d_variance)
         else:
             torch.mul(d_output, d_output, out=d_variance).mul_(0.5 / self.row_weight)
 
