@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from itertools import islice
+from statistics import fmean
 
 import pyro
 import torch
@@ -28,6 +30,7 @@ from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
 PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
+TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
 
 
 def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
@@ -123,8 +126,11 @@ class NetworkProjection(Projection):
 
         def loss() -> float:
             with seeded(0, device):
-                batch = next(shuffled_batches(self.fit.data, self.batch_size))
-                return self._loss_of(self.svi.evaluate_loss, batch)
+                batches = islice(shuffled_batches(self.fit.data, self.batch_size), TRIAL_BATCHES)
+                trials = [
+                    (self._loss_of(self.svi.evaluate_loss, b), count_rows(b)) for b in batches
+                ]
+            return fmean(*zip(*trials, strict=True))
 
         priors, endless = self.reparameterize.normal_priors, torch.full((), math.inf, device=device)
         scales = {
