@@ -1,4 +1,4 @@
-"""The headline command's step and whole time, against an earlier commit in the same run."""
+"""A step and the headline command, against an earlier commit in the same run."""
 
 import io
 import os
@@ -18,7 +18,7 @@ from timing import medians, print_table
 ROOT = Path(__file__).parents[1]
 INSTALLED_AS = {"pyro_vcl": "pyro_vcl", "configs": "pyro_vcl/configs", "cli": "pyro_vcl_cli"}
 HEADLINE = "train --tasks split-mnist --coreset kcenter --size 200 --overwrite --device cpu"
-ROUNDS = 30
+EPOCHS_IN_A_ROUND = 10
 
 
 def serve_epochs() -> None:
@@ -44,7 +44,7 @@ def environment_of(commit: str, folder: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
-def step_seconds(environments: dict[str, dict[str, str]]) -> dict[str, float]:
+def step_seconds(environments: dict[str, dict[str, str]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in environments}
     command, pipes = (
         [sys.executable, __file__, "--serve"],
@@ -55,7 +55,7 @@ def step_seconds(environments: dict[str, dict[str, str]]) -> dict[str, float]:
             name: stack.enter_context(subprocess.Popen(command, env=env, text=True, **pipes))
             for name, env in environments.items()
         }
-        for _ in range(ROUNDS):
+        for _ in range(rounds * EPOCHS_IN_A_ROUND):
             for name, worker in workers.items():
                 print(file=worker.stdin, flush=True)
                 times[name].append(float(worker.stdout.readline()))
@@ -64,8 +64,9 @@ def step_seconds(environments: dict[str, dict[str, str]]) -> dict[str, float]:
 
 @click.command(help=__doc__)
 @click.argument("commit", default="f1767cd")
+@click.option("--rounds", default=2, show_default=True)
 @click.option("--serve", is_flag=True, hidden=True)
-def main(commit: str, serve: bool) -> None:
+def main(commit: str, rounds: int, serve: bool) -> None:
     if serve:
         return serve_epochs()
     with tempfile.TemporaryDirectory() as folder:
@@ -77,11 +78,13 @@ def main(commit: str, serve: bool) -> None:
                 command, env=env, cwd=folder, capture_output=True, check=True
             )
 
-        steps = {name: 1000 * seconds for name, seconds in step_seconds(environments).items()}
-        whole = medians({name: headline(env) for name, env in environments.items()}, rounds=2)
+        steps = {
+            name: 1000 * seconds for name, seconds in step_seconds(environments, rounds).items()
+        }
+        whole = medians({name: headline(env) for name, env in environments.items()}, rounds)
     rows = [
         [job, *(f"{value:.2f}" for value in times.values()), f"{times['Now'] / times[commit]:.2f}×"]
-        for job, times in (("A step, ms", steps), ("The whole command, s", whole))
+        for job, times in (("A step of early-stop, ms", steps), ("The whole command, s", whole))
     ]
     print_table("The headline command", ["Median", *environments, "Ratio"], rows)
 
