@@ -56,7 +56,8 @@ def curves(results: str, picture: Path) -> None:
         for variant, colour, marker in zip(DRAWN, COLOURS, MARKERS, strict=False):
             x, seeds = zip(*((point[0], point[column]) for point in lines[variant]), strict=True)
             panel.plot(x, list(map(fmean, seeds)), marker=marker, color=colour, label=variant)
-            panel.plot(x, seeds, ".", color=colour, alpha=0.4)
+            for epochs, values in zip(x, seeds, strict=True):
+                panel.plot([epochs] * len(values), values, ".", color=colour, alpha=0.4)
         panel.set(xlabel="Epochs a task", ylabel=name, xscale="log")
         panel.set_xticks(ticks := [5, 10, 25, 50, 135], ticks)
         panel.spines[["top", "right"]].set_visible(False)
