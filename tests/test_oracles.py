@@ -209,7 +209,9 @@ def test_curvature_equals_the_fisher_information_by_brute_force(guide, temperatu
 
 def test_kronecker_curvature_is_taken_at_a_draw_and_not_at_the_mean():
     x, y = torch.ones(20_000, 1), torch.arange(20_000) % 2
-    schedule = vcl.Schedule(epochs=1, batch_size=None, lr=1e-12, start_log_variance=3)
+    schedule = vcl.Schedule(
+        variances="adam", epochs=1, batch_size=None, lr=1e-12, start_log_variance=3
+    )
     guide = partial(vcl.AutoKronecker, curvature_weight=1.0, temperature=1.0)
     q = vcl.VCL(vcl.mlp(1), guide=guide, schedule=schedule).observe(x, y).posterior
     logits = q.mean(SITE).sum(0)  # of the inputs (1, 1), so each has the variance 2e³

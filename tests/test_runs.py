@@ -221,7 +221,7 @@ def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
     stored = tomllib.loads(recipes.to_toml(config))
     assert stored.pop("format") == 3
     assert recipes.resolve([stored], RunConfig) == config
-    assert (config.departures() == []) == (recipe in ("default", "paper", "improved"))
+    assert (config.departures() == []) == (recipe in ("default", "early-stop", "paper", "improved"))
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_sweep_skips_finished_runs_and_reports_their_mean_and_spread(cli):
     expected = {f"study-{kind}.{ending}" for kind in kinds for ending in ("png", "pdf")}
     assert {path.name for path in Path("out/figures").iterdir()} == expected
     page = Path("out/report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 6
+    assert page.count('src="data:image/png') == page.count("src=") == 7
 
 
 def test_a_failed_run_stops_no_other_and_hostile_names_stay_text(cli):
