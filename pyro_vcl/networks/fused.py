@@ -15,7 +15,7 @@ MIN_VARIANCE = 1e-16  # the gradient of a square root is infinite at zero
 
 VarianceGradient = Callable[[Tensor, Tensor], None]
 """From the gradient of a layer's outputs, it writes that of their variances into its second
-argument, which holds the sampled one."""
+argument."""
 
 
 class NormalPrior:
@@ -100,6 +100,7 @@ class NoisyAffine(Function):
         d_means, d_variances = d_products.unbind()
         if ctx.needs_input_grad[0] or not ctx.held:
             d_means.copy_(d_output)
+        if ctx.needs_input_grad[0] or not (ctx.held or ctx.estimate):
             torch.mul(d_output, slope, out=d_variances).mul_(0.5)
         if ctx.needs_input_grad[0]:
             d_first, d_second = torch.bmm(d_products, moments[:, : x.shape[1]].mT).unbind()
