@@ -1,6 +1,7 @@
 """Progress bars on stderr, and tables on stdout."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -175,3 +176,27 @@ def describe_scores(scores: dict[str, Any]) -> str:
     if scores["unknown_rows"]:
         words += f" ({scores['unknown_rows']:,} rows of classes not yet learned count as wrong)"
     return words
+
+
+def describe_baseline(scores: dict[str, Any]) -> str:
+    baseline = scores["baseline"]
+    if "rmse" in baseline:
+        return f"Always predicting these rows' mean: RMSE {baseline['rmse']:.4g}"
+    words = f"Always predicting these rows' majority class: accuracy {baseline['accuracy']:.1%}"
+    if baseline["nll"] is not None:
+        words += f". Their class shares: NLL {baseline['nll']:.3f}"
+    return words
+
+
+def print_evaluation(scores: dict[str, Any]) -> None:
+    auc = "" if scores.get("auc") is None else f", AUC {scores['auc']:.3f}"
+    print_lines(f"{scores['rows']:,} rows: {describe_scores(scores)}{auc}")
+    print_lines(describe_baseline(scores))
+    if "confusions" not in scores:
+        return
+    rows = []
+    for name, counts in scores["confusions"].items():
+        wrong = Counter({other: count for other, count in counts.items() if other != name})
+        mistakes = ", ".join(f"{other} ({count:,})" for other, count in wrong.most_common(3))
+        rows.append([name, mistakes, f"{sum(counts.values()):,}", f"{scores['recall'][name]:.1%}"])
+    print_table("", ["Class", "Most often taken for", "Rows", "Recall"], rows, text_columns=2)

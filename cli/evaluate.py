@@ -15,6 +15,7 @@ from . import options
 @click.option("--refine/--no-refine", default=True, help="Use the coreset, as by default, or not.")
 @click.option("--unseen", metavar="BENCHMARK", help=RunConfig.model_fields["unseen"].description)
 @options.task
+@options.allow_missing
 @options.decimal
 @options.device
 @options.data_dir
@@ -25,13 +26,14 @@ def evaluate(
     refine: bool,
     unseen: str | None,
     task: str | None,
+    allow_missing: bool,
     decimal: str | None,
     device: str,
     data_dir: Path | None,
     as_json: bool,
 ) -> None:
     """Score a run on its benchmark, or a model on labelled DATA."""
-    if data is None and (source.is_file() or task or decimal):
+    if data is None and (source.is_file() or task or decimal or allow_missing):
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
     if data is not None and unseen:
         raise click.UsageError("--unseen is for a run folder. Drop it, or DATA.")
@@ -39,13 +41,13 @@ def evaluate(
     from . import display
 
     if data is not None:
+        from pyro_vcl.own_data.encoders.batches import Reading
         from pyro_vcl.own_data.model import TableModel
 
-        scores = TableModel.load(source, device).evaluate(data, task, decimal, refine)
-        if as_json:
-            display.print_json(scores)
-        else:
-            display.print_lines(f"{scores['rows']:,} rows: {display.describe_scores(scores)}")
+        model = TableModel.load(source, device)
+        reading = Reading(model.known_task(task), decimal=decimal, allow_missing=allow_missing)
+        scores = model.evaluate(model.read(data, reading), reading, refine)
+        (display.print_json if as_json else display.print_evaluation)(scores)
         return
 
     from pyro_vcl.experiments.run import rescore

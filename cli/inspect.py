@@ -13,13 +13,20 @@ MAX_COLUMNS_SHOWN = 40
 
 
 def _column_row(column: dict[str, Any]) -> list[str]:
-    if column["categories"] is None:
+    name = column["name"]
+    if column["categories"] is not None:
+        named = listing(category or "missing" for category in column["categories"])
+        if column["buckets"]:
+            named = f"{named}; others are hashed" if named else "hashed"
+        return [name, "categorical", named]
+    if column["clock"]:
+        is_date = column["clock"] == "date"
         return [
-            column["name"],
-            "numeric",
-            f"offset {column['offset']:.4g}, scale {column['scale']:.4g}",
+            name,
+            column["clock"],
+            "trend; day, week and year" if is_date else "cycle of the day",
         ]
-    return [column["name"], "categorical", listing(c or "missing" for c in column["categories"])]
+    return [name, "numeric", f"offset {column['offset']:.4g}, scale {column['scale']:.4g}"]
 
 
 @click.command()
@@ -36,9 +43,12 @@ def inspect(model: Path, as_json: bool) -> None:
         display.print_json(summary)
         return
     config, stored, columns = summary["config"], summary["stored_rows"], summary["columns"]
+    learner = "the exact head"
+    if summary["learner"] == "network":
+        units = f"{config['shared_layers']}×{config['width']} shared units"
+        learner = f"the {config['guide']} guide and {units}"
     display.print_lines(
-        f"{model}: {summary['kind']}, with the {config['guide']} guide and "
-        f"{config['shared_layers']}×{config['width']} shared units.",
+        f"{model}: {summary['kind']}, with {learner}.",
         f"It holds {stored:,} raw rows, as its coreset." if stored else "It holds no raw rows.",
         *[f"Not the exact VCL objective: {', '.join(summary['departures'])}."]
         * any(summary["departures"]),
@@ -55,6 +65,7 @@ def inspect(model: Path, as_json: bool) -> None:
         rows = [_column_row(column) for column in columns[:MAX_COLUMNS_SHOWN]]
         if more := len(columns) - len(rows):
             rows.append([f"and {more:,} more", "", "see --json"])
+        rows += [[name, "no value yet", ""] for name in summary["awaited"]]
         rows += [[name, "ignored", ""] for name in summary["ignored"]]
         display.print_table("Columns", ["Column", "Kind", "Encoding"], rows, text_columns=3)
     updates = (

@@ -1,6 +1,7 @@
 """Flags that several commands share. A setting's flag follows from its field in the config."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -48,6 +49,24 @@ def settings(kind: type[ModelConfig]) -> Decorator:
     return decorate
 
 
+class Sectioned(click.Command):
+    """Help in sections. Each starts at the option that `sections` maps to its title."""
+
+    def __init__(self, *arguments: Any, sections: dict[str, str], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.sections = sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        title, groups = "Options", defaultdict(list)
+        for option in self.get_params(ctx):
+            title = self.sections.get(str(option.name), title)
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                groups["Options" if option.name == "help" else title].append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 
@@ -76,8 +95,11 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 config = click.option(
     "--config",
     metavar="NAME|FILE",
-    help="A recipe (best, early-stop, paper, poster, improved, new-classes) or a TOML file. "
-    "Flags override it.",
+    help="A recipe (best, early-stop, paper, poster, improved, new-classes, network) or a TOML "
+    "file. Flags override it.",
+)
+allow_missing = click.option(
+    "--allow-missing", is_flag=True, help="Count a column that DATA lacks as empty."
 )
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
 decimal = click.option(

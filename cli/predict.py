@@ -28,6 +28,7 @@ from . import options
     metavar="P",
     help="The probability that a regression's interval covers. By default 0.9.",
 )
+@options.allow_missing
 @options.decimal
 @options.device
 def predict(model: Path, data: Path, device: str, **choices: Any) -> None:

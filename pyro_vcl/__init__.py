@@ -35,6 +35,7 @@ _HOMES = {
     "Task": "data.tasks",
     "run_tasks": "experiments.protocol",
     "load_results": "experiments.results",
+    "Model": "own_data.api",
     "VCLClassifier": "own_data.estimators",
     "VCLRegressor": "own_data.estimators",
     "VCLError": "errors",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from .networks.network import mlp as mlp
     from .networks.network import random_features as random_features
     from .networks.priors import NamedPrior as NamedPrior
+    from .own_data.api import Model as Model
     from .own_data.estimators import VCLClassifier as VCLClassifier
     from .own_data.estimators import VCLRegressor as VCLRegressor
 

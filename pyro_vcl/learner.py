@@ -1,6 +1,7 @@
 """`VCL`: a stateful face for the pure functions of `recursion.py`."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
@@ -40,7 +41,7 @@ from .schedules import START_EPOCHS, usual_fits
 from .state import OBSERVING_ONLY, Spec, State
 from .storage import parts as stored_parts
 from .storage import vcl_file
-from .storage.container import ModelFile, Note, SomeNote
+from .storage.container import TABLE_NOTE, ModelFile, Note
 
 
 def _setting(name: str) -> Any:
@@ -300,7 +301,15 @@ class VCL:
             parts: Any argument of `VCL`, in place of the saved one. A file holds no code, so
                 pass your own network, prior, guide, likelihood, selector, loss or optim again.
         """
-        return cls._from_file(ModelFile.read(Path(path), vcl_file.KIND), device, parts)
+        file = ModelFile.read(Path(path), vcl_file.KIND)
+        learner = cls._from_file(file, device, parts)
+        if TABLE_NOTE in file.document["notes"]:
+            warnings.warn(
+                f"{path} was made by `pyro-vcl learn`, so this learner takes encoded and scaled "
+                "inputs. To predict from raw columns, use pyro_vcl.Model.load.",
+                stacklevel=2,
+            )
+        return learner
 
     @classmethod
     def _from_file(
@@ -361,11 +370,8 @@ def serialise(learner: VCL, note: Note | None = None) -> bytes:
         return vcl_file.serialise(learner._spec, learner._state, learner._refined, note)
 
 
-def load_with_note(
-    path: Path, device: str | torch.device, kind: type[SomeNote]
-) -> tuple[VCL, SomeNote | None]:
-    file = ModelFile.read(path, vcl_file.KIND)
-    return VCL._from_file(file, device, {}), file.note(kind)
+def from_file(file: ModelFile, device: str | torch.device) -> VCL:
+    return VCL._from_file(file, device, {})
 
 
 def untaught(learner: VCL) -> VCL:

@@ -1,6 +1,6 @@
 """What a learner says about new rows, and how that is scored. Every scorer calls `score`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, Self
@@ -149,6 +149,16 @@ class CountPrediction(RealPrediction):
         excess = (spread**2 / mean).clip(1e-9)  # over a Poisson's variance, which is its mean
         quantile = nbinom.ppf(share, mean / excess, 1 / (1 + excess))
         return torch.from_numpy(quantile).to(self.mean)
+
+
+@dataclass(frozen=True)
+class QuantilePrediction(RealPrediction):
+    """Moments of a distribution that may be skewed, and a function that gives its quantiles."""
+
+    quantiles: Callable[[Tensor], Tensor]
+
+    def _quantile(self, share: float) -> Tensor:
+        return self.quantiles(self.mean.new_tensor([share]))
 
 
 def _require_one_each(y: Tensor, predictions: int) -> None:

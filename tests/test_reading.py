@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pyro_vcl import InputError
-from pyro_vcl.own_data.encoders.scaling import fit_scaling, scaled
-from pyro_vcl.own_data.encoders.schema import fit_schema, read_first
-from pyro_vcl.own_data.encoders.targets import Target
+from pyro_vcl.own_data.encoders.batches import Reading, later_schema, read_first, to_batch
+from pyro_vcl.own_data.model import first_batch
 from pyro_vcl.own_data.readers.cells import Cells
 from pyro_vcl.own_data.readers.table import Table, joined
 
@@ -41,14 +40,15 @@ def save(content, name="data.csv"):
 
 
 def read(path, label="grade", decimal=None, **options):
-    cells = Cells(decimal)
-    table, label, images = read_first(path, label)
-    schema = fit_schema(table, label, images, cells, **options)
-    return schema, schema.batch(table, Target(label), cells)
+    reading = Reading(label=label, decimal=decimal, **options)
+    batch = first_batch(*read_first(path, label), reading, [], "cpu")[1]
+    return batch.schema, batch
 
 
 def later(schema, target, path):
-    return schema.batch(joined(schema.chunks(path, target.label)), target, Cells())
+    table, cells = joined(schema.chunks(path, target.label)), Cells()
+    schema, columns = later_schema(table, schema, [target.label], Reading(), cells)
+    return to_batch(table, schema, columns, target, cells)
 
 
 def assert_clean(path):

@@ -16,6 +16,9 @@ from ..networks.priors import NamedPrior
 from ..schedules import default_refinement
 from .settings import ModelConfig
 
+# On a few dozen rows, the exact objective prunes a network until it predicts little.
+EXACT_KL_ROWS, LEAST_KL_WEIGHT = 1000, 0.05
+
 
 def build_learner(
     config: ModelConfig, inputs: int, device: str | torch.device, regression: bool = False
@@ -36,13 +39,13 @@ def build_learner(
         init_epochs=None if config.init_epochs == "auto" else config.init_epochs,
         centre_prior=config.centre_prior,
         device=device,
-        **_adjustable_parts(config),
+        **_adjustable_parts(config, rows=1),
     )
 
 
-def adjust(learner: VCL, config: ModelConfig) -> None:
-    """Give `learner` the settings of `config` that may change from one task to the next."""
-    for name, value in _adjustable_parts(config).items():
+def adjust(learner: VCL, config: ModelConfig, rows: int = 1) -> None:
+    """Give `learner` the settings of `config` that may change, for a task of this many `rows`."""
+    for name, value in _adjustable_parts(config, rows).items():
         setattr(learner, name, value)
 
 
@@ -59,7 +62,10 @@ def _likelihood(config: ModelConfig, regression: bool) -> Any:
     return LIKELIHOODS[config.likelihood].load()()
 
 
-def _adjustable_parts(config: ModelConfig) -> dict[str, Any]:
+def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
+    if config.kl_weight == "auto":
+        weight = min(max(rows / EXACT_KL_ROWS, LEAST_KL_WEIGHT), 1.0)
+        config = config.model_copy(update={"kl_weight": weight})
     schedule = _schedule(config, "", Schedule())
     if not config.uses_prior:
         schedule = replace(schedule, objective="likelihood")

@@ -25,6 +25,7 @@ CONDITIONS = {
 }
 # On a benchmark, a run with these settings takes natural steps by default.
 PLAIN = {"guide": "normal", "method": "vcl", "objective": "elbo", "start": "restart"}
+LEARNERS = ("exact-head", "network")
 ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs", "scheduler")
 
 Layer = Mapping[str, Any]
@@ -104,12 +105,33 @@ def resolve(layers: Sequence[Layer], kind: type[Config], regression: bool = Fals
     for layer in stack:
         for settings in _applicable(layer, chosen):
             _overlay(values, settings)
+    values.pop("learner", None)  # which only `needs_network` reads
     for key in ONLY_FLAGS:
         if key in values:
             raise InputError(f"{key} is not a setting of the experiment. Pass it as {flag(key)}.")
     if "grid" in values or "variants" in values:
         raise InputError("This config describes many runs. Run it with `pyro-vcl sweep`.")
     return kind.checked(values)
+
+
+def needs_network(layers: Sequence[Layer]) -> bool:
+    """Whether `learn` takes a network, not the exact head: any setting but the seed asks for one.
+
+    A layer may say instead which `learner` it is for. The last layer that has a say decides.
+    """
+    learner = "exact-head"
+    for layer in [part for given in layers for part in _with_recipe(given, ())]:
+        learner = layer.get("learner", "network" if layer.keys() - {"seed"} else learner)
+        if learner not in LEARNERS:
+            raise unknown("learner", learner, LEARNERS)
+    return learner == "network"
+
+
+def resolve_for_tables(layers: Sequence[Layer], regression: bool = False) -> ModelConfig:
+    """The settings of a new table model. The exact head uses only the seed."""
+    if needs_network(layers):
+        return resolve([{"recipe": "network"}, *layers], ModelConfig, regression)
+    return ModelConfig.checked({"seed": resolve(layers, ModelConfig).seed})
 
 
 def _own_data(tasks: str) -> str:

@@ -67,7 +67,9 @@ class ModelConfig(BaseModel):
     )
 
     objective: Literal["elbo", "likelihood", "kl"] = _option("elbo", "The ELBO, or one term.")
-    kl_weight: Positive = _option(1.0, "Multiplies the KL. Exact VCL has 1.")
+    kl_weight: Positive | Literal["auto"] = _option(
+        1.0, "Multiplies the KL. Exact VCL has 1. In learn, auto lowers it for small batches."
+    )
     epochs: Count | Literal["auto"] = _option("auto", "Passes of SVI over each task.")
     init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = _option(
         3, "Passes of maximum likelihood before the first task."
@@ -175,7 +177,9 @@ class ModelConfig(BaseModel):
         notes = []
         if self.objective != "elbo":
             notes.append(f"only the {self.objective} term")
-        if self.kl_weight != 1 and self.objective != "likelihood":
+        if self.kl_weight == "auto":
+            notes.append("a KL weight below 1 for small batches")
+        elif self.kl_weight != 1 and self.objective != "likelihood":
             notes.append(f"KL weight {self.kl_weight:g}")
         if self.refine_kl_weight not in (None, 1) and self.coreset != "none":
             notes.append(f"KL weight {self.refine_kl_weight:g} in refinement")
@@ -233,6 +237,8 @@ class RunConfig(ModelConfig):
             raise InputError(f"--method {self.method} trains a plain network. Drop --guide.")
         if self.unseen is not None and self.unseen not in BENCHMARKS:
             raise unknown("benchmark for --unseen", self.unseen, BENCHMARKS)
+        if self.kl_weight == "auto":
+            raise InputError("A run has one KL weight, so auto is for learn. Give a number.")
         if self.predicts_numbers:
             raise InputError(
                 f"A run scores classes. For --likelihood {self.likelihood}, use learn."

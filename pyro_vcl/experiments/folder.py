@@ -15,7 +15,9 @@ from ..config.settings import RunConfig
 from ..data.tasks import Task
 from ..errors import InputError, require_format
 from ..files import write_atomically
-from ..learner import VCL, load_with_note, serialise
+from ..learner import VCL, from_file, serialise
+from ..storage import vcl_file
+from ..storage.container import ModelFile
 from .monitor import Monitor, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
 from .setup import load_tasks
@@ -120,7 +122,7 @@ class RunFolder:
         self.config()  # refuses a folder that holds no run
         if not self.model.is_file():
             raise InputError(f"{self.path} has no finished task. Continue it with train --resume.")
-        learner, note = load_with_note(self.model, device, ResultsNote)
-        if note is None:
+        file = ModelFile.read(self.model, vcl_file.KIND)
+        if (note := file.note(ResultsNote)) is None:
             raise InputError(f"{self.model} was not written by train. Restore the run's own model.")
-        return learner, note.results
+        return from_file(file, device), note.results

@@ -7,26 +7,32 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from ..config.build import build_learner
-from ..config.recipes import read, resolve
+from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
-from ..errors import expecting_early_stop
-from .encoders.scaling import fit_scaling, scaled
+from ..data.tasks import DEFAULT_HEAD
+from ..errors import InputError
+from .api import settings_of
+from .encoders.batches import Batch, Reading, first_schema
+from .encoders.schema import Schema
 from .encoders.targets import Target
-from .model import new_target, warn_of_fading
+from .learners import NetworkLearner
+from .model import TableModel, new_target
+from .readers.cells import Cells
+from .readers.frames import from_array
 
 Estimator = TypeVar("Estimator")
 PARAMETERS = """
-    Inputs are standardised by the first batch. An argument that is `None` takes its value from
-    `config`, or else from the defaults of `pyro-vcl learn`.
+    By default it is the exact head, which needs no tuning. Any argument from `width` to `size`,
+    or `config="network"`, makes it a Bayesian network. An argument that is `None` then takes its
+    value from `config`, or else from the defaults of `pyro-vcl learn`.
 
     Args:
         config: A recipe's name, a TOML file, or a dict of any of `learn`'s settings.
 {settings}
         random_state: Fixes every random draw.
-        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
+        device: A network's: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 """
 
 
@@ -40,7 +46,7 @@ def _documented(estimator: type[Estimator]) -> type[Estimator]:
 
 
 class _VCLEstimator(BaseEstimator):
-    target_: Target
+    model_: TableModel
 
     def __init__(
         self,
@@ -67,42 +73,96 @@ class _VCLEstimator(BaseEstimator):
         self.coreset, self.size = coreset, size
         self.random_state, self.device = random_state, device
 
+    @property
+    def learner_(self) -> Any:
+        """A network's `VCL`, or else the exact head."""
+        learner = self.model_.learner
+        if isinstance(learner, NetworkLearner):
+            return learner.vcl
+        return learner.heads[DEFAULT_HEAD]
+
+    @property
+    def config_(self) -> ModelConfig:
+        """The settings, resolved."""
+        return self.model_.learner.config
+
+    @property
+    def scaling_(self) -> tuple[np.ndarray, ...]:
+        """The offsets and the scales that standardise the inputs."""
+        return tuple(np.array([(f.offset, f.scale) for f in self.model_.schema.features]).T)
+
+    @property
+    def _target(self) -> Target:
+        return self.model_.targets[DEFAULT_HEAD]
+
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "learner_") and bool(self.learner_.heads)
+        return hasattr(self, "model_")
 
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
 
-    def _begin(self, x: np.ndarray, regression: bool) -> None:
+    def _layers(self) -> list[Any]:
         given = self.get_params().items()
         flags = {k: v for k, v in given if v is not None and k in ModelConfig.model_fields}
         if isinstance(self.random_state, int | np.integer):
             flags["seed"] = int(self.random_state)
         else:
             flags["seed"] = int(check_random_state(self.random_state).randint(2**31 - 1))
-        base = read(self.config) if isinstance(self.config, str) else self.config or {}
-        self.config_ = resolve([base, flags], ModelConfig, regression)
-        self.scaling_ = fit_scaling(x)
-        self.learner_ = build_learner(self.config_, x.shape[1], self.device, regression)
-        self.target_ = new_target("y", self.config_)
+        return [settings_of(self.config), flags]
 
-    def _observe(self, x: np.ndarray, y: np.ndarray, classes: int | None = None) -> None:
-        with expecting_early_stop(self.config_.stops_early_unasked):
-            self.learner_.observe(scaled(x, *self.scaling_), y, classes=classes)
+    def _learn(self, x: np.ndarray, y: np.ndarray, weights: Any, labels: Any = None) -> None:
+        """`labels` are the classes to have outputs for, or `None` in a regression."""
+        weights, regression = _checked_weights(weights, len(y)), labels is None
+        x, y, weights = (array[weights > 0] for array in (x, y, weights))
+        table, cells = from_array(x), Cells()
+        if self.__sklearn_is_fitted__():
+            model, target = self.model_, self._target
+            columns = model.schema.read(table, cells)
+            schema = model.schema.grown(columns)
+        else:
+            config = resolve_for_tables(layers := self._layers(), regression)
+            target = new_target("y", config)
+            blank = Schema([], regression, grows=not needs_network(layers))
+            schema, columns = first_schema(table, blank, target, Reading(), cells)
+            model = TableModel.create(config, schema, self.device)
+        if regression:
+            target = target.scaled_to(y)
+        else:
+            target = target.with_classes({label: label for label in labels.tolist()})
+            y = target.class_numbers(y.tolist())
+        batch = Batch(schema.encode(columns, len(y)), y, weights, schema, target)
+        self.model_ = model.learn(batch, DEFAULT_HEAD)
 
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
         x = validate_data(self, x, reset=False, dtype=np.float64)
-        raw = self.learner_.predict(scaled(x, *self.scaling_), draws=self.config_.draws)
-        return self.target_.decoded(raw)
+        return self.model_.predict(from_array(x), DEFAULT_HEAD, Cells())
+
+
+_SHARED = inspect.signature(_VCLEstimator).parameters
+
+
+def _checked_weights(weights: Any, rows: int) -> np.ndarray:
+    if weights is None:
+        return np.ones(rows)
+    if np.isscalar(weights):
+        weights = np.full(rows, weights)
+    weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise InputError(f"sample_weight has the shape {weights.shape}, for {rows} rows of X.")
+    if weights.min() < 0 or not weights.any():
+        raise InputError("A sample_weight cannot be negative, and they cannot all be zero.")
+    return weights
 
 
 @_documented
 class VCLClassifier(ClassifierMixin, _VCLEstimator):
-    """A Bayesian network classifier. `partial_fit` is one VCL update, and may bring new classes.
+    """A Bayesian classifier. `partial_fit` is one update, and may bring new classes.
 
     {parameters}
+        class_weight: A dict of weights, or `"balanced"`. They multiply the predicted
+            probabilities, which is what weighting the loss aims at.
 
     Example:
         >>> x, y = [[0.0], [0.1], [0.9], [1.0]], ["low", "low", "high", "high"]
@@ -111,42 +171,78 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
     """
 
     classes_: np.ndarray
+    class_count_: np.ndarray
+
+    def __init__(
+        self,
+        *,
+        config: str | dict[str, Any] | None = None,
+        width: int | None = None,
+        shared_layers: int | None = None,
+        guide: str | None = None,
+        prior: str | None = None,
+        prior_scale: float | None = None,
+        kl_weight: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        coreset: str | None = None,
+        size: int | None = None,
+        random_state: Any = None,
+        device: str = "cpu",
+        class_weight: dict[Any, float] | str | None = None,
+    ) -> None:
+        # scikit-learn reads an estimator's parameters off this signature, so it repeats them.
+        shared = {name: value for name, value in locals().items() if name in _SHARED}
+        super().__init__(**shared)
+        self.class_weight = class_weight
 
     @property
     def output_classes_(self) -> np.ndarray:
         """The classes in order of arrival, which is that of the learner's outputs."""
-        return np.array(list(self.target_.classes), self.classes_.dtype)
+        return np.array(list(self._target.classes), self.classes_.dtype)
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Forget everything, and learn the rows `X` and their labels `y`."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Forget everything, and learn the rows `X`, their labels `y` and any `sample_weight`."""
         self._forget()
-        return self.partial_fit(X, y)
+        return self.partial_fit(X, y, sample_weight=sample_weight)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn the rows `X` and their labels `y`. Passing them again would count them twice.
 
-        `classes` may name further classes that the model should have outputs for.
+        `classes` may name further classes that the model should have outputs for. Each row's
+        `sample_weight` is relative to the others'.
         """
         is_first = not self.__sklearn_is_fitted__()
         x, y = validate_data(self, X, y, reset=is_first, dtype=np.float64)
         check_classification_targets(y)
         labels = unique_labels(y) if classes is None else unique_labels(y, np.asarray(classes))
-        if is_first:
-            self._begin(x, regression=False)
-        else:
+        counts = {}
+        if not is_first:
             labels = unique_labels(self.classes_, labels)
-        target = self.target_.with_classes({label: label for label in labels.tolist()})
-        numbers = target.class_numbers(y.tolist())
-        warn_of_fading(self.target_, target, numbers, self.config_, 'config="new-classes"')
-        self._observe(x, numbers, len(labels))
-        self.target_, self.classes_ = target, labels
-        self.learner_.refine()
+            counts = dict(zip(self.classes_.tolist(), self.class_count_, strict=True))
+        self._class_weights(labels, np.ones(len(labels)))  # refuses bad ones before the fit
+        self._learn(x, y, sample_weight, labels)
+        weights = _checked_weights(sample_weight, len(y))
+        totals = [counts.get(label, 0) + weights[y == label].sum() for label in labels.tolist()]
+        self.classes_, self.class_count_ = labels, np.array(totals)
         return self
+
+    def _class_weights(self, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        if self.class_weight == "balanced":
+            return 1 / np.where(counts > 0, counts, counts.max())
+        given = self.class_weight or {}
+        if not isinstance(given, dict) or not all(0 <= w < np.inf for w in given.values()):
+            raise InputError(
+                f"class_weight must be 'balanced' or a dict of weights, not {given!r}."
+            )
+        return np.array([given.get(label, 1.0) for label in labels.tolist()]).clip(1e-300)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """For each row of `X`, the probability of each of `classes_`."""
         probs = self._predict(X).probs.numpy().astype(np.float64)
-        probs = probs[:, self.target_.class_numbers(self.classes_.tolist())]
+        probs = probs[:, self._target.class_numbers(self.classes_.tolist())]
+        probs = probs * self._class_weights(self.classes_, self.class_count_)
         return probs / probs.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -157,7 +253,7 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
 
 @_documented
 class VCLRegressor(RegressorMixin, _VCLEstimator):
-    """A Bayesian network regressor that infers its noise. `partial_fit` is one VCL update.
+    """A Bayesian regressor that infers its noise. `partial_fit` is one update.
 
     {parameters}
 
@@ -170,22 +266,21 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
     @property
     def target_scaling_(self) -> tuple[np.ndarray, ...]:
         """The offset and the scale that standardise the targets."""
-        return tuple(np.array([value]) for value in self.target_.scaling or ())
+        return tuple(np.array([value]) for value in self._target.scaling or ())
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Forget everything, and learn the rows `X` and their targets `y`."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Forget everything, and learn the rows `X`, their targets `y` and any `sample_weight`."""
         self._forget()
-        return self.partial_fit(X, y)
+        return self.partial_fit(X, y, sample_weight=sample_weight)
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
-        """Learn the rows `X` and their targets `y`. Passing them again would count them twice."""
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the rows `X` and their targets `y`. Passing them again would count them twice.
+
+        Each row's `sample_weight` is relative to the others'.
+        """
         is_first = not self.__sklearn_is_fitted__()
         x, y = validate_data(self, X, y, reset=is_first, dtype=np.float64, y_numeric=True)
-        if is_first:
-            self._begin(x, regression=True)
-        self.target_, y = self.target_.standardised(y.astype(np.float64))
-        self._observe(x, y)
-        self.learner_.refine()
+        self._learn(x, y.astype(np.float64), sample_weight)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:

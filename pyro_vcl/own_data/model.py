@@ -1,29 +1,35 @@
-"""A learner together with how it reads files, and the record of what it has learned."""
+"""A learner together with how it reads tables, and the record of what it has learned."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 
-from ..catalogue import GUIDES, LIKELIHOODS
-from ..config.build import adjust, build_learner
-from ..config.settings import ModelConfig, differences, from_format_1
+from ..catalogue import LIKELIHOODS
+from ..config.recipes import Layer, needs_network, resolve_for_tables
+from ..config.settings import ModelConfig, from_format_1
 from ..data.tasks import DEFAULT_HEAD
-from ..errors import InputError, expecting_early_stop, listing, require_format, unknown
-from ..learner import VCL, load_with_note, serialise
+from ..devices import resolve_device
+from ..errors import InputError, listing, require_format, unknown
+from ..learner import from_file
 from ..predictions import ClassPrediction, RealPrediction
 from ..recursion import Progress
-from .encoders.schema import Batch, Schema
+from ..storage import exact_file, vcl_file
+from ..storage.container import TABLE_NOTE, ModelFile
+from .encoders.batches import Batch, Reading, find_label, first_schema, later_schema, to_batch
+from .encoders.schema import Schema
 from .encoders.targets import Target
+from .learners import ExactLearner, Learner, NetworkLearner
 from .readers.cells import Cells
-from .readers.table import joined, name_key
+from .readers.images import ImageShape
+from .readers.table import Table, joined, name_key
+from .scores import scores_beside_baseline, scores_by_class
 
-FORMAT = 3
+FORMAT = 4
 
 
 def new_target(label: str, config: ModelConfig) -> Target:
@@ -31,35 +37,15 @@ def new_target(label: str, config: ModelConfig) -> Target:
     return Target(label, is_count=entry is not None and entry.label == "counts")
 
 
-def warn_of_fading(
-    before: Target, after: Target, y: np.ndarray, config: ModelConfig, remedy: str
-) -> None:
-    """For a later batch `y` that brings new classes, or has no rows of some old ones."""
-    present = set(y.tolist())
-    new = list(after.classes.values())[len(before.classes) :]
-    absent = [name for number, name in enumerate(before.classes.values()) if number not in present]
-    never_forgets = GUIDES[config.guide].fixed_features
-    if never_forgets or not before.classes or not (new or (absent and config.coreset == "none")):
-        return
-    event = (
-        f"New classes arrive ({listing(new)})" if new else f"No rows of {listing(absent)} arrive"
-    )
-    warnings.warn(
-        f"{event}, and under these settings old classes that a batch lacks will fade. "
-        f"A model started with {remedy} keeps them.",
-        stacklevel=3,
-    )
-
-
 @dataclass(frozen=True)
 class TableNote:
-    """What a model file holds beside the learner: all of a `TableModel`'s other fields."""
+    """What a model file holds beside the learner."""
 
-    key: ClassVar[str] = "table"
+    key: ClassVar[str] = TABLE_NOTE
     config: ModelConfig
     schema: Schema
-    targets: dict[str, Target]
-    updates: list[dict[str, Any]]
+    targets: Mapping[str, Target]
+    updates: Sequence[dict[str, Any]]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -79,45 +65,47 @@ class TableNote:
         return cls(ModelConfig.checked(settings), schema, targets, list(stored["updates"]))
 
 
-@dataclass
+@dataclass(frozen=True)
 class TableModel:
-    learner: VCL
-    config: ModelConfig
+    """Learning a batch returns a new one."""
+
+    learner: Learner
     schema: Schema
-    targets: dict[str, Target] = field(default_factory=dict)
-    updates: list[dict[str, Any]] = field(default_factory=list)
+    targets: Mapping[str, Target] = field(default_factory=dict)
+    updates: Sequence[dict[str, Any]] = ()
 
     @classmethod
-    def create(cls, config: ModelConfig, schema: Schema, device: str) -> "TableModel":
-        return cls(build_learner(config, schema.inputs, device, schema.regression), config, schema)
+    def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
+        """A schema that grows gets the exact head, which runs on the CPU."""
+        resolve_device(device)
+        if schema.grows:
+            return cls(ExactLearner(config), schema)
+        return cls(NetworkLearner.create(config, schema, device), schema)
 
     @classmethod
-    def load(cls, path: Path, device: str) -> "TableModel":
+    def load(cls, path: Path, device: str) -> Self:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
-        learner, note = load_with_note(path, device, TableNote)
-        if note is None:
+        file = ModelFile.read(path, vcl_file.KIND, exact_file.KIND)
+        if (note := file.note(TableNote)) is None:
             raise InputError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
                 "Use evaluate on its run folder, or VCL.load in Python."
             )
-        return cls(learner, **vars(note))
+        learner: Learner
+        if file.document["kind"] == exact_file.KIND:
+            learner = ExactLearner(note.config, exact_file.restore(file))
+        else:
+            learner = NetworkLearner(note.config, from_file(file, device))
+        return cls(learner, note.schema, note.targets, note.updates)
 
     def serialise(self) -> bytes:
-        return serialise(
-            self.learner, TableNote(self.config, self.schema, self.targets, self.updates)
-        )
+        note = TableNote(self.learner.config, self.schema, self.targets, self.updates)
+        return self.learner.serialise(note)
 
-    def reconfigure(self, config: ModelConfig) -> None:
-        """Adopt another schedule or coreset for this and later batches."""
-        fixed = self.config.model_copy(update=config.group("model"))
-        if changed := differences(self.config, fixed):
-            raise InputError(
-                "A model's network, guide, prior and likelihood are fixed by its first batch: "
-                f"{changed}. Drop those options, or start a new model."
-            )
-        self.config = config
-        adjust(self.learner, config)
+    def configured(self, layers: Sequence[Layer]) -> Self:
+        """With these settings over its own, for this and later batches."""
+        return replace(self, learner=self.learner.configured(layers, self.schema.regression))
 
     def known_task(self, task: str | None) -> str:
         if task is None and len(self.targets) == 1:
@@ -130,25 +118,138 @@ class TableModel:
             raise unknown("task", task, self.targets)
         return task
 
-    def require_same_label(self, task: str, label: str) -> None:
-        if name_key(label) != name_key(own := self.targets[task].label):
+    def target_for(self, reading: Reading) -> tuple[str, Target]:
+        """The task that a later batch is for, and its target, which may be new."""
+        if reading.regression and not self.schema.regression:
+            raise InputError("This model predicts classes. Start a new one for --regression.")
+        task = reading.task or self.known_task(None)
+        usual = self.targets.get(task) or next(iter(self.targets.values()))
+        label = usual.label if self.schema.images else reading.label or usual.label
+        target = self.targets.get(task) or new_target(label, self.learner.config)
+        if name_key(label) != name_key(target.label):
             raise InputError(
-                f"Task {task!r} predicts {own!r}, not {label!r}. Rename the column, or give the "
-                "new label a --task of its own."
+                f"Task {task!r} predicts {target.label!r}, not {label!r}. Rename the column, or "
+                "give the new label a --task of its own."
+            )
+        return task, replace(target, weight=reading.weight or target.weight)
+
+    def read(self, path: Path, reading: Reading) -> Table:
+        return joined(self.schema.chunks(path, self.target_for(reading)[1].label))
+
+    def later_batch(self, table: Table, reading: Reading) -> tuple[str, Batch]:
+        (task, target), cells = self.target_for(reading), Cells(reading.decimal)
+        table = target.usable_rows(table, cells, self.schema.regression)
+        spoken_for = [name for t in (target, *self.targets.values()) for name in t.columns]
+        schema, columns = later_schema(table, self.schema, spoken_for, reading, cells)
+        return task, to_batch(table, schema, columns, target, cells)
+
+    def update(
+        self,
+        batch: Batch,
+        task: str,
+        source: Path,
+        force: bool = False,
+        on_score: Callable[[dict[str, Any]], None] | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Check a batch, score it, learn it, and record that."""
+        if not force:
+            self._require_unseen(batch, source)
+        scores = self.score(batch, task) if task in self.targets else None
+        if scores and on_score:
+            on_score(scores)
+        record = {
+            "file": source.resolve().name,
+            "new_classes": self._new_classes(batch, task),
+            "score_before": scores,
+            "task": task,
+            "rows": len(batch.y),
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "fingerprint": batch.fingerprint,
+        }
+        model = self.learn(batch, task, progress)
+        model.warn_of_one_label(task)
+        return replace(model, updates=[*self.updates, record])
+
+    def learn(self, batch: Batch, task: str, progress: Progress | None = None) -> Self:
+        known = self.targets.get(task) or Target(batch.target.label)
+        learner = self.learner.learn(batch, task, known, progress)
+        targets = {**self.targets, task: batch.target}
+        return replace(self, learner=learner, schema=batch.schema, targets=targets)
+
+    def warn_of_one_label(self, task: str) -> None:
+        if len(classes := self.targets[task].classes) == 1:
+            warnings.warn(
+                f"The model has seen one class, {listing(classes.values())}, so it predicts that "
+                "with certainty for every row. Learn a batch that has another.",
+                stacklevel=2,
+            )
+        elif self.learner.has_one_value(task):
+            warnings.warn(
+                f"{self.targets[task].label!r} has had one value so far, so the model's intervals "
+                "have no width. Learn a batch in which it varies.",
+                stacklevel=2,
             )
 
-    def require_unseen(self, batch: Batch, path: Path) -> None:
+    def predict(
+        self, table: Table, task: str, cells: Cells, allow_missing: bool = False
+    ) -> ClassPrediction | RealPrediction:
+        x = self.schema.encode(self.schema.read(table, cells, allow_missing), len(table))
+        return self._predict(x, self.schema, task)
+
+    def _predict(
+        self, x: np.ndarray, schema: Schema, task: str, refine: bool = True
+    ) -> ClassPrediction | RealPrediction:
+        return self.learner.predict(x, schema, task, self.targets[task], refine)
+
+    def score(self, batch: Batch, task: str) -> dict[str, Any]:
+        return scores_beside_baseline(self._predict(batch.x, batch.schema, task), batch.y)
+
+    def evaluate(self, table: Table, reading: Reading, refine: bool = True) -> dict[str, Any]:
+        """Every labelled row counts once, whatever its weight."""
+        task, schema, cells = self.known_task(reading.task), self.schema, Cells(reading.decimal)
+        target = replace(self.targets[task], weight=None)
+        table = target.usable_rows(table, cells, schema.regression)
+        columns = schema.read(table, cells, reading.allow_missing)
+        batch = to_batch(table, schema, columns, target, cells)
+        self.warn_of_one_label(task)
+        prediction = self._predict(batch.x, schema, task, refine)
+        scores = scores_beside_baseline(prediction, batch.y)
+        if isinstance(prediction, ClassPrediction):
+            scores |= scores_by_class(prediction, batch.y, list(batch.target.classes.values()))
+        return scores
+
+    def summary(self) -> dict[str, Any]:
+        def describe(target: Target) -> dict[str, Any]:
+            classes = list(target.classes.values())
+            return {"label": target.label, "weight": target.weight, "classes": classes}
+
+        config, is_exact = self.learner.config, self.schema.grows
+        return {
+            "kind": "regression" if self.schema.regression else "classification",
+            "learner": "exact-head" if is_exact else "network",
+            "stored_rows": self.learner.stored_rows,
+            "tasks": {task: describe(target) for task, target in self.targets.items()},
+            "columns": [asdict(feature) for feature in self.schema.features],
+            "ignored": self.schema.ignored,
+            "awaited": list(self.schema.awaited),
+            "images": self.schema.images and asdict(self.schema.images),
+            "updates": self.updates,
+            "config": {"seed": config.seed} if is_exact else config.model_dump(),
+            "departures": [] if is_exact else config.departures(),
+        }
+
+    def _require_unseen(self, batch: Batch, source: Path) -> None:
         for number, update in enumerate(self.updates, 1):
             if update["fingerprint"] == batch.fingerprint:
                 raise InputError(
-                    f"{path} has the same rows as update {number} ({update['file']}), and would "
+                    f"{source} has the same rows as update {number} ({update['file']}), and would "
                     "count their evidence twice. To learn it anyway, add --force."
                 )
 
-    def warn_of_new_classes(self, batch: Batch, task: str) -> list[str]:
-        old = self.targets.get(task, Target(batch.target.label))
-        new = [name for key, name in batch.target.classes.items() if key not in old.classes]
-        warn_of_fading(old, batch.target, batch.y, self.config, "--config new-classes")
+    def _new_classes(self, batch: Batch, task: str) -> list[str]:
+        old = self.targets[task].classes if task in self.targets else {}
+        new = [name for key, name in batch.target.classes.items() if key not in old]
         folded = [key.casefold() for key in batch.target.classes]
         if alike := [name for name in new if folded.count(name.casefold()) > 1]:
             warnings.warn(
@@ -156,53 +257,17 @@ class TableModel:
             )
         return new
 
-    def learn(
-        self, batch: Batch, task: str, record: Mapping[str, Any], progress: Progress | None
-    ) -> None:
-        classes = len(batch.target.classes) or None
-        with expecting_early_stop(self.config.stops_early_unasked):
-            self.learner.observe(batch.x, batch.y, task, classes=classes, progress=progress)
-        self.targets[task] = batch.target
-        for head in self.targets:  # saved with the model, so that predicting never has to train
-            self.learner.refine(head, progress=progress)
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        facts = {"task": task, "rows": len(batch.y), "time": time, "fingerprint": batch.fingerprint}
-        self.updates.append({**record, **facts})
 
-    def predict(
-        self, x: np.ndarray, task: str, refine: bool = True
-    ) -> ClassPrediction | RealPrediction:
-        raw = self.learner.predict(x, task, draws=self.config.draws, refine=refine)
-        return self.targets[task].decoded(raw)
-
-    def score(self, batch: Batch, task: str, refine: bool = True) -> dict[str, Any]:
-        offset, scale = batch.target.scaling or (0, 1)
-        y = torch.from_numpy(batch.y) * scale + offset
-        scores = self.predict(batch.x, task, refine).score(y)
-        scores.pop("reliability", None)
-        return {"rows": len(y), **scores}
-
-    def evaluate(
-        self, path: Path, task: str | None, decimal: str | None, refine: bool = True
-    ) -> dict[str, Any]:
-        task = self.known_task(task)
-        target = self.targets[task]
-        table = joined(self.schema.chunks(path, target.label))
-        return self.score(self.schema.batch(table, target, Cells(decimal)), task, refine)
-
-    def summary(self) -> dict[str, Any]:
-        def describe(target: Target) -> dict[str, Any]:
-            return {"label": target.label, "classes": list(target.classes.values())}
-
-        columns: Sequence[dict[str, Any]] = [asdict(feature) for feature in self.schema.features]
-        return {
-            "kind": "regression" if self.schema.regression else "classification",
-            "stored_rows": sum(len(y) for _, y in self.learner.memory.values()),
-            "tasks": {task: describe(target) for task, target in self.targets.items()},
-            "columns": columns,
-            "ignored": self.schema.ignored,
-            "images": self.schema.images and asdict(self.schema.images),
-            "updates": self.updates,
-            "config": self.config.model_dump(),
-            "departures": self.config.departures(),
-        }
+def first_batch(
+    table: Table, images: ImageShape | None, reading: Reading, layers: Sequence[Layer], device: str
+) -> tuple[TableModel, Batch]:
+    """A model that has learned nothing yet, and `table` as its first batch."""
+    config, cells = resolve_for_tables(layers, reading.regression), Cells(reading.decimal)
+    regression = reading.regression or config.predicts_numbers
+    target = new_target(find_label(table, reading.label, images), config)
+    target = replace(target, weight=reading.weight)
+    table = target.usable_rows(table, cells, regression)
+    blank = Schema([], regression, images=images, grows=not needs_network(layers))
+    schema, columns = first_schema(table, blank, target, reading, cells)
+    batch = to_batch(table, schema, columns, target, cells)
+    return TableModel.create(config, schema, device), batch

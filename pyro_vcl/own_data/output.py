@@ -3,14 +3,13 @@
 import csv
 import warnings
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from torch import Tensor
+import numpy as np
 
 from ..errors import InputError
 from ..predictions import ClassPrediction, RealPrediction
 from ..text import spreadsheet_safe
-from .encoders.features import encode
 from .model import TableModel
 from .readers.cells import Cells
 from .readers.images import FILE_COLUMN
@@ -27,6 +26,7 @@ def write_predictions(
     min_confidence: float | None = None,
     level: float | None = None,
     decimal: str | None = None,
+    allow_missing: bool = False,
 ) -> None:
     """One row for each input row, in order. Below `min_confidence`, `prediction` is empty."""
     schema, task = model.schema, model.known_task(task)
@@ -38,19 +38,19 @@ def write_predictions(
         raise InputError("A probability cannot be NaN. Give a number between 0 and 1.")
     ids = [id_column] if id_column else [FILE_COLUMN] * bool(schema.images)
     classes = list(model.targets[task].classes.values())
+    model.warn_of_one_label(task)
     writer, cells = csv.writer(stream, lineterminator="\n"), Cells(decimal)
     for number, table in enumerate(schema.chunks(path, *ids)):
         carried = [[_safe(cell, stream) for cell in as_text(c)] for c in table.select(ids)]
-        prediction = model.predict(encode(table, schema.features, cells)[0], task)
-        if isinstance(prediction, RealPrediction):
-            columns = _real_columns(prediction, level or 0.9)
-        else:
-            columns = _class_columns(prediction, classes, min_confidence or 0, stream)
+        prediction = model.predict(table, task, cells, allow_missing)
+        columns = prediction_columns(prediction, classes, level or 0.9, min_confidence or 0)
         if not ids and table.rows[-1] - table.rows[0] >= len(table):
             warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
         if number == 0:
             writer.writerow([_safe(name, stream) for name in (*ids, *columns)])
-        writer.writerows(zip(*carried, *columns.values(), strict=True))
+        digits = 10 if schema.regression else 6
+        texts = (_as_text(column, digits, stream) for column in columns.values())
+        writer.writerows(zip(*carried, *texts, strict=True))
 
 
 def _safe(text: str, stream: TextIO) -> str:
@@ -59,28 +59,28 @@ def _safe(text: str, stream: TextIO) -> str:
     return text.replace("\x1b", r"\x1b") if stream.isatty() else text
 
 
-def _digits(values: Tensor, digits: int = 6) -> list[str]:
-    return [f"{value:.{digits}g}" for value in values.flatten().tolist()]
+def _as_text(column: np.ndarray, digits: int, stream: TextIO) -> list[str]:
+    if column.dtype != object:
+        return [f"{value:.{digits}g}" for value in column.tolist()]
+    safe = {name: _safe(name, stream) for name in set(column)}
+    return [safe[name] for name in column]
 
 
-def _real_columns(prediction: RealPrediction, level: float) -> dict[str, Any]:
-    lower, upper = prediction.interval(level)
-    values = {"prediction": prediction.mean, "lower": lower, "upper": upper}
-    return {name: _digits(v, 10) for name, v in values.items()} | {
-        "stddev": _digits(prediction.stddev)
-    }
-
-
-def _class_columns(
-    prediction: ClassPrediction, classes: list[str], min_confidence: float, stream: TextIO
-) -> dict[str, Any]:
-    names = [_safe(name, stream) for name in classes]
-    confidences, labels = (values.tolist() for values in prediction.probs.max(-1))
-    pairs = zip(labels, confidences, strict=True)
-    probabilities = zip(classes, prediction.probs.T, strict=True)
+def prediction_columns(
+    prediction: ClassPrediction | RealPrediction,
+    classes: list[str],
+    level: float,
+    min_confidence: float = 0,
+) -> dict[str, np.ndarray]:
+    if isinstance(prediction, RealPrediction):
+        values = prediction.mean, *prediction.interval(level), prediction.stddev
+        names = "prediction", "lower", "upper", "stddev"
+        return {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
+    probs = prediction.probs.numpy()
+    labels = np.where(probs.max(1) >= min_confidence, probs.argmax(1), -1)
     return {
-        "prediction": [names[label] if sure >= min_confidence else "" for label, sure in pairs],
-        **{f"probability_{name}": _digits(column) for name, column in probabilities},
-        "entropy": _digits(prediction.entropy),
-        "mutual_information": _digits(prediction.mutual_information),
+        "prediction": np.array([*classes, ""], object)[labels],
+        **{f"probability_{name}": column for name, column in zip(classes, probs.T, strict=True)},
+        "entropy": prediction.entropy.numpy(),
+        "mutual_information": prediction.mutual_information.numpy(),
     }

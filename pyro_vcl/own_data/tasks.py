@@ -7,7 +7,8 @@ import torch
 from ..config.settings import RunConfig
 from ..data.tasks import VALIDATION_SHARE, Dataset, Task, hold_out, parse_order, split_tasks
 from ..errors import InputError
-from .encoders.schema import fit_schema, read_first
+from .encoders.batches import Reading, find_label, first_schema, read_first
+from .encoders.schema import Schema
 from .encoders.targets import Target
 from .readers.cells import Cells
 
@@ -19,8 +20,10 @@ def own_tasks(config: RunConfig) -> list[Task]:
     if config.permutations:
         raise InputError("Only permuted-mnist has permutations. Drop them, or give an order.")
     cells = Cells(config.decimal)
-    table, label, images = read_first(Path(config.tasks), config.label)
-    target, y, _ = Target(label).read_classes(table, cells)
+    table, images = read_first(Path(config.tasks), config.label)
+    target = Target(find_label(table, config.label, images))
+    table = target.usable_rows(table, cells, regression=False)
+    target, y, _ = target.read_classes(table, cells)
     classes = list(target.classes.values())
     if len(classes) < 2:
         raise InputError(f"{config.tasks} has one class, {classes[0]!r}. Check --label.")
@@ -29,15 +32,12 @@ def own_tasks(config: RunConfig) -> list[Task]:
     (fitted, labels), _ = hold_out((torch.arange(len(y)), torch.from_numpy(y)), TEST_SHARE)
     if config.validation:
         (fitted, _), _ = hold_out((fitted, labels), VALIDATION_SHARE)
-    schema = fit_schema(
-        table.take(fitted.numpy()),
-        label,
-        images,
-        cells,
-        ignore=[config.ignore or ""],
-        categorical=[config.categorical or ""],
-    )
-    rows = torch.from_numpy(schema.batch(table, target, cells).x), torch.from_numpy(y)
+    reading = Reading(ignore=[config.ignore or ""], categorical=[config.categorical or ""])
+    blank = Schema([], regression=False, images=images)
+    schema, _ = first_schema(table.take(fitted.numpy()), blank, target, reading, cells)
+    schema.require_room(table)
+    x = schema.encode(schema.read(table, cells), len(table))
+    rows = torch.from_numpy(x), torch.from_numpy(y)
     dataset = Dataset(*hold_out(rows, TEST_SHARE), classes)
 
     if config.order:

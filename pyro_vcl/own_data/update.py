@@ -3,34 +3,17 @@
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config.recipes import Layer, resolve
-from ..config.settings import ModelConfig
+from ..config.recipes import Layer
 from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, VCLError
 from ..files import locked, replacing
 from ..recursion import Progress
 from ..storage.container import DamagedModelError
-from .encoders.schema import Batch, column_list, fit_schema, read_first
-from .encoders.targets import Target
-from .model import TableModel, new_target
-from .readers.cells import Cells
-from .readers.table import joined, name_key
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How to read a batch. A model remembers all of it but the task and the decimal mark."""
-
-    task: str | None = None
-    label: str | None = None
-    regression: bool = False
-    ignore: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    decimal: str | None = None
+from .encoders.batches import Reading, read_first
+from .model import TableModel, first_batch
 
 
 def previous_version(path: Path) -> Path:
@@ -54,24 +37,12 @@ def learn(
         raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
     with locked(path):
         if path.exists():
-            model = _load_to_update(path, device)
-            stack = [model.config.model_dump(), *layers]
-            model.reconfigure(resolve(stack, ModelConfig, model.schema.regression))
-            task, batch = _later_batch(model, data, reading)
+            model = _load_to_update(path, device).configured(layers)
+            task, batch = model.later_batch(model.read(data, reading), reading)
         else:
-            config = resolve(layers, ModelConfig, reading.regression)
-            model, batch = _first_batch(config, data, reading, device)
+            model, batch = first_batch(*read_first(data, reading.label), reading, layers, device)
             task = reading.task or DEFAULT_HEAD
-        if not force:
-            model.require_unseen(batch, data)
-        if coreset := model.learner.coreset:
-            coreset.require_room(len(model.updates) + 1, len(batch.y), task)
-        scores = model.score(batch, task) if task in model.targets else None
-        if scores and on_score:
-            on_score(scores)
-        new_classes = model.warn_of_new_classes(batch, task)
-        record = {"file": data.resolve().name, "new_classes": new_classes, "score_before": scores}
-        model.learn(batch, task, record, progress)
+        model = model.update(batch, task, data, force, on_score, progress)
         _replace(path, model.serialise())
     return model
 
@@ -84,38 +55,6 @@ def _load_to_update(path: Path, device: str) -> TableModel:
         if previous_version(path).is_file():
             hint = f"`pyro-vcl restore {path}` brings back its previous version."
         raise InputError(f"{error} {hint}") from error
-
-
-def _first_batch(
-    config: ModelConfig, data: Path, reading: Reading, device: str
-) -> tuple[TableModel, Batch]:
-    cells = Cells(reading.decimal)
-    table, label, images = read_first(data, reading.label)
-    columns = {"ignore": reading.ignore, "categorical": reading.categorical}
-    regression = reading.regression or config.predicts_numbers
-    schema = fit_schema(table, label, images, cells, regression=regression, **columns)
-    model = TableModel.create(config, schema, device)
-    return model, schema.batch(table, new_target(label, config), cells)
-
-
-def _later_batch(model: TableModel, data: Path, reading: Reading) -> tuple[str, Batch]:
-    schema = model.schema
-    if reading.regression and not schema.regression:
-        raise InputError("This model predicts classes. Start a new one for --regression.")
-    task = reading.task or model.known_task(None)
-    target = model.targets.get(task) or Target(next(iter(model.targets.values())).label)
-    label = target.label if schema.images else reading.label or target.label
-    table = joined(schema.chunks(data, label))
-    if task in model.targets:
-        model.require_same_label(task, label)
-    else:
-        target = new_target(label, model.config)
-    ignore = column_list(reading.ignore, table)
-    table.require([name for name in ignore if name_key(name) not in map(name_key, schema.ignored)])
-    schema.require_unchanged(ignore, column_list(reading.categorical, table))
-    batch = schema.batch(table, target, Cells(reading.decimal))
-    schema.warn_of_unused(table, label, *ignore, *(t.label for t in model.targets.values()))
-    return task, batch
 
 
 def _replace(path: Path, content: bytes) -> None:

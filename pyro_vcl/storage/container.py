@@ -18,6 +18,7 @@ from ..errors import InputError, require_format
 from .migrations import FORMAT, upgraded
 
 METADATA_KEY = "pyro_vcl"
+TABLE_NOTE = "table"
 
 
 class Note(Protocol):
@@ -68,8 +69,8 @@ class ModelFile:
 
     @classmethod
     @torch.inference_mode(False)  # or autograd could not use the tensors
-    def read(cls, path: Path, kind: str) -> Self:
-        """`kind` names the class that is loading it."""
+    def read(cls, path: Path, *kinds: str) -> Self:
+        """`kinds` name the classes whose files the caller can use."""
         if not path.is_file():
             raise InputError(f"There is no model file at {path}. Check the path.")
         try:
@@ -88,8 +89,10 @@ class ModelFile:
             json.JSONDecodeError,
         ) as error:
             raise _damaged(path, error) from error
-        if found != kind:
-            raise InputError(f"{path} holds a {found!s:.20}, not a {kind}. Use that class's load.")
+        if found not in kinds:
+            raise InputError(
+                f"{path} holds a {found!s:.20}, not a {kinds[0]}. Use pyro_vcl.{found!s:.20}.load."
+            )
         return cls(path, document, tensors)
 
     @contextmanager

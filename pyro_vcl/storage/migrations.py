@@ -2,7 +2,7 @@
 
 from typing import Any
 
-FORMAT = 3
+FORMAT = 4  # which only adds the exact head's kind of file
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:

@@ -1,126 +1,181 @@
-"""Turning columns into a network's inputs. The first batch fixes how."""
+"""How one column becomes inputs: numbers, categories, dates and times.
 
+A column can grow from batch to batch, but only by inputs that were zero in every earlier row.
+"""
+
+import math
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, listing
+from ...exact.inputs import Input
 from ..readers.cells import MISSING_NUMBER, Cells, looks_numeric
-from ..readers.table import MAX_CATEGORIES, Table, require_width
-from .scaling import fit_scaling, scaled
+from ..readers.dates import Clock, clock_of, read_days
+from ..readers.table import Table, name_key
+from .calendar import CYCLES, DAYS_IN_A_MONTH, cycles_of
+from .scaling import fit_scaling
 
 MIN_ROWS_TO_SPOT_AN_ID = 30
-MIN_ROWS_TO_SPOT_A_GAP = 5
-TYPE_SAMPLE = 2000
+TYPE_SAMPLE = 1000
+MAX_NAMED_CATEGORIES, BUCKETS = 200, 256
+MAX_DEVIATIONS = 1e6
+
+Names = tuple[np.ndarray, list[str]]
+"""Each row's code, and each code's category."""
+Values = np.ndarray | Names
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A numeric column, or with `categories` one that is one-hot encoded."""
+    """A numeric column, one of dates or times, or with `categories` one that is one-hot encoded.
+
+    Attributes:
+        flags_missing: Whether a further input says that the value is missing.
+        is_constant: Whether every value so far is the offset, which leaves the scale free.
+        clock: For dates and times. They are numbers of days, and have cycles too.
+        buckets: Inputs that categories share by their hashes, once there are too many to name.
+        is_pixel: Whether it is one of an image's pixels, which all share their scale.
+    """
 
     name: str
     categories: list[str] | None = None
     offset: float = 0.0
     scale: float = 1.0
     flags_missing: bool = False
-    """Whether a second input says that the value is missing, as some were in the first batch."""
+    is_constant: bool = False
+    clock: Clock | None = None
+    buckets: int = 0
+    is_pixel: bool = False
 
     @property
-    def inputs(self) -> int:
-        return 1 + self.flags_missing if self.categories is None else len(self.categories)
+    def is_numeric(self) -> bool:
+        return self.categories is None and self.clock is None
+
+    def read(self, table: Table, column: np.ndarray, cells: Cells, remedy: str) -> Values:
+        if self.clock:
+            return read_days(table, self.name, column, self.clock)
+        if self.categories is None:
+            return cells.numbers(table, self.name, column, remedy)
+        codes, keys, _ = cells.names(table, column)
+        return codes, [key.casefold() for key in keys]
+
+    def fitted(self, values: Values) -> Self:
+        """From the first `values` that this column has."""
+        if isinstance(values, tuple):
+            return self.grown(values)
+        offset, scale, is_constant = fit_scaling(values)
+        return replace(self, offset=offset, scale=scale, is_constant=is_constant).grown(values)
+
+    def grown(self, values: Values) -> Self:
+        if isinstance(values, tuple):
+            return self._with_categories(*values)
+        is_missing = np.isnan(values)
+        grown = replace(self, flags_missing=self.flags_missing or bool(is_missing.any()))
+        if self.is_constant and (gaps := values[~is_missing] - self.offset).any():
+            return replace(grown, scale=math.sqrt(np.mean(gaps**2)) or 1.0, is_constant=False)
+        return grown
+
+    def _with_categories(self, codes: np.ndarray, keys: list[str]) -> Self:
+        if self.buckets:  # a category that was hashed in old rows must stay so
+            return self
+        known, counts = self.categories or [], Counter[str]()
+        for key, count in zip(keys, np.bincount(codes), strict=True):
+            counts[key] += count
+        new, room = sorted(counts.keys() - set(known)), MAX_NAMED_CATEGORIES - len(known)
+        if len(new) <= room:
+            return replace(self, categories=known + new)
+        common = sorted((key for key in new if counts[key] > 1), key=lambda key: -counts[key])
+        return replace(self, categories=known + sorted(common[: max(room, 0)]), buckets=BUCKETS)
+
+    def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
+        """What the rows that `encode` fills stand for. A pixel has a `place` in its image."""
+        key = name_key(self.name)
+        if self.categories is not None:
+            names = [f"={name}" for name in self.categories]
+            names += [f"#{bucket}" for bucket in range(self.buckets)]
+            yield from (Input(f"{key}\n{name}", key, "indicator") for name in names)
+            return
+        if self.clock == "date":
+            yield Input(key, key, "trend", month=DAYS_IN_A_MONTH / self.scale)
+        else:
+            yield Input(key, key, "pixel" if place else "quantity", place=place)
+        if self.flags_missing:
+            yield Input(f"{key}\nmissing", key, "pixel" if place else "indicator", place=place)
+        for cycle, count in CYCLES.get(self.clock, {}).items():
+            names = [f"{key}\n{cycle} {part}" for part in range(count)]
+            if cycle == "year":
+                yield from (Input(name, key, "season") for name in names)
+            else:
+                yield from (Input(name, f"{key}\n{cycle}", "indicator") for name in names)
+
+    def encode(self, values: Values, out: np.ndarray) -> None:
+        """Fill the zeros of `out`, which has a row for each input. A missing number stays 0."""
+        if isinstance(values, tuple):
+            return self._encode_names(*values, out)
+        z = np.nan_to_num((values - self.offset) / self.scale, copy=False)
+        out[0] = z.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        if self.flags_missing:
+            out[1] = np.isnan(values)
+        if self.clock:
+            cycles = out[1 + self.flags_missing :]
+            cycles[:] = cycles_of(values)[: len(cycles)]
+
+    def _encode_names(self, codes: np.ndarray, keys: list[str], out: np.ndarray) -> None:
+        named = self.categories or []
+        places = pd.Index(named, dtype=object).get_indexer(keys)
+        if self.buckets:
+            places = np.where(places < 0, len(named) + name_identities(keys) % self.buckets, places)
+        elif any(key and place < 0 for key, place in zip(keys, places, strict=True)):
+            warnings.warn(
+                f"Column {self.name!r} has categories that the model has not learned. "
+                "They are encoded as all zeros.",
+                stacklevel=1,
+            )
+        places = places[codes]
+        out[places[places >= 0], np.flatnonzero(places >= 0)] = 1
+
+    def identities(self, values: Values) -> np.ndarray:
+        """32 bits for each cell, which identify its value however it was written."""
+        if isinstance(values, tuple):
+            return name_identities(values[1])[values[0]]
+        if self.clock:  # to the second
+            return np.nan_to_num(values * 86400).round().astype(np.int64).astype(np.uint32)
+        return number_identities(values)
 
 
 def is_nearly_unique(distinct: int, rows: int) -> bool:
     return rows >= MIN_ROWS_TO_SPOT_AN_ID and distinct > 0.9 * rows
 
 
-def _is_numeric(column: np.ndarray) -> bool | None:
-    """By a majority, so that a typo is an error and not a change of type. `None` if empty."""
+def is_empty(values: Values) -> bool:
+    return not any(values[1]) if isinstance(values, tuple) else bool(np.isnan(values).all())
+
+
+def blank_feature(name: str, column: np.ndarray) -> Feature | None:
+    """One of the kind that most cells are, so that a typo is an error and not a change of kind.
+
+    `None` if the column has no value.
+    """
     if column.dtype != object:
-        return True if (column == column).any() else None
-    codes, cells = pd.factorize(column)
-    present = np.array([cell.strip().casefold() not in MISSING_NUMBER for cell in cells])
-    sample = codes[present[codes]]
-    if not len(sample):
-        return None
-    chosen, counts = np.unique(sample[:: len(sample) // TYPE_SAMPLE + 1], return_counts=True)
-    return bool(2 * counts[[looks_numeric(cells[code]) for code in chosen]].sum() >= counts.sum())
-
-
-def fit_features(
-    table: Table, names: Sequence[str], categorical: Sequence[bool], cells: Cells
-) -> list[Feature]:
-    columns = table.select(names)
-    kinds = [
-        False if forced else _is_numeric(c) for c, forced in zip(columns, categorical, strict=True)
-    ]
-    if empty := [name for name, kind in zip(names, kinds, strict=True) if kind is None]:
-        warnings.warn(f"The model will not use {listing(empty)}: no row has a value.", stacklevel=2)
-    cells.infer_decimal_mark(table, [name for name, kind in zip(names, kinds, strict=True) if kind])
-
-    features, numbers = {}, {}
-    for name, column, kind in zip(names, columns, kinds, strict=True):
-        if kind:
-            remedy = "Correct it, remove its unit, or list the column in --ignore or --categorical."
-            numbers[name] = cells.numbers(table, name, column, remedy)
-            features[name] = Feature(name, flags_missing=bool(np.isnan(numbers[name]).any()))
-        elif kind is not None:
-            categories = sorted({key.casefold() for key in cells.names(table, column)[1]})
-            if len(categories) > MAX_CATEGORIES or is_nearly_unique(len(categories), len(table)):
-                raise InputError(
-                    f"{table.path}, column {name!r}: {len(categories):,} different names in "
-                    f"{len(table):,} rows are an id or free text, not categories (the limit is "
-                    f"{MAX_CATEGORIES:,}). List the column in --ignore."
-                )
-            features[name] = Feature(name, categories)
-    if not features:
-        raise InputError(f"{table.path} has no columns to learn from, besides the label.")
-    if numbers:
-        offsets, scales = fit_scaling(np.stack(list(numbers.values()), 1), table.is_pixels)
-        for name, offset, scale in zip(numbers, offsets, scales, strict=True):
-            features[name] = replace(features[name], offset=float(offset), scale=float(scale))
-    require_width(table.path, sum(feature.inputs for feature in features.values()))
-    return list(features.values())
-
-
-def encode(
-    table: Table, features: Sequence[Feature], cells: Cells
-) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs, and 32 bits for each cell that identify its value however it was written."""
-    columns = table.select([feature.name for feature in features])
-    cells.infer_decimal_mark(
-        table, [feature.name for feature in features if feature.categories is None]
-    )
-    x = np.zeros((sum(feature.inputs for feature in features), len(table)), np.float32)
-    identities = np.empty((len(features), len(table)), np.uint32)
-    at = 0
-    for feature, column, identity in zip(features, columns, identities, strict=True):
-        if feature.categories is None:
-            values = cells.numbers(table, feature.name, column, "Correct it, or empty the cell.")
-            if len(values) >= MIN_ROWS_TO_SPOT_A_GAP and np.isnan(values).all():
-                warnings.warn(f"Column {feature.name!r} of {table.path} is empty.", stacklevel=1)
-            x[at] = scaled(values, feature.offset, feature.scale)
-            if feature.flags_missing:
-                x[at + 1] = np.isnan(values)
-            identity[:] = number_identities(values)
-        else:
-            codes, keys, _ = cells.names(table, column)
-            keys = [key.casefold() for key in keys]
-            places = pd.Index(feature.categories).get_indexer(keys)[codes]
-            x[at + places[places >= 0], np.flatnonzero(places >= 0)] = 1
-            identity[:] = name_identities(keys)[codes]
-            if any(key and key not in feature.categories for key in keys):
-                warnings.warn(
-                    f"Column {feature.name!r} has categories that the first batch lacked. "
-                    "They count as none of the known ones.",
-                    stacklevel=1,
-                )
-        at += feature.inputs
-    return np.ascontiguousarray(x.T), identities
+        return Feature(name) if (column == column).any() else None
+    for sample in (column[:: len(column) // TYPE_SAMPLE + 1], column):
+        kinds = Counter[str]()
+        for cell, count in Counter(sample).items():
+            if cell.strip().casefold() not in MISSING_NUMBER:
+                kinds["number" if looks_numeric(cell) else clock_of(cell) or "name"] += count
+        if not kinds:
+            continue
+        if 2 * kinds["number"] >= kinds.total():
+            return Feature(name)
+        clock = next((c for c in CYCLES if c and 2 * kinds[c] > kinds.total()), None)
+        return Feature(name, clock=clock) if clock else Feature(name, [])
+    return None
 
 
 def number_identities(values: np.ndarray) -> np.ndarray:

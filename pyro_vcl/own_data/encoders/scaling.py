@@ -1,31 +1,55 @@
-"""Standardising numbers by a first batch, in a way that later batches cannot break."""
+"""Standardising numbers, and telling an image's pixels from the columns of a table."""
+
+import math
 
 import numpy as np
+import torch
 
-LINEAR_RANGE = 5.0
-MIN_SHARED_COLUMNS = 32
+from ...exact.inputs import compressed
+
+MIN_IMAGE_SIDE = 7
+IMAGE_SAMPLE = 1000
+MIN_EXTRA_LIKENESS = 0.15
 
 
-def fit_scaling(values: np.ndarray, is_pixels: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """An offset and a scale for each column of `values`, in which NaN means missing.
+def fit_scaling(values: np.ndarray) -> tuple[float, float, bool]:
+    """A column's offset and scale, and whether it is constant. NaN means missing."""
+    offset, deviation = float(np.nanmean(values)), float(np.nanstd(values))
+    if deviation > 1e-12 * abs(offset):
+        return offset, deviation, False
+    value = float(np.nanmax(values))  # exactly, which the mean need not be
+    return value, abs(value) or 1.0, True
 
-    Pixels share one scale: a corner that is nearly blank in the first batch would otherwise
-    be magnified in all later ones. Many non-negative columns that reach the same maximum are
-    taken for pixels.
+
+def squashed(x: np.ndarray) -> np.ndarray:
+    """A network's inputs. Its first batch fixes their scales, so a later one may lie far out."""
+    return compressed(torch.from_numpy(x)).numpy()
+
+
+def find_pixel_row(values: np.ndarray) -> int:
+    """If these are square images, in grey or in colour, the columns in a row of one. Else 0.
+
+    The columns must share one range, and each must resemble both the next and the one below it
+    far more than it resembles distant ones.
     """
-    lows, highs = np.nanmin(values, 0), np.nanmax(values, 0)
-    low, high, count = lows.min(), highs.max(), values.shape[1]
-    share_a_range = count >= MIN_SHARED_COLUMNS and low >= 0 and np.mean(highs >= 0.98 * high) > 0.2
-    if (is_pixels or share_a_range) and high > low:
-        return np.full(count, low), np.full(count, high - low)
-    offset, deviation = np.nanmean(values, 0), np.nanstd(values, 0)
-    is_constant = deviation <= 1e-12 * np.abs(offset)
-    return offset, np.where(is_constant, np.where(offset == 0, 1, np.abs(offset)), deviation)
+    values, count = values[:: len(values) // IMAGE_SAMPLE + 1], values.shape[1]
+    depth = next((d for d in (1, 3) if d * math.isqrt(count // d) ** 2 == count), None)
+    if not depth or (side := math.isqrt(count // depth)) < MIN_IMAGE_SIDE or len(values) < 10:
+        return 0
+    if not np.isfinite(values).all():
+        return 0
+    low, highs = values.min(), values.max(0)
+    varies = values.std(0) > 0
+    if not varies.any() or np.median(highs[varies] - low) < (highs.max() - low) / 2:
+        return 0
+    centred = values - values.mean(0)
 
+    def likeness(gap: int) -> float:
+        return float(np.mean(centred[:, gap:] * centred[:, :-gap]) / np.mean(centred**2))
 
-def scaled(values: np.ndarray, offset: np.ndarray | float, scale: np.ndarray | float) -> np.ndarray:
-    """Missing values become 0. Beyond five deviations, growth is only logarithmic."""
-    z = np.nan_to_num((values - offset) / scale, copy=False)
-    far = np.abs(z) > LINEAR_RANGE
-    z[far] = np.sign(z[far]) * (LINEAR_RANGE + np.log1p(np.abs(z[far]) - LINEAR_RANGE))
-    return z.astype(np.float32)
+    # Colours come as three planes, or side by side. Half a row along is far in either layout.
+    for step in (depth, 1):
+        far = max(likeness(step * (side // 2)), 0)
+        if min(likeness(step), likeness(step * side)) > far + MIN_EXTRA_LIKENESS:
+            return step * side
+    return 0

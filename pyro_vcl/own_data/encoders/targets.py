@@ -23,14 +23,20 @@ class Target:
 
     Attributes:
         classes: Each class's key and its first spelling, in the order of the head's outputs.
-        scaling: For regression, the offset and scale that standardised the first batch.
+        scaling: For regression, the offset and scale of the first batch. Only a network uses them.
         is_count: Whether it is a count, which a likelihood needs as it is.
+        weight: The column of each row's weight, if there is one.
     """
 
     label: str
     classes: dict[Any, Any] = field(default_factory=dict)
     scaling: tuple[float, float] | None = None
     is_count: bool = False
+    weight: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.label, *filter(None, [self.weight])]
 
     def with_classes(self, names: Mapping[Any, Any]) -> "Target":
         """With outputs for those of these classes that are new, in this order."""
@@ -40,16 +46,18 @@ class Target:
         numbers = {key: number for number, key in enumerate(self.classes)}
         return np.array([numbers[key] for key in keys])
 
-    def standardised(self, values: np.ndarray) -> tuple["Target", np.ndarray]:
-        """This target with a scaling, which the first batch sets, and `values` under it."""
-        if self.scaling or self.is_count:
-            offset, scale = self.scaling or (0.0, 1.0)
-        else:
-            offset, scale = (float(v[0]) for v in fit_scaling(values[:, None]))
-        return replace(self, scaling=(offset, scale)), (values - offset) / scale
+    def scaled_to(self, values: np.ndarray) -> "Target":
+        """This target with a scaling, which the first batch sets."""
+        if self.scaling:
+            return self
+        return replace(self, scaling=(0.0, 1.0) if self.is_count else fit_scaling(values)[:2])
+
+    def standardised(self, y: np.ndarray) -> np.ndarray:
+        """As a network learns it."""
+        return (y - self.scaling[0]) / self.scaling[1] if self.scaling else y
 
     def decoded(self, raw: Any) -> ClassPrediction | RealPrediction:
-        """On the CPU, in the label's own units, with one probability for each known class."""
+        """A network's prediction: on the CPU, in the label's units, for the known classes."""
         if self.scaling:
             offset, scale = self.scaling
             mean, stddev, epistemic = (t.cpu().double() * scale for t in vars(raw).values())
@@ -58,12 +66,50 @@ class Target:
             return ClassPrediction(torch.ones(len(raw.probs), 1), torch.zeros(len(raw.probs)))
         return ClassPrediction(raw.probs.cpu(), raw.mutual_information.cpu())
 
+    def usable_rows(self, table: Table, cells: Cells, regression: bool) -> Table:
+        """Those that have a label, and a weight above zero."""
+        if regression:
+            is_missing = np.isnan(self._numbers(table, cells))
+        else:
+            codes, keys, _ = cells.names(table, *table.select([self.label]))
+            is_missing = np.array([not key for key in keys])[codes]
+        why = "Empty cells, NA, NaN and null count as missing."
+        if table.path.is_dir():
+            why = "An image's label is the subfolder that it is in."
+        if is_missing.all():
+            raise InputError(f"No row of {table.path} has a label in {self.label!r}. {why}")
+        if count := int(is_missing.sum()):
+            warnings.warn(
+                f"Skipped {count:,} of {len(table):,} rows of {table.path} for having no label, "
+                f"from row {table.rows[is_missing][0]}. {why}",
+                stacklevel=2,
+            )
+            table = table.take(~is_missing)
+        if not (weights := self.read_weights(table, cells)).any():
+            raise InputError(f"Every weight in {table.path} is zero. Check --weight.")
+        return table if weights.all() else table.take(weights > 0)
+
+    def read_weights(self, table: Table, cells: Cells) -> np.ndarray:
+        if self.weight is None:
+            return np.ones(len(table))
+        table.require([self.weight], " The model takes its weights from it.")
+        cells.infer_decimal_mark(table, [self.weight])
+        [column] = table.select([self.weight])
+        weights = cells.numbers(table, self.weight, column, "Correct it.")
+        if (is_wrong := ~(weights >= 0)).any():
+            problem = "a weight must be a number, zero or above. Correct it, or delete the row."
+            raise table.error(int(is_wrong.argmax()), self.weight, problem)
+        return weights
+
+    def _numbers(self, table: Table, cells: Cells) -> np.ndarray:
+        [column] = table.select([self.label])
+        cells.infer_decimal_mark(table, [self.label])
+        return cells.numbers(table, self.label, column, "Correct it, or drop --regression.")
+
     def read_classes(self, table: Table, cells: Cells) -> tuple["Target", np.ndarray, np.ndarray]:
         """This target with the table's new classes, each row's class, and its identity."""
         [column] = table.select([self.label])
         codes, keys, spellings = cells.names(table, column)
-        if "" in keys:
-            raise self._missing(table, codes == keys.index(""))
         first: dict[str, str] = {}
         for key, spelling in zip(keys, spellings, strict=True):
             first.setdefault(key, spelling)
@@ -80,16 +126,12 @@ class Target:
         return target, target.class_numbers(keys)[codes], name_identities(keys)[codes]
 
     def read_numbers(self, table: Table, cells: Cells) -> tuple["Target", np.ndarray, np.ndarray]:
-        """This target with a scaling, each row's standardised value, and its identity."""
-        [column] = table.select([self.label])
-        cells.infer_decimal_mark(table, [self.label])
-        values = cells.numbers(table, self.label, column, "Regression needs one in every row.")
-        if np.isnan(values).any():
-            raise self._missing(table, np.isnan(values))
+        """This target with a scaling, each row's value, and its identity."""
+        values = self._numbers(table, cells)
         if self.is_count and (is_wrong := (values < 0) | (values != values.round())).any():
             problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
             raise table.error(int(is_wrong.argmax()), self.label, problem)
-        return *self.standardised(values), number_identities(values)
+        return self.scaled_to(values), values, number_identities(values)
 
     def _warn_of_mistakes(self, keys: list[str], spellings: list[str], rows: int) -> None:
         written: dict[str, set[str]] = {}
@@ -107,12 +149,6 @@ class Target:
                 "If it is a quantity, start a model with --regression.",
                 stacklevel=2,
             )
-
-    def _missing(self, table: Table, is_missing: np.ndarray) -> InputError:
-        remedy = "Fill it in, or delete the row. NA, NaN and null count as missing, too."
-        if table.path.is_dir():
-            remedy = "Move the image into its class's subfolder."
-        return table.error(int(is_missing.argmax()), self.label, f"the label is missing. {remedy}")
 
 
 def _natural(key: str) -> tuple[int, float, str]:

@@ -71,7 +71,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _text_column(values: Sequence[Any]) -> np.ndarray:
+def text_column(values: Sequence[Any]) -> np.ndarray:
     column = np.empty(len(values), dtype=object)
     column[:] = [_cell(value) for value in values]
     return column
@@ -92,7 +92,7 @@ def read_parquet(path: Path, expected: Sequence[str]) -> Iterator[Table]:
                 column.to_numpy(zero_copy_only=False)
                 if types.is_floating(column.type)
                 or (types.is_integer(column.type) and not column.null_count)
-                else _text_column(column.to_pylist())
+                else text_column(column.to_pylist())
                 for column in batch.columns
             ]
             yield Table(path, names, columns, np.arange(len(batch)) + done + 1)
@@ -145,10 +145,12 @@ def read_npz(path: Path, expected: Sequence[str]) -> Iterator[Table]:
     for key, array in arrays.items():
         flat = array.reshape(len(array), math.prod(array.shape[1:]))
         names += [key] if flat.shape[1] == 1 else [f"{key}{i}" for i in range(flat.shape[1])]
-        columns += [c if c.dtype.kind in "iuf" else _text_column(c.tolist()) for c in flat.T]
+        columns += [c if c.dtype.kind in "iuf" else text_column(c.tolist()) for c in flat.T]
     if columns:
         wide = [array for array in arrays.values() if array.ndim > 1 and array.size > len(array)]
-        is_pixels = len(wide) == 1 and wide[0].ndim > 2
-        whole = Table(path, names, columns, np.arange(len(columns[0])) + 1, is_pixels=is_pixels)
+        shape = wide[0].shape if len(wide) == 1 else ()
+        has_colours_last = len(shape) > 3 and shape[-1] <= 4
+        pixel_row = math.prod(shape[-1 - has_colours_last :]) if len(shape) > 2 else 0
+        whole = Table(path, names, columns, np.arange(len(columns[0])) + 1, pixel_row=pixel_row)
         size = chunk_rows(len(names))
         yield from (whole.take(slice(at, at + size)) for at in range(0, len(whole), size))

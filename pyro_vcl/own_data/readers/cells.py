@@ -54,9 +54,10 @@ class Cells:
             return
         votes, doubtful = dict.fromkeys(".,", 0), None
         for name, column in zip(names, table.select(names), strict=True):
-            if column.dtype != object or not any(mark in "".join(column) for mark in votes):
+            text = "".join(column) if column.dtype == object else ""
+            if not any(mark in text for mark in votes):
                 continue
-            is_plain = table.delimiter != ";" and "," not in "".join(column)
+            is_plain = table.delimiter != ";" and "," not in text
             for cell in pd.unique(column)[: 100 if is_plain else None]:
                 fits = [mark for mark, number in _NUMBERS.items() if number.fullmatch(_tidy(cell))]
                 shown = [mark for mark in votes if mark in cell]

@@ -105,6 +105,6 @@ def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
         files = np.array([path.as_posix() for path, _ in chunk], dtype=object)
         labels = np.array([p.parts[0] if p.parts[1:] else "" for p, _ in chunk], dtype=object)
         pixels = np.stack([values for _, values in chunk], axis=1)
-        yield Table(folder, names, [files, labels, *pixels], files, is_pixels=True)
+        yield Table(folder, names, [files, labels, *pixels], files, pixel_row=count // shape.height)
     if broken:
         warnings.warn(f"Skipped {len(broken)} unreadable images: {listing(broken)}.", stacklevel=2)

@@ -14,7 +14,6 @@ from ...errors import InputError, listing, suggestion
 
 MAX_COLUMNS = 20_000
 MAX_CLASSES = 1_000
-MAX_CATEGORIES = 1_000
 MAX_BATCH_CELLS = 100_000_000
 MAX_UNPACKED_BYTES = 4_000_000_000
 MAX_IMAGE_PIXELS = 80_000_000
@@ -44,7 +43,7 @@ class Table:
         columns: One for each name: an array of numbers, or of text as it was written.
         rows: Each row's number, as an editor or a spreadsheet shows it.
         delimiter: Of a text file. It hints at the decimal mark.
-        is_pixels: Whether the numeric columns are one image, so share their unit.
+        pixel_row: If the numeric columns are one image, how many of them make a row of it.
     """
 
     path: Path
@@ -52,16 +51,16 @@ class Table:
     columns: list[np.ndarray]
     rows: np.ndarray
     delimiter: str | None = None
-    is_pixels: bool = False
+    pixel_row: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def require(self, wanted: Sequence[str]) -> None:
+    def require(self, wanted: Sequence[str], remedy: str = "") -> None:
         keys = set(map(name_key, self.names))
         if missing := [name for name in wanted if name_key(name) not in keys]:
             hint = suggestion(missing[0], self.names, otherwise="Its columns are")
-            raise InputError(f"{self.path} has no column {listing(missing)}. {hint}")
+            raise InputError(f"{self.path} has no column {listing(missing)}. {hint}{remedy}")
 
     def select(self, wanted: Sequence[str]) -> list[np.ndarray]:
         self.require(wanted)

@@ -1,0 +1,1 @@
+"""The exact head: Bayesian linear regression on growing features, with a prior that it tunes."""

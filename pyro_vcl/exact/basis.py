@@ -1,0 +1,213 @@
+"""The features of the exact head. They only ever grow by features that were zero on every old row.
+
+So the sums over old rows stay exact: they gain a row and a column of zeros.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .inputs import Input, compressed
+from .units import Units, odds_of_columns
+
+MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
+MAX_UNITS, UNITS_FOR_A_COLUMN, ROOM_BESIDE_PIXELS = 1000, 150, 100
+RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 12, 250
+LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
+GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
+MUTED, DRIFT = "muted", "drift"
+DAMPING = {MUTED: 0.0, DRIFT: 0.003}  # of these kinds' priors. A trend's line comes first.
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A feature of one input: the input itself, or a ramp that rises from 0 to 1 over a `span`."""
+
+    input: int
+    span: Span | None = None
+    gate: int | None = None
+    """A unit that multiplies the ramp, so that a new range gets interactions of its own."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A constant, then the random units, then the terms in their order of arrival.
+
+    Attributes:
+        inputs: Those that have been other than zero.
+        ranges: For each number among them, an interval that holds zero and every value seen.
+        periods: For each trend, the first and the last value seen.
+    """
+
+    units: Units
+    inputs: tuple[Input, ...] = ()
+    terms: tuple[Term, ...] = ()
+    ranges: dict[str, Span] = field(default_factory=dict)
+    periods: dict[str, Span] = field(default_factory=dict)
+
+    @classmethod
+    def founded(cls, inputs: Sequence[Input], seed: int) -> Self:
+        if founders := odds_of_columns(inputs):
+            count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders))
+        else:
+            count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS * any(i.kind != "pixel" for i in inputs)
+        return cls(Units(seed, count, founders))
+
+    def __len__(self) -> int:
+        return 1 + self.units.count + len(self.terms)
+
+    def grown(self, x: Tensor, inputs: Sequence[Input], rows_before: int) -> Self:
+        """With features for the new inputs of `x`, and for values beyond the ranges seen."""
+        values = {source.name: x[:, at] for at, source in enumerate(inputs)}
+        counts = dict(zip(values, (x != 0).sum(0).tolist(), strict=True))
+        known = {source.name for source in self.inputs}
+        new = [source for source in inputs if counts[source.name] and source.name not in known]
+        new.sort(key=lambda source: (not source.is_number, -counts[source.name], source.name))
+        everything = (*self.inputs, *new)
+        linear = [Term(at) for at, i in enumerate(new, len(self.inputs)) if i.kind != "pixel"]
+
+        numbers = {at: source for at, source in enumerate(everything) if source.is_number}
+        pieces = min(RAMPS_FOR_A_COLUMN, max(2, RAMPS_IN_ALL // max(len(numbers), 1)))
+        ranges, periods, widening = dict(self.ranges), dict(self.periods), []
+        for at, number in numbers.items():
+            seen = values[number.name].double()
+            ranges[number.name], added = self._widened(at, number, seen, rows_before, pieces)
+            widening += added
+            if number.kind == "trend":
+                first, last = periods.get(number.name, (0.0, 0.0))
+                periods[number.name] = min(first, float(seen.min())), max(last, float(seen.max()))
+
+        # A batch leaves some room for later ones. An input with no term still reaches the units.
+        room = 3 * (MAX_FEATURES - len(self)) // 4
+        ramps = [term for term in widening if term.gate is None]
+        gated = [term for term in widening if term.gate is not None]
+        linear = linear[: max(room - len(ramps), 2 * room // 3)]
+        terms = (*self.terms, *[*linear, *ramps, *gated][:room])
+        return replace(self, inputs=everything, terms=terms, ranges=ranges, periods=periods)
+
+    def _widened(
+        self, at: int, number: Input, values: Tensor, rows_before: int, pieces: int
+    ) -> tuple[Span, list[Term]]:
+        """A number's new range, and ramps across what it has gained at either end."""
+        edges, terms = list(self.ranges.get(number.name, (0.0, 0.0))), []
+        width = edges[1] - edges[0]
+        for side, sign in enumerate((-1, 1)):
+            beyond = sign * (values - (edge := edges[side]))
+            if not len(beyond := beyond[beyond > 0]):
+                continue
+            share = len(beyond) / (rows_before + len(values))
+            # A ramp over a few days would fit their chance events, and carry them forward.
+            most = float(beyond.max()) / number.month if number.month else pieces
+            knots = _quantiles(beyond, math.ceil(min(pieces * share, most)))
+            knots[-1] = max(knots[-1], LEAST_WIDENING * width)
+            ends = [edge + sign * knot for knot in knots]
+            terms += [Term(at, span) for span in zip([edge, *ends], ends, strict=False)]
+            if width and share > LEAST_GATED_SHARE and number.kind == "quantity":
+                gates = self.units.random("gates", number.name, edge).permutation(self.units.count)
+                terms += [Term(at, (edge, ends[-1]), int(g)) for g in gates[: int(GATES * share)]]
+            edges[side] = ends[-1]
+        return (edges[0], edges[1]), terms
+
+    def aligned(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
+        """The columns of `x` that are this basis's inputs, in its order."""
+        places = {source.name: at for at, source in enumerate(inputs)}
+        return x[:, [places[source.name] for source in self.inputs]]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The features of `aligned` rows."""
+        weights, biases = (tensor.to(x) for tensor in self._layer)
+        units = torch.addmm(biases, compressed(x), weights).relu_()
+        # A linear term must not carry a wild value, such as a typo, into the prediction.
+        low, high = self._limits.to(x)
+        inside, width = x.clamp(low, high), (high - low).clamp(1e-30, 1e30) * LEAST_WIDENING
+        tamed = inside + (x - inside).div_(width).asinh_().mul_(width)
+        start, end, least, most = self._spans.to(x)
+        terms = tamed[:, [term.input for term in self.terms]]
+        terms.sub_(start).div_((end - start).where(end != start, 1)).clamp_(least, most)
+        gates = {at: term.gate for at, term in enumerate(self.terms) if term.gate is not None}
+        terms[:, list(gates)] *= units[:, list(gates.values())]
+        return torch.cat([x.new_ones(len(x), 1), units, terms], 1)
+
+    def forecasts(self, x: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
+        """For each trend, the `aligned` rows outside its period, and the places of its weights."""
+        for at, trend in enumerate(self.inputs):
+            if trend.kind == "trend":
+                first, last = self.periods[trend.name]
+                places = [n for n, t in enumerate(self.terms, self.units.count) if t.input == at]
+                yield ((x[:, at] < first) | (x[:, at] > last)).nonzero()[:, 0], places
+
+    @cached_property
+    def groups(self) -> list[list[str]]:
+        """For each feature after the constant, the groups whose scales multiply in its prior.
+
+        The first is its kind. The others are named by a role, a colon and a column.
+        """
+        orders = self.units.orders
+        seen: list[list[str]] = [[] for _ in orders]
+        for column, is_member in self.units.members(self.inputs).items():
+            for unit in np.flatnonzero(is_member & (orders > 0)):
+                seen[unit] += [f"any:{column}", f"units:{column}"]
+        groups = [[f"order {order}", *names] for order, names in zip(orders, seen, strict=True)]
+        trends = (source for source in self.inputs if source.kind == "trend")
+        has_a_year = {t.column for t in trends if np.ptp(self.periods[t.name]) > 11.5 * t.month}
+        for term in self.terms:
+            source = self.inputs[term.input]
+            kind: str = "linear" if source.is_number else source.kind
+            if term.span:
+                kind = DRIFT if source.kind == "trend" else "ramp"
+            elif kind == "season" and source.column not in has_a_year:
+                kind = MUTED  # until then, it would pass for a trend
+            if term.gate is None:
+                groups.append([kind, f"any:{source.column}", f"{kind}:{source.column}"])
+            else:
+                groups.append(["gated", f"any:{source.column}", *seen[term.gate]])
+        return groups
+
+    @cached_property
+    def _layer(self) -> tuple[Tensor, Tensor]:
+        return self.units.layer(self.inputs)
+
+    @cached_property
+    def _limits(self) -> Tensor:
+        endless = (-math.inf, math.inf)
+        limits = [self.ranges[i.name] if i.kind == "quantity" else endless for i in self.inputs]
+        return torch.from_numpy(np.reshape(limits, (-1, 2)).T)
+
+    @cached_property
+    def _spans(self) -> Tensor:
+        """For each term, the inputs that it maps to 0 and 1, and the limits of its value."""
+        spans = [(*t.span, 0, 1) if t.span else (0, 1, -math.inf, math.inf) for t in self.terms]
+        return torch.from_numpy(np.reshape(spans, (-1, 4)).T)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "units": astuple(self.units),
+            "inputs": [astuple(source) for source in self.inputs],
+            "terms": [astuple(term) for term in self.terms],
+            "ranges": self.ranges,
+            "periods": self.periods,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        def frozen(values: list[Any]) -> list[Any]:
+            return [tuple(value) if isinstance(value, list) else value for value in values]
+
+        inputs = tuple(Input(*frozen(source)) for source in stored["inputs"])
+        terms = tuple(Term(*frozen(term)) for term in stored["terms"])
+        spans = ({k: (a, b) for k, (a, b) in stored[key].items()} for key in ("ranges", "periods"))
+        return cls(Units(*stored["units"]), inputs, terms, *spans)
+
+
+def _quantiles(values: Tensor, count: int) -> list[float]:
+    """Up to `count` different values that divide `values` evenly. The last is the greatest."""
+    places = [math.ceil(len(values) * (k + 1) / count) - 1 for k in range(count)]
+    return values.sort().values[places].unique().tolist()

@@ -1,0 +1,135 @@
+"""What the exact heads for classes and for quantities share."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .basis import DAMPING, Basis
+from .evidence import Choice, Prior, Scales, Solution, every_target
+from .inputs import Input
+from .sums import Centred, Chunk, Sums
+
+CHUNK_ROWS = 2048
+# A longer batch takes its products in single precision, a chunk at a time, at twice the speed.
+MAX_DOUBLE_ROWS = 8192
+MAX_RECORDS = 3000
+# Passing events can explain this much variance beside the noise's, so no weaker trend is trusted.
+LEAST_TREND = 0.05
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch: `x` is aligned with the basis."""
+
+    x: Tensor
+    targets: Tensor
+    weights: Tensor
+
+    def chunks(self, basis: Basis) -> Iterator[Chunk]:
+        parts = (tensor.split(CHUNK_ROWS) for tensor in (self.targets, self.weights))
+        return zip(map(basis, _in_chunks(self.x)), *parts, strict=True)
+
+
+def _in_chunks(x: Tensor) -> Iterator[Tensor]:
+    dtype = torch.float64 if len(x) <= MAX_DOUBLE_ROWS else torch.float32
+    return (chunk.to(dtype) for chunk in x.split(CHUNK_ROWS))
+
+
+@dataclass(frozen=True)
+class Head:
+    """One task's posterior. It is a value: learning a batch returns a new head.
+
+    Attributes:
+        records: A bounded sample of leave-one-out errors, which calibrates the predictions. Each
+            row has a weight, and then the error. It holds no inputs.
+    """
+
+    basis: Basis
+    sums: Sums = field(default_factory=Sums.empty)
+    scales: Scales = field(default_factory=dict)
+    records: Tensor = field(default_factory=lambda: Sums.empty().gram)
+
+    @cached_property
+    def solution(self) -> Solution:
+        data = self.centred()
+        return prior_of(self.basis.groups, data).solve(data, self.scales)
+
+    def centred(self) -> Centred:
+        """The regression whose posterior predicts."""
+        raise NotImplementedError
+
+    def counted(
+        self, x: Tensor, inputs: Sequence[Input], targets: Tensor, weights: Tensor
+    ) -> tuple[Self, Rows]:
+        """This head with a batch in its sums, and the batch as its new basis takes it."""
+        basis = self.basis.grown(x, inputs, self.sums.rows)
+        rows = Rows(basis.aligned(x, inputs), targets, weights)
+        sums = self.sums.padded(len(basis), targets.shape[1]).plus_rows(rows.chunks(basis))
+        return replace(self, basis=basis, sums=sums), rows
+
+    def tuned(self, choose: Choice = every_target) -> Self:
+        data = self.centred()
+        scales, solution = prior_of(self.basis.groups, data).tune(data, self.scales, choose)
+        head = replace(self, scales=scales)
+        vars(head)["solution"] = solution
+        return head
+
+    def changed(self, **changes: Any) -> Self:
+        """A copy with changes that leave the posterior as it is, so it need not be found again."""
+        head = replace(self, **changes)
+        vars(head)["solution"] = self.solution
+        return head
+
+    def features_to_predict(self, x: Tensor, inputs: Sequence[Input]) -> Iterator[Tensor]:
+        """In chunks. Beyond the dates seen, a strong trend goes on, and a weak one is averaged."""
+        data, misfit = self.solution.data, max(float(self.solution.misfit.sum()), 1e-300)
+        for chunk in _in_chunks(self.basis.aligned(x, inputs)):
+            phi = self.basis(chunk)
+            for rows, terms in self.basis.forecasts(chunk):
+                strength = self.solution.explained(terms) / misfit
+                trust = 1 - 1 / (1 + (strength / LEAST_TREND) ** 2)
+                cells = rows[:, None], terms
+                phi[:, 1:][cells] = data.feature_mean[terms].to(phi).lerp(phi[:, 1:][cells], trust)
+            yield phi
+
+    def left_out(
+        self, residuals: Tensor, leverage: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What some learned rows' residuals and leverages would be, had each been left out."""
+        kept = (1 - leverage * weights / self.sums.mean_weight).clamp_min(1e-6)
+        return residuals / kept[:, None], leverage / kept
+
+    def as_records(self, weights: Tensor, *columns: Tensor) -> Tensor:
+        """Later records count for more, as they come from a posterior more like the final one."""
+        return torch.column_stack([weights / self.sums.mean_weight * self.sums.rows, *columns])
+
+    def thinned(self, weights: Tensor, importance: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        """At most `most` places, and weights for them that keep weighted sums unbiased.
+
+        This is priority sampling (Duffield, Lund and Thorup, 2007).
+        """
+        if len(weights) <= most:
+            return torch.arange(len(weights), device="cpu"), weights
+        random = np.random.default_rng([self.basis.units.seed, self.sums.rows, len(weights)])
+        priority = importance / torch.from_numpy(1 - random.random(len(weights)))
+        top, places = priority.topk(most + 1)
+        places = places[:-1]
+        return places, weights[places] * (top[-1] / importance[places]).clamp_min(1)
+
+
+def prior_of(groups: list[list[str]], data: Centred) -> Prior:
+    """At its hyperprior's mean, each kind of feature explains about as much as the noise does."""
+    kinds = Counter(kind for kind, *_ in groups)
+    base = data.gram.new_tensor(
+        [DAMPING.get(kind, 1) / max(kinds[kind], 10) for kind, *_ in groups]
+    )
+    is_linear = torch.tensor([kind == "linear" for kind, *_ in groups], dtype=torch.bool)
+    # Inputs were standardised by the first batch. This does it again, by every row.
+    variance = (data.gram.diagonal() / data.rows).clamp_min(1e-3)
+    return Prior(groups, torch.where(is_linear, base / variance, base))

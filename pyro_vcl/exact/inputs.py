@@ -1,0 +1,38 @@
+"""What the exact head knows about each column of the matrix that it is given."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+LINEAR_RANGE = 5.0
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input. The head relies on it having been zero in every row before it first appeared.
+
+    Attributes:
+        name: Identifies it from batch to batch, and seeds its random weights.
+        column: The inputs of one column, such as its categories, are judged relevant together.
+        kind: A `quantity` is standardised. So is a date's `trend`, which shares its column with
+            the date's `season` inputs.
+        month: The length of a month, in a `trend`'s units.
+        place: How far down and across its image a `pixel` lies, from 0 to 1.
+    """
+
+    name: str
+    column: str
+    kind: Literal["quantity", "trend", "season", "indicator", "pixel"]
+    month: float = 0.0
+    place: tuple[float, float] | None = None
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in ("quantity", "trend")
+
+
+def compressed(z: Tensor) -> Tensor:
+    """Beyond five deviations, growth is only logarithmic."""
+    near = z.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+    return near + z.sign() * (z - near).abs().log1p()

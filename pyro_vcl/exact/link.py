@@ -1,0 +1,74 @@
+"""From least-squares outputs to class probabilities."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The prior's means and deviations: for the three slopes, and then for each class's bias.
+SLOPE_MEANS, SLOPE_SPREADS, BIAS_SPREAD = (1.0, 0.0, 0.0), (1.0, 5.0, 1.0), 0.3
+
+
+@dataclass(frozen=True)
+class Link:
+    """logitₖ = log πₖ + a log(f⁺ₖ / πₖ) + b (fₖ − πₖ) + c log πₖ + biasₖ.
+
+    A least-squares output f estimates its class's probability, but can be negative; f⁺ is a
+    smooth positive part. So a = 1 takes f as it is, which suits noisy labels, b is the usual
+    logit scale, which suits separable ones, and with both at zero the answer is the shares π.
+
+    Attributes:
+        spread: The outputs' deviation within a class, which sets how smooth f⁺ is.
+        doubt: The chance of a class at random. With it no class is impossible, and one freak row
+            cannot flatten every probability.
+    """
+
+    shares: Tensor
+    spread: float
+    doubt: float
+
+    def probabilities(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
+        logits = self._logits(self._terms(outputs), outputs.new_tensor(parameters))
+        return self._doubted(logits.softmax(1))
+
+    def fit(self, outputs: Tensor, y: Tensor, weights: Tensor) -> list[float]:
+        """The most probable parameters."""
+        from scipy.optimize import minimize  # slow to import
+
+        classes, terms = len(self.shares), self._terms(outputs)
+        centre = np.array([*SLOPE_MEANS, *[0.0] * classes])
+        precision = np.array([*SLOPE_SPREADS, *[BIAS_SPREAD] * classes]) ** -2
+        targets = F.one_hot(y, classes)
+
+        def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+            probs = self._logits(terms, torch.from_numpy(parameters)).softmax(1)
+            true = probs.gather(1, y[:, None])[:, 0]
+            doubted = self._doubted(true)
+            errors = (probs - targets) * (weights * (1 - self.doubt) * true / doubted)[:, None]
+            gradient = torch.cat([terms.flatten(1) @ errors.flatten(), errors.sum(0)]).numpy()
+            pull = precision * (parameters - centre)
+            return pull @ (parameters - centre) / 2 - float(
+                weights @ doubted.log()
+            ), gradient + pull
+
+        bounds = [(0, None)] * 2 + [(None, None)] * (1 + classes)
+        return minimize(loss, centre, jac=True, bounds=bounds, method="L-BFGS-B").x.tolist()
+
+    @property
+    def _log_shares(self) -> Tensor:
+        return self.shares.clamp_min(1e-9).log()
+
+    def _doubted(self, probs: Tensor) -> Tensor:
+        return (1 - self.doubt) * probs + self.doubt / len(self.shares)
+
+    def _terms(self, outputs: Tensor) -> Tensor:
+        softness = max(self.spread / 2, 1e-3)
+        positive = F.softplus((outputs / softness).clamp_min(-30)) * softness
+        shares = self._log_shares.expand_as(outputs)
+        return torch.stack([positive.log() - shares, outputs - self.shares, shares])
+
+    def _logits(self, terms: Tensor, parameters: Tensor) -> Tensor:
+        return self._log_shares + torch.tensordot(parameters[:3], terms, 1) + parameters[3:]

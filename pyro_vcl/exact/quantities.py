@@ -1,0 +1,204 @@
+"""Quantities: a power transform and a noise model that the data choose, and their intervals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..predictions import QuantilePrediction
+from .evidence import Scales, Solution
+from .head import CHUNK_ROWS, MAX_RECORDS, Head, Rows, prior_of
+from .inputs import Input
+from .sums import Centred
+
+POWERS = (1.0, 0.75, 0.5, 0.25, 0.0)  # 0 is the logarithm
+NODES = 100  # quantiles that stand for the error's distribution in a mean
+PRIOR_RECORDS = 10  # what a Student's t counts as, beside the records
+PLAIN_ODDS = 3.0  # nats in favour of no transform
+LEAST_NOISE = 0.4  # the noise model's output, as a share of its mean
+MOST_NOISE = 5.0  # in deviations above that mean
+
+
+def transformed(y: Tensor, power: float) -> Tensor:
+    """Where a value rules a power out, the result is finite and never used."""
+    if power == 1:
+        return y
+    return y.clamp_min(0) ** power if power else torch.where(y > 0, y, 1).log()
+
+
+def _midpoints(count: int) -> Tensor:
+    return (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count
+
+
+def _student_quantiles(shares: Tensor) -> Tensor:
+    """With four degrees of freedom they have a closed form, which saves importing SciPy's."""
+    root = (4 * shares * (1 - shares)).sqrt()
+    return 2 * (shares - 0.5).sign() * ((root.acos() / 3).cos() / root - 1).sqrt()
+
+
+def _error_size(noise: Solution, outputs: Tensor) -> Tensor:
+    """The noise model is linear, so far from the data its outputs must be reined in."""
+    mean = float(noise.data.target_mean)
+    most = mean + MOST_NOISE * math.sqrt(noise.explained(slice(None)) / noise.data.rows)
+    return outputs[:, 0].clamp(LEAST_NOISE * mean, most).square()
+
+
+@dataclass(frozen=True)
+class QuantityHead(Head):
+    """The sums have two targets for each power: y to that power, and the root of its error's size.
+
+    A record is a weight, and a left-out error in units of its predicted size.
+
+    Attributes:
+        origin: A value of y that is subtracted, so that large targets keep their digits.
+        least, greatest, least_positive: Of the values seen.
+        log_sum, zeros: The weighted sum of log y, and the weight of rows where it is undefined.
+        power: The place in `POWERS` of the transform that the evidence prefers.
+    """
+
+    origin: float = 0.0
+    least: float = math.inf
+    greatest: float = -math.inf
+    least_positive: float = 1e300
+    log_sum: float = 0.0
+    zeros: float = 0.0
+    power: int = 0
+    noise_scales: Scales = field(default_factory=dict)
+
+    def centred(self) -> Centred:
+        return self.sums.centred(slice(1, None), slice(len(POWERS)))
+
+    def learn(self, x: Tensor, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
+        head = self._with_range(y, weights)
+        targets = torch.stack([transformed(y, power) for power in POWERS], 1) - head.origins
+        head, rows = head.counted(x, inputs, F.pad(targets, (0, len(POWERS))), weights)
+        head = head.tuned(head.choose_power)
+        head = head.changed(power=head.choose_power(head.solution.misfit)[0].start)
+        return head.with_errors(rows) if head.solution.misfit[0] else head
+
+    def predict(self, x: Tensor, inputs: Sequence[Input]) -> QuantilePrediction:
+        chunks = map(self._moments, self.features_to_predict(x, inputs))
+        centre, size, mean, stddev, epistemic = map(torch.cat, zip(*chunks, strict=True))
+        return QuantilePrediction(mean, stddev, epistemic, partial(self._quantiles, centre, size))
+
+    def _moments(self, phi: Tensor) -> tuple[Tensor, ...]:
+        """The centre and the error's size on the transformed scale, and a prediction's moments."""
+        outputs = self.solution.mean(phi[:, 1:]) + self.origins
+        leverage = self.solution.leverage(phi[:, 1:])[:, None]
+        noise = _error_size(self._noise, self._noise.mean(phi[:, self._terms]))[:, None]
+        centre, size = outputs[:, self.power, None], noise * (1 + leverage).sqrt()
+        nodes = self._quantiles(centre, size, _midpoints(NODES))
+        # The untransformed fit aims at the mean, but the transformed one is often the better fit.
+        mean = self._bounded((outputs[:, :1] + nodes.mean(1, keepdim=True)) / 2)
+        stddev = (nodes - mean).square().mean(1, keepdim=True).sqrt()
+        return centre, size, mean, stddev, stddev * (leverage / (1 + leverage)).sqrt()
+
+    def _with_range(self, y: Tensor, weights: Tensor) -> Self:
+        is_positive = y > 0
+        return replace(
+            self,
+            origin=self.origin if self.sums.rows else float(y.median()),
+            least=min(self.least, float(y.min())),
+            greatest=max(self.greatest, float(y.max())),
+            least_positive=float(y.where(is_positive, 1e300).min().clamp_max(self.least_positive)),
+            log_sum=self.log_sum + float(weights[is_positive] @ y[is_positive].log()),
+            zeros=self.zeros + float(weights[~is_positive].sum()),
+        )
+
+    @property
+    def origins(self) -> Tensor:
+        origin = self.sums.gram.new_tensor(self.origin)
+        return torch.stack([transformed(origin, power) for power in POWERS])
+
+    def choose_power(self, misfit: Tensor) -> tuple[slice, float]:
+        """The power of the greatest evidence (Box and Cox, 1964), and its log-Jacobian."""
+        rows = self.sums.rows
+        if self.least < 0 or not misfit.all():
+            return slice(0, 1), 0.0
+        # A zero stands for anything that rounds to it.
+        logs = self.log_sum + self.zeros * math.log(self.least_positive / 2)
+        logs *= (rows - 1) / rows / self.sums.mean_weight
+        powers = POWERS[: len(POWERS) - (self.least == 0)]
+        jacobians = [(rows - 1) * math.log(p or 1) + (p - 1) * logs for p in powers]
+        evidence = [
+            j - (rows - 1) / 2 * math.log(m) for j, m in zip(jacobians, misfit, strict=False)
+        ]
+        evidence[0] += PLAIN_ODDS
+        best = evidence.index(max(evidence))
+        return slice(best, best + 1), jacobians[best]
+
+    def with_errors(self, rows: Rows) -> Self:
+        """With the batch's left-out errors in the noise model's sums, and in the records."""
+        solution, sums, count = self.solution, self.sums, len(POWERS)
+        chosen, weight = self.thinned(rows.weights, rows.weights, MAX_RECORDS)
+        phi = self.basis(rows.x[chosen].double())
+        sampled = solution.leverage(phi[:, 1:])
+        leverages = torch.full_like(rows.weights, float(sampled.median()))  # exact ones are costly
+        leverages[chosen], parts = sampled, []
+        chunks = zip(rows.chunks(self.basis), leverages.split(CHUNK_ROWS), strict=True)
+        for (chunk, targets, weights), leverage in chunks:
+            residuals = targets[:, :count] - solution.mean(chunk[:, 1:])
+            errors, leverage = self.left_out(residuals, leverage, weights)
+            parts.append(errors := errors / (1 + leverage[:, None]).sqrt())
+            sums = sums.plus_targets(chunk, F.pad(errors.abs().sqrt(), (count, 0)), weights)
+        errors = torch.cat(parts)[chosen, self.power]
+        return self.changed(sums=sums).with_records(phi, errors, rows.weights[chosen], weight)
+
+    def with_records(self, phi: Tensor, errors: Tensor, weights: Tensor, sampled: Tensor) -> Self:
+        """With the noise model tuned, and these rows' records, whose weights are `sampled`."""
+        data, phi = self._noise_data, phi[:, self._terms]
+        scales, noise = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
+        roots = errors.abs().sqrt()[:, None]
+        misses, _ = self.left_out(roots - noise.mean(phi), noise.leverage(phi), weights)
+        sizes = _error_size(noise, roots - misses).clamp_min(1e-300)
+        records = torch.cat([self.records.reshape(-1, 2), self.as_records(sampled, errors / sizes)])
+        chosen, weight = self.thinned(records[:, 0], records[:, 0], MAX_RECORDS)
+        records = torch.column_stack([weight, records[chosen, 1]])
+        return self.changed(records=records, noise_scales=scales)
+
+    @property
+    def _terms(self) -> slice:
+        """The noise model leaves the random units out."""
+        return slice(1 + self.basis.units.count, None)
+
+    @property
+    def _noise_groups(self) -> list[list[str]]:
+        return self.basis.groups[self.basis.units.count :]
+
+    @property
+    def _noise_data(self) -> Centred:
+        target = len(POWERS) + self.power
+        return self.sums.centred(self._terms, slice(target, target + 1))
+
+    @cached_property
+    def _noise(self) -> Solution:
+        data = self._noise_data
+        return prior_of(self._noise_groups, data).solve(data, self.noise_scales)
+
+    def _quantiles(self, centre: Tensor, size: Tensor, shares: Tensor) -> Tensor:
+        """For each row, the values of y that these `shares` of new observations fall below."""
+        errors, cumulative = self._error_distribution
+        places = torch.searchsorted(cumulative, shares).clamp_max(len(errors) - 1)
+        values, power = centre + size * errors[places], POWERS[self.power]
+        if power != 1:
+            values = values.clamp_min(0) ** (1 / power) if power else values.clamp_max(300).exp()
+        return self._bounded(values)
+
+    def _bounded(self, y: Tensor) -> Tensor:
+        return y.clamp_min(0) if self.least >= 0 else y
+
+    @cached_property
+    def _error_distribution(self) -> tuple[Tensor, Tensor]:
+        """Errors in rising order, and the share of the weight at or below each."""
+        weights, errors = self.records.reshape(-1, 2).T
+        weights = weights * weights.sum() / weights.square().sum()  # now they count as rows
+        grid = _midpoints(2000)
+        tails = 1.4 * _student_quantiles(grid)  # about the scale of a Normal's records
+        errors, order = torch.cat([errors, tails]).sort()
+        weights = torch.cat([weights, torch.full_like(grid, PRIOR_RECORDS / len(grid))])[order]
+        return errors, weights.cumsum(0) / weights.sum()
