@@ -61,7 +61,7 @@ class Sectioned(click.Command):
         for option in self.get_params(ctx):
             title = self.sections.get(str(option.name), title)
             if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
-                groups["Options" if option.name == "help" else title].append(record)
+                groups[title].append(record)
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)

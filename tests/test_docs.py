@@ -41,7 +41,7 @@ PUBLIC = {name: getattr(vcl, name) for name in vcl.__all__} | {
 }
 WITH_EXAMPLES = (
     *("VCL", "Continual", "Network", "mlp", "Likelihood", "Coreset", "Posterior", "Schedule"),
-    *("Task", "benchmark", "run_tasks", "VCLClassifier", "VCLRegressor"),
+    *("Task", "benchmark", "run_tasks", "Model", "VCLClassifier", "VCLRegressor"),
 )
 
 

@@ -9,10 +9,17 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from pyro_vcl import VCLClassifier, VCLRegressor
 
 QUICK = {"epochs": 30, "width": 16, "lr": 0.05, "config": {"draws": 10}}
+EXCEPTIONS = {
+    "check_sample_weight_equivalence_on_dense_data": "weights are relative, not counts of rows"
+}
 
 
-@parametrize_with_checks([VCLClassifier(**QUICK), VCLRegressor(**QUICK)])
-def test_scikit_learns_checks(estimator, check):
+@parametrize_with_checks(
+    [VCLClassifier(), VCLRegressor(), VCLClassifier(**QUICK), VCLRegressor(**QUICK)],
+    expected_failed_checks=lambda estimator: EXCEPTIONS,
+)
+def test_scikit_learns_checks(estimator, check, monkeypatch):
+    monkeypatch.setattr("pyro_vcl.exact.basis.MAX_UNITS", 100)
     check(estimator)
 
 
@@ -23,14 +30,15 @@ def test_a_grid_search_over_a_pipeline():
     assert search.best_params_ == {"vclclassifier__lr": 0.05} and search.best_score_ > 0.9
 
 
-def test_a_later_class_takes_its_sorted_place():
+@pytest.mark.parametrize("options", [{}, {"config": "new-classes", "width": 300}])
+def test_a_later_class_takes_its_sorted_place(options):
     x, y = load_wine(return_X_y=True)
     y = np.array(["m", "z", "a-longer-name"])[y]
-    model = VCLClassifier(config="new-classes", width=300, random_state=0)
+    model = VCLClassifier(**options, random_state=0)
     model.partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
     assert model.classes_.tolist() == ["a-longer-name", "m", "z"]
     assert model.score(x, y) > 0.97
-    with pytest.warns(UserWarning, match="new-classes"):
+    with pytest.warns(UserWarning, match="forgets old classes"):
         VCLClassifier(**QUICK).partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
 
 
@@ -41,3 +49,20 @@ def test_a_regressors_deviation_is_in_the_targets_units():
     )
     mean, deviation = model.predict([[1.0]], return_std=True)
     assert (mean[0], deviation[0]) == pytest.approx((50, 20), rel=0.2)
+
+
+def test_class_weights_multiply_the_odds_and_sample_weights_move_the_fit():
+    x, y = np.random.default_rng(0).normal(size=(400, 1)), np.arange(400) % 4 == 0
+
+    def chance(sample_weight=None, **options):
+        model = VCLClassifier(random_state=0, **options).fit(x[:200], y[:200], sample_weight)
+        return (
+            model.partial_fit(x[200:], y[200:], None, sample_weight).predict_proba(x)[:, 1].mean()
+        )
+
+    assert chance() == pytest.approx(0.25, abs=0.02)
+    assert chance(class_weight="balanced") == pytest.approx(0.5, abs=0.02)
+    assert chance(class_weight={True: 9}) == pytest.approx(0.75, abs=0.02)
+    assert chance(np.where(y[:200], 9, 1)) == pytest.approx(0.75, abs=0.02)
+    with pytest.raises(ValueError, match="class_weight must be"):
+        chance(class_weight="equal")

@@ -107,7 +107,7 @@ def test_a_truncated_model_is_refused(saved, length):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 4}, "Upgrade pyro-vcl"),
+        ({"format": 99}, "Upgrade pyro-vcl"),
         ({"format": "one"}, "no valid format version"),
         ({"posterior": {}}, "damaged"),
         ({"heads": [["0/1", 3]]}, "differs from the saved one"),

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from pyro_vcl.files import locked
 from pyro_vcl.own_data import update
+from pyro_vcl.own_data.encoders.batches import Reading
 from pyro_vcl.own_data.model import TableModel
 
 MODEL = Path("model.safetensors")
@@ -116,7 +117,7 @@ def test_new_classes_warn_unless_the_setting_keeps_old_ones(cli, recipe):
     cli("learn", MODEL, "a.csv --label species --ignore id --config", recipe, FAST, "--width 200")
     assert {row["prediction"] for row in table(cli("predict", MODEL, "all.csv"))} == {"ash"}
     output = cli("learn", MODEL, "b.csv")
-    assert ("--config new-classes" in output.stderr) == (recipe == "default")
+    assert ("forgets old classes" in output.stderr) == (recipe == "default")
     assert "40 rows of classes not yet learned" in output.stdout
     if recipe == "new-classes":
         assert json.loads(cli("evaluate --json", MODEL, "all.csv").stdout)["accuracy"] == 1
@@ -252,7 +253,7 @@ def learn_until_killed(step, operation):
     os.fsync, os.replace = interrupted(os.fsync), interrupted(os.replace)
     progress = lambda phase, done, *_: die_at(done, step)  # noqa: E731
     update.learn(
-        MODEL, Path("february.csv"), update.Reading(), force=True, device="cpu", progress=progress
+        MODEL, Path("february.csv"), Reading(), force=True, device="cpu", progress=progress
     )
 
 

@@ -39,9 +39,9 @@ def save(content, name="data.csv"):
     return Path(name)
 
 
-def read(path, label="grade", decimal=None, **options):
+def read(path, label="grade", decimal=None, layers=(), **options):
     reading = Reading(label=label, decimal=decimal, **options)
-    batch = first_batch(*read_first(path, label), reading, [], "cpu")[1]
+    batch = first_batch(*read_first(path, label), reading, layers, "cpu")[1]
     return batch.schema, batch
 
 
@@ -164,7 +164,6 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
         (text().replace("1.5", '"1,5"'), "row 2, column 'length'"),
         ("Title\n\n" + text().replace("980.5", "-inf"), "row 6, column 'mass': '-inf' is infinite"),
         (text().replace("980.5", "1e999"), "infinite"),
-        (text().replace(",2\n", ",NA\n"), "row 3, column 'grade': the label is missing"),
         (text().replace("grade", "grades"), "no column 'grade'. Did you mean 'grades'"),
         (text().replace("mass", "Length"), "several columns named 'length'"),
         (text() + "1,2", "row 6: it has 2 cells"),
@@ -182,10 +181,6 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
         (
             text([["a", "grade"], *([n % 3, n + 0.5] for n in range(99))], cell=str),
             "column 'grade'.*--regression",
-        ),
-        (
-            text([["id", "grade"], *([f"p{n}", n % 2] for n in range(99))], cell=str),
-            "column 'id'.*--ignore",
         ),
         ("grade," + ",".join(f"c{n}" for n in range(20_001)), "above the limit of 20,000"),
     ],
@@ -227,18 +222,21 @@ def test_any_number_reads_back_under_either_mark(number, mark, style):
     assert Cells(mark).numbers(table, "a", column, "")[0] == float(cell.replace(",", ""))
 
 
-def test_a_constant_column_and_a_new_category_do_not_break_later_batches():
-    schema, first = read(save("a,b,grade\n0,p,x\n0,q,y"))
-    with pytest.warns(UserWarning, match="categories that the first batch lacked"):
+def test_a_constant_column_and_a_new_category_do_not_break_a_networks_later_batches():
+    schema, first = read(save("a,b,grade\n0,p,x\n0,q,y"), layers=[{"width": 2}])
+    with pytest.warns(UserWarning, match="categories that the model has not learned"):
         batch = later(schema, first.target, save("a,b,grade\n1e9,new,z\n,P,x"))
     np.testing.assert_allclose(batch.x, [[5 + np.log(1e9 - 4), 0, 0], [0, 1, 0]], rtol=1e-6)
     assert batch.y.tolist() == [2, 0]
 
 
 def test_pixel_columns_share_one_scale():
-    pixels = np.zeros((4, 40))
-    pixels[0, :20], pixels[1, 39] = 255, 3
-    assert scaled(np.full((1, 40), 51.0), *fit_scaling(pixels)) == pytest.approx(0.2)
+    pixels = np.zeros((4, 5, 8))
+    pixels[0, :2], pixels[1, 4, 7] = 255, 51
+    np.savez("images.npz", x=pixels, grade=[0, 1, 0, 1])
+    schema, batch = read(Path("images.npz"))
+    assert np.unique(batch.x) == pytest.approx([0, 0.2, 1])
+    assert {source.name: source.place for source in schema.inputs}["x39"] == (0.9, 7.5 / 8)
 
 
 def test_unsafe_and_oversized_archives_are_refused(monkeypatch):

@@ -17,19 +17,25 @@ from .inputs import Input
 from .link import Link
 from .sums import Centred
 
-MAX_RECORD_CELLS, MIN_RECORDS = 250_000, 500
+MAX_RECORD_CELLS, MIN_RECORDS = 150_000, 500
 LENT_SHARE = 0.05
+GAUSSIAN_FLAW = 0.05  # records with a greater squared bias than this are worse than none
 # The share of the targets' variance that is added as noise. Without it, separable classes have
 # the greatest evidence when every row is fitted exactly.
 LEAST_NOISE = 0.02
 
+Examples = tuple[Tensor, Tensor, Tensor]
+"""Outputs, their classes, and their weights."""
+
 
 @dataclass(frozen=True)
 class ClassHead(Head):
-    """A record is a weight, a class, and how far the row's outputs lay from its class's mean.
+    """A record is a weight, a class, the row's left-out outputs, and their standardised form.
 
-    The sums give each class's mean outputs, and their spread, under today's posterior. Only the
-    shape around them comes from the records, so old records stay usable.
+    An old record stands for today's posterior in one of two ways. If batches differ in their
+    inputs, its outputs still hold. If they differ in their classes, those outputs are stale, but
+    their distance from their class's mean still holds, and the sums give today's means. If
+    they differ in both, neither holds, and the errors are taken to be Gaussian.
 
     Attributes:
         mean_leverage: Over all the rows learned.
@@ -49,11 +55,17 @@ class ClassHead(Head):
         head, rows = self.counted(x, inputs, F.one_hot(y, classes).double(), weights)
         head = head.tuned()
         leverage = (float(head.solution.determined.trace()) + 1) / head.sums.rows
-        records = self.records.new_zeros(len(self.records), 2 + classes)
-        records[:, : self.records.shape[1]] = self.records
-        records[:, 0] *= (len(self.sums.squares) / classes) ** 2  # they never met the new classes
+        records = self._records_for(classes)
         head = head.changed(mean_leverage=min(leverage, 0.99), records=records)
         return head.with_records(rows, y).calibrated()
+
+    def _records_for(self, classes: int) -> Tensor:
+        if not len(self.records):
+            return self.records.new_zeros(0, 2 + 2 * classes)
+        known = len(self.sums.squares)
+        weights, y, *outputs = self.records.split([1, 1, known, known], 1)
+        weights = weights * (known / classes) ** 2  # they never met the new classes
+        return torch.cat([weights, y, *(F.pad(part, (0, classes - known)) for part in outputs)], 1)
 
     def with_records(self, rows: Rows, y: Tensor) -> Self:
         if (self._shares > 0).sum() < 2:
@@ -64,8 +76,9 @@ class ClassHead(Head):
             targets - self.solution.mean(phi), self.solution.leverage(phi), rows.weights[chosen]
         )
         means, spread = self._class_moments
-        errors = (self._moderated(targets - residuals, leverages) - means[y[chosen]]) / spread
-        records = torch.cat([self.records, self.as_records(weight, y[chosen], errors)])
+        outputs = self._moderated(targets - residuals, leverages)
+        errors = (outputs - means[y[chosen]]) / spread
+        records = torch.cat([self.records, self.as_records(weight, y[chosen], outputs, errors)])
         chosen, weight = self._thinned_by_class(records[:, 0], records[:, 1].long())
         return self.changed(records=torch.column_stack([weight, records[chosen, 1:]]))
 
@@ -116,22 +129,41 @@ class ClassHead(Head):
         most = min(MAX_RECORDS, max(MAX_RECORD_CELLS // len(self._shares), MIN_RECORDS))
         return self.thinned(weights, weights / y.bincount(weights)[y].sqrt(), most)
 
-    def _examples(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Outputs as today's posterior would give them, with their classes and their weights.
+    def _examples(self) -> Examples:
+        """The records in both forms, and Gaussian errors. The least flawed count the most."""
+        classes = len(self._shares)
+        weights, y, outputs, errors = self.records.split([1, 1, classes, classes], 1)
+        weights, y = weights[:, 0] / weights.sum(), y[:, 0].long()
+        # Outputs that still hold leave no mean residual. Errors that do, average 0 in each class.
+        residuals = F.one_hot(y, classes) - outputs
+        stale = (weights @ residuals).square().sum() / (weights @ residuals.square()).sum()
+        totals = errors.new_zeros(classes, classes).index_add_(0, y, errors * weights[:, None])
+        masses = y.bincount(weights, minlength=classes).clamp_min(1e-300)
+        atypical = (totals.square().sum(1) / masses).sum() / (weights @ errors.square()).sum()
+        flaws = torch.stack([stale, atypical, stale.new_tensor(GAUSSIAN_FLAW)]).nan_to_num()
+        shares = F.normalize(flaws.clamp_min(1e-9) ** -2, p=1, dim=0)
 
-        Each record also counts a little for another class, with those two outputs swapped. That
-        stands in for a class whose rows all came before its rivals did.
+        normal = torch.from_numpy(np.random.default_rng(1).standard_normal(errors.shape))
+        normal -= normal.mean(1, keepdim=True)  # the outputs always sum to 1
+        forms = [(outputs, y, weights), *(self._moved(e, y, weights) for e in (errors, normal))]
+        outputs, y, _ = map(torch.cat, zip(*forms, strict=True))
+        rows = 1 / weights.square().sum()  # what unequal weights are worth
+        return outputs, y, torch.cat([rows * s * f[2] for s, f in zip(shares, forms, strict=True)])
+
+    def _moved(self, errors: Tensor, y: Tensor, weights: Tensor) -> Examples:
+        """The errors around today's means, with today's shares of the classes.
+
+        Each also counts a little for another class, with those two outputs swapped. That stands
+        in for a class whose rows all came before its rivals did.
         """
-        weights, y, errors = self.records[:, 0], self.records[:, 1].long(), self.records[:, 2:]
-        classes, rows = len(self._shares), torch.arange(len(y))
+        classes, rows = len(self._shares), torch.arange(len(y), device="cpu")
         other = torch.from_numpy(np.random.default_rng(0).integers(classes, size=len(y)))
         lent = errors.clone()
         lent[rows, y], lent[rows, other] = errors[rows, other], errors[rows, y]
-        count = weights.sum() ** 2 / weights.square().sum()
         weights = torch.cat([weights, LENT_SHARE * weights * classes * self._shares[other]])
-        y, (means, spread) = torch.cat([y, other]), self._class_moments
-        weights = weights * count * self._shares[y] / y.bincount(weights)[y].clamp_min(1e-300)
-        errors = torch.cat([errors, lent])
+        errors, y = torch.cat([errors, lent]), torch.cat([y, other])
+        weights = weights * self._shares[y] / y.bincount(weights)[y].clamp_min(1e-300)
         # If the records spread less than the sums say, the rows that they miss spread more.
         size = (weights @ errors.square().mean(1) / weights.sum()).sqrt().clamp(0.1, 1)
+        means, spread = self._class_moments
         return means[y] + errors * spread / size, y, weights

@@ -143,8 +143,9 @@ class NetworkLearner:
 
 def _resampled(weights: np.ndarray) -> np.ndarray:
     """As many rows, each in proportion to its weight. Equal weights give every row once."""
-    ends = np.cumsum(weights / weights.mean())
-    return np.searchsorted(ends, np.arange(len(weights)) + 0.5)
+    order = np.random.default_rng(0).permutation(len(weights))  # or a pattern could bias it
+    ends = np.cumsum(weights[order] / weights.mean())
+    return np.sort(order[np.searchsorted(ends, np.arange(len(weights)) + 0.5)])
 
 
 Learner = ExactLearner | NetworkLearner

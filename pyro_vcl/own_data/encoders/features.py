@@ -24,7 +24,7 @@ from .scaling import fit_scaling
 MIN_ROWS_TO_SPOT_AN_ID = 30
 TYPE_SAMPLE = 1000
 MAX_NAMED_CATEGORIES, BUCKETS = 200, 256
-MAX_DEVIATIONS = 1e6
+LARGEST_SINGLE = 1e38
 
 Names = tuple[np.ndarray, list[str]]
 """Each row's code, and each code's category."""
@@ -119,7 +119,7 @@ class Feature:
         if isinstance(values, tuple):
             return self._encode_names(*values, out)
         z = np.nan_to_num((values - self.offset) / self.scale, copy=False)
-        out[0] = z.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        out[0] = z.clip(-LARGEST_SINGLE, LARGEST_SINGLE)
         if self.flags_missing:
             out[1] = np.isnan(values)
         if self.clock:

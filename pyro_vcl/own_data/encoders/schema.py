@@ -22,6 +22,7 @@ from .features import Feature, Values, blank_feature, is_empty, is_nearly_unique
 from .scaling import find_pixel_row, squashed
 
 MIN_ROWS_TO_SPOT_A_GAP = 5
+MAX_DEVIATIONS = 1e6  # so that sums of squares stay finite
 
 Columns = dict[str, Values]
 """A table's parsed columns, by their features' names."""
@@ -84,7 +85,7 @@ class Schema:
         for feature, start, end in zip(self.features, [0, *ends], ends, strict=False):
             feature.encode(columns[feature.name], x[start:end])
         x = np.ascontiguousarray(x.T)
-        return x if self.grows else squashed(x)
+        return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.grows else squashed(x)
 
     def grown(self, columns: Columns) -> Self:
         """With the new categories, gaps and scales of a batch that is to be learned."""

@@ -1,0 +1,193 @@
+"""The exact head's maths, against brute force on the rows that it does not keep."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, stats
+
+import pyro_vcl as vcl
+from pyro_vcl.exact import basis, evidence, quantities
+from pyro_vcl.exact.evidence import Prior, Solution
+from pyro_vcl.exact.head import Head
+from pyro_vcl.exact.link import Link
+from pyro_vcl.exact.sums import Sums
+from pyro_vcl.exact.units import Units
+from pyro_vcl.own_data.readers.cells import Cells
+from pyro_vcl.own_data.readers.frames import from_frame
+
+pytestmark = pytest.mark.usefixtures("doubles")
+
+
+def regression(rows=30, features=5, weights=None):
+    phi = torch.randn(rows, features) + 1
+    y = 3 + 2 * phi[:, :1] + torch.randn(rows, 1)
+    weights = torch.ones(rows) if weights is None else weights
+    chunks = zip(*(t.split(7) for t in (with_ones(phi), y, weights)), strict=True)
+    sums = Sums.empty().padded(features + 1, 1).plus_rows(chunks)
+    return phi, y, sums
+
+
+def with_ones(phi):
+    return torch.nn.functional.pad(phi, (1, 0), value=1.0)
+
+
+def centred(sums):
+    return sums.centred(slice(1, None), slice(None))
+
+
+def ridge(phi, y, weights, variances):
+    """The posterior's mean and covariance, with a flat prior on the intercept."""
+    design, penalty = with_ones(phi), torch.cat([torch.zeros(1), 1 / variances]).diag()
+    covariance = (design.T * weights @ design + penalty).inverse()
+    return covariance @ design.T * weights @ y, covariance
+
+
+def test_the_posterior_and_left_out_rows_are_those_of_weighted_ridge_regression():
+    weights, variances = 50 * torch.rand(30), torch.rand(5)
+    phi, y, sums = regression(weights=weights)
+    solution, relative = Solution(centred(sums), variances), weights / weights.mean()
+    mean, covariance = ridge(phi, y, relative, variances)
+    new = with_ones(torch.randn(4, 5))
+    torch.testing.assert_close(solution.mean(new[:, 1:]), new @ mean)
+    torch.testing.assert_close(solution.leverage(new[:, 1:]), (new @ covariance @ new.T).diagonal())
+
+    found = Head(None, sums).left_out(y - solution.mean(phi), solution.leverage(phi), weights)
+    for row, (residual, leverage) in enumerate(zip(*found, strict=True)):
+        others, own = torch.arange(30) != row, with_ones(phi)[row]
+        mean, covariance = ridge(phi[others], y[others], relative[others], variances)
+        torch.testing.assert_close(residual, y[row] - own @ mean)
+        torch.testing.assert_close(leverage, own @ covariance @ own)
+
+
+def test_tuning_finds_the_peak_of_the_rows_marginal_likelihood(monkeypatch):
+    monkeypatch.setattr(evidence, "TOLERANCE", 1e-9)
+    monkeypatch.setattr(evidence, "MAX_TRIALS", 200)
+    phi, y, sums = regression()
+    prior = Prior([["kind", "column:used"]] + [["kind", "column:idle"]] * 4, torch.full((5,), 0.3))
+    contrasts = np.linalg.svd(np.ones((1, 30)))[2][1:]  # they do not depend on the intercept
+
+    def loss(parameters):
+        kind, used, idle, noise = parameters
+        variances = 0.3 * np.exp(kind + np.array([used, *[idle] * 4]))
+        x = contrasts @ phi.numpy()
+        covariance = np.exp(noise) * (np.eye(29) + x * variances @ x.T)
+        fit = stats.multivariate_normal(cov=covariance).logpdf(contrasts @ y[:, 0].numpy())
+        return (kind / 3) ** 2 / 2 + (used**2 + idle**2) / 2 - fit
+
+    scales, _ = prior.tune(centred(sums), {})
+    assert list(scales.values()) == pytest.approx(optimize.minimize(loss, [0] * 4).x[:3], abs=0.01)
+    assert scales["column:used"] > scales["column:idle"] + 1
+
+
+def test_a_long_batch_in_single_precision_predicts_as_in_double(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(3000, 2))
+    y = 1e6 + x[:, 0] * x[:, 1] + np.random.default_rng(1).normal(0, 0.1, 3000)
+    double = vcl.VCLRegressor(random_state=0).fit(x, y).predict(x[:50])
+    monkeypatch.setattr("pyro_vcl.exact.head.MAX_DOUBLE_ROWS", 10)
+    single = vcl.VCLRegressor(random_state=0).fit(x, y).predict(x[:50])
+    assert 0 < np.abs(single - double).max() < 0.01
+
+
+def awkward_batch(random, rows, extra):
+    """Each column may be constant, empty, far from earlier batches, or have new categories."""
+
+    def numbers():
+        values = random.normal(random.choice([0, 40, -7]), random.choice([0, 1, 30]), rows)
+        return np.where(random.random(rows) < random.choice([0, 0, 0.3, 1]), np.nan, values)
+
+    days = random.integers(0, random.choice([1, 20, 900]), rows)
+    frame = pd.DataFrame({"steady": random.normal(size=rows), "a": numbers(), "b": numbers()})
+    frame["shop"] = [f"s{n}" for n in random.integers(0, random.choice([1, 3, 20]), rows)]
+    frame["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
+    return frame.assign(**{name: numbers() for name in extra}, y=random.normal(size=rows))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.lists(st.sampled_from([1, 2, 25]), min_size=2, max_size=4))
+def test_however_the_schema_grows_the_sums_are_those_of_the_final_features(seed, sizes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(basis, "UNITS_FOR_A_COLUMN", 10)
+        patch.setattr("pyro_vcl.own_data.encoders.features.MAX_NAMED_CATEGORIES", 5)
+        random, model, encoded = np.random.default_rng(seed), vcl.Model("y", regression=True), []
+        for number, rows in enumerate(sizes):
+            frame = awkward_batch(random, rows, ["late"] * (number > 0))
+            schema = model.learn(frame, add_columns=True)._model.schema
+            x = schema.encode(schema.read(from_frame(frame), Cells()), rows)
+            encoded.append(pd.DataFrame(x, columns=[source.name for source in schema.inputs]))
+    head = model._model.learner.heads["default"]
+    x = pd.concat(encoded).reindex(columns=[source.name for source in schema.inputs]).fillna(0)
+    features = head.basis(head.basis.aligned(torch.tensor(x.to_numpy(float)), schema.inputs))
+    torch.testing.assert_close(head.sums.gram, features.T @ features, rtol=1e-9, atol=1e-9)
+    assert np.isfinite(model.predict(frame).to_numpy()).all()
+
+
+def test_old_rows_are_encoded_as_they_were_after_the_schema_has_grown():
+    old = pd.DataFrame({"flat": 5.0, "x": [1.0, 2.0, 4.0], "shop": list("bbc"), "y": [0, 1, 0]})
+    new = pd.DataFrame({"flat": [7, 9], "x": [np.nan, 90], "shop": ["a", None], "y": [1, 0]})
+
+    def encoded(model):
+        schema = model._model.schema
+        x = schema.encode(schema.read(from_frame(old), Cells()), 3)
+        return pd.DataFrame(x, columns=[source.name for source in schema.inputs])
+
+    model = vcl.Model().learn(old)
+    before, after = encoded(model), encoded(model.learn(new))
+    assert after.shape[1] == before.shape[1] + 3
+    pd.testing.assert_frame_equal(
+        after, before.reindex(columns=after.columns, fill_value=0), check_dtype=False
+    )
+
+
+def test_features_stop_growing_at_their_limit(monkeypatch):
+    monkeypatch.setattr(basis, "MAX_FEATURES", 340)
+    random, model = np.random.default_rng(0), vcl.Model("y", regression=True)
+    for number in range(12):
+        x = 3.0**number * (1 + random.random(40))
+        model.learn(
+            pd.DataFrame(
+                {"x": x, "shop": [f"s{number}-{n % 8}" for n in range(40)], "y": np.log(x)}
+            )
+        )
+    assert 330 < len(model._model.learner.heads["default"].basis) <= 340
+
+
+def test_thinning_keeps_weighted_sums():
+    weights, values = torch.rand(500) ** 3, torch.randn(500) + 1
+    head = Head(basis.Basis(Units(0, 0, {})))
+    estimates = []
+    for rows in range(400):  # which seed the draws
+        drawn = replace(head, sums=replace(head.sums, rows=rows))
+        places, kept = drawn.thinned(weights, weights.sqrt(), 50)
+        estimates.append(float(kept @ values[places]))
+    assert len(places) == 50
+    assert np.mean(estimates) == pytest.approx(
+        float(weights @ values), abs=3 * stats.sem(estimates)
+    )
+
+
+def test_the_link_recovers_the_logit_scale_that_drew_the_labels():
+    outputs = torch.randn(20_000, 3) * 0.3 + 1 / 3
+    truth = (7 * outputs).softmax(1)
+    link = Link(torch.full((3,), 1 / 3), spread=0.3, doubt=1e-5)
+    fitted = link.fit(outputs, torch.multinomial(truth, 1)[:, 0], torch.ones(20_000))
+    assert (link.probabilities(outputs, fitted) - truth).abs().max() < 0.03
+
+
+def test_students_quantiles():
+    shares = torch.linspace(0.001, 0.999, 50)
+    assert quantities._student_quantiles(shares).numpy() == pytest.approx(stats.t.ppf(shares, 4))
+
+
+@pytest.mark.parametrize("power", [1, 0.5, 0])
+def test_the_evidence_finds_the_power_that_makes_the_noise_even(power):
+    x, noise = np.random.default_rng(0).uniform(-1, 1, (2, 600))
+    even = 2 + 1.5 * x + 0.3 * noise
+    y = even ** (1 / power) if power else np.exp(even)
+    head = vcl.VCLRegressor(random_state=0).fit(x[:, None], y).learner_
+    assert quantities.POWERS[head.power] == power
