@@ -8,7 +8,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +76,10 @@ def network(*case: Any) -> dict[str, float]:
     return ours(*case, recipe="network")
 
 
+def light_network(*case: Any) -> dict[str, float]:
+    return ours(*case, kl_weight=0.05)
+
+
 def spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{np.mean(values):.{digits}f} ± {np.std(values, ddof=1):.{digits}f}"
 
@@ -86,27 +89,41 @@ def losses(results: Results, learner: Callable[..., Any], table: RealTable, orde
     return values.loss.to_numpy() if isinstance(values, pd.DataFrame) else values
 
 
-def tables(results: Results, learners: dict[str, Callable[..., Any]]) -> None:
+def tables(results: Results) -> None:
     orders = ("shuffled", "sorted")
     for group, members in GROUPS.items():
         rows, ratios = [], []
         for table in members:
             trees = losses(results, peers.boosted_trees, table, "shuffled").mean()
-            base = losses(results, peers.base_rate, table, "shuffled")
-            runs = [losses(results, f, table, order) for f in learners.values() for order in orders]
-            ratios.append([run.mean() / trees for run in (*runs, base)])
-            cells = [spread(run / trees) for run in runs[:2]] + [f"{r:.2f}" for r in ratios[-1][2:]]
-            rows.append([table.name, f"{trees:.4g}", *cells])
-        rows.append(["Median", "", *(f"{ratio:.2f}" for ratio in np.median(ratios, 0))])
-        columns = [f"{name}, {order}" for name in learners for order in orders]
+            runs = [
+                losses(results, learner, table, order) / trees
+                for learner in (ours, peers.partial_fit, peers.river_forest)
+                for order in orders
+            ]
+            runs.append(losses(results, peers.base_rate, table, "shuffled") / trees)
+            ratios.append([run.mean() for run in runs])
+            cells = [*map(spread, runs[:2]), *(f"{ratio:.2f}" for ratio in ratios[-1][2:])]
+            rows.append([f"`{table.name}`", f"{trees:.5g}", *cells])
+        rows.append(["**Median**", "", *(f"{ratio:.2f}" for ratio in np.median(ratios, 0))])
+        columns = [c for name in ("Ours", "`partial_fit`", "River") for c in (name, "sorted")]
         title = f"Tables {group}: the loss over that of boosted trees"
         print_table(title, ["Table", "Trees' loss", *columns, "Base rate"], rows)
+
+
+def networks(results: Results) -> None:
+    rows = []
+    for table in (table for table in HELD_OUT if not table.regression):
+        trees = losses(results, peers.boosted_trees, table, "shuffled").mean()
+        runs = (losses(results, learner, table, "shuffled") for learner in (network, light_network))
+        rows.append([f"`{table.name}`", *(spread(run / trees) for run in runs)])
+    columns = ["Table", "`--config network`", "`--kl-weight 0.05`"]
+    print_table("The network: its NLL over that of boosted trees", columns, rows)
 
 
 def intervals(results: Results) -> None:
     rows = []
     for table in (t for members in GROUPS.values() for t in members if t.regression):
-        rows.append([table.name])
+        rows.append([f"`{table.name}`"])
         for order in ("shuffled", "sorted"):
             covered = 100 * results.on_table(ours, table, order).drop(columns="loss")
             rows[-1] += [
@@ -122,7 +139,7 @@ def batching(results: Results) -> None:
     for table in (table for members in GROUPS.values() for table in members):
         whole = losses(results, ours, table, "at once").mean()
         ratios = (losses(results, ours, table, order).mean() / whole for order in orders)
-        rows.append([table.name, f"{whole:.4g}", *(f"{ratio:.3f}" for ratio in ratios)])
+        rows.append([f"`{table.name}`", f"{whole:.5g}", *(f"{ratio:.3f}" for ratio in ratios)])
     print_table(
         "Up to 1,000 rows: the loss over that of one batch", ["Table", "Loss", *orders], rows
     )
@@ -171,17 +188,7 @@ def mnist(results: Results) -> None:
     print_table("MNIST, two classes at a time", list(scores), [[spread(scores[c]) for c in scores]])
 
 
-PARTS = {
-    "tables": partial(
-        tables,
-        learners={"Ours": ours, "`partial_fit`": peers.partial_fit, "River": peers.river_forest},
-    ),
-    "intervals": intervals,
-    "batching": batching,
-    "flights": flights,
-    "mnist": mnist,
-    "network": partial(tables, learners={"Network": network}),
-}
+PARTS = {part.__name__: part for part in (tables, intervals, batching, flights, mnist, networks)}
 
 
 @click.command(help=__doc__)

@@ -1,4 +1,4 @@
-"""A step and the headline command, against an earlier commit in the same run."""
+"""A step of early-stop, the headline command and `learn`, against an earlier commit."""
 
 import io
 import os
@@ -9,15 +9,21 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
+import numpy as np
 from timing import medians, print_table
 
 ROOT = Path(__file__).parents[1]
 INSTALLED_AS = {"pyro_vcl": "pyro_vcl", "configs": "pyro_vcl/configs", "cli": "pyro_vcl_cli"}
-HEADLINE = "train --tasks split-mnist --coreset kcenter --size 200 --overwrite --device cpu"
+MODEL = "model.safetensors"
+COMMANDS = {
+    "train": "train --tasks split-mnist --coreset kcenter --size 200 --out run --overwrite",
+    "learn": f"learn {MODEL} table.csv",
+}
 EPOCHS_IN_A_ROUND = 10
 
 
@@ -62,31 +68,44 @@ def step_seconds(environments: dict[str, dict[str, str]], rounds: int) -> dict[s
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def command_in(folder: str, environment: dict[str, str], words: str) -> Callable[[], None]:
+    def run() -> None:
+        Path(folder, MODEL).unlink(missing_ok=True)
+        command = [sys.executable, "-P", "-m", "pyro_vcl_cli", *words.split(), "--device", "cpu"]
+        subprocess.run(command, env=environment, cwd=folder, capture_output=True, check=True)
+
+    return run
+
+
+def write_table(path: Path) -> None:
+    x = np.random.default_rng(0).normal(size=(100_000, 50))
+    header = ",".join([*(f"x{column}" for column in range(50)), "label"])
+    np.savetxt(path, np.c_[x, x[:, 0] * x[:, 1] > x[:, 2]], "%.5g", ",", header=header, comments="")
+
+
 @click.command(help=__doc__)
 @click.argument("commit", default="f1767cd")
 @click.option("--rounds", default=2, show_default=True)
+@click.option("--only", multiple=True, type=click.Choice(["step", *COMMANDS]))
 @click.option("--serve", is_flag=True, hidden=True)
-def main(commit: str, rounds: int, serve: bool) -> None:
+def main(commit: str, rounds: int, only: tuple[str, ...], serve: bool) -> None:
     if serve:
         return serve_epochs()
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         environments = {"Now": dict(os.environ), commit: environment_of(commit, Path(folder))}
-        command = [sys.executable, "-P", "-m", "pyro_vcl_cli", *HEADLINE.split(), "--out", "run"]
-
-        def headline(env: dict[str, str]) -> object:
-            return lambda: subprocess.run(
-                command, env=env, cwd=folder, capture_output=True, check=True
-            )
-
-        steps = {
-            name: 1000 * seconds for name, seconds in step_seconds(environments, rounds).items()
-        }
-        whole = medians({name: headline(env) for name, env in environments.items()}, rounds)
-    rows = [
-        [job, *(f"{value:.2f}" for value in times.values()), f"{times['Now'] / times[commit]:.2f}×"]
-        for job, times in (("A step of early-stop, ms", steps), ("The whole command, s", whole))
-    ]
-    print_table("The headline command", ["Median", *environments, "Ratio"], rows)
+        write_table(Path(folder, "table.csv"))
+        for job in only or ("step", *COMMANDS):
+            if job == "step":
+                seconds = step_seconds(environments, rounds)
+            else:
+                rivals = {
+                    n: command_in(folder, env, COMMANDS[job]) for n, env in environments.items()
+                }
+                seconds = medians(rivals, rounds)
+            ratio = seconds["Now"] / seconds[commit]
+            rows.append([job, *(f"{value:.3g}" for value in seconds.values()), f"{ratio:.2f}×"])
+    print_table("Median seconds", ["Job", *environments, "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -174,7 +174,8 @@ def describe_scores(scores: dict[str, Any]) -> str:
     if scores["nll"] is not None:
         words += f", NLL {scores['nll']:.3f}, calibration error {scores['calibration_error']:.1%}"
     if scores["unknown_rows"]:
-        words += f" ({scores['unknown_rows']:,} rows of classes not yet learned count as wrong)"
+        words += f" ({scores['unknown_rows']:,} rows of classes not yet learned count as wrong"
+        words += ", and have no NLL)"
     return words
 
 

@@ -19,7 +19,7 @@ def accuracy(probs: Tensor, y: Tensor) -> float:
 def nll(probs: Tensor, y: Tensor) -> float:
     """The mean negative log-probability of the true class, in nats."""
     true = probs.gather(-1, y[:, None]).clamp_min(torch.finfo(probs.dtype).tiny)
-    return -float(true.log().mean())
+    return 0.0 - float(true.log().mean())  # never −0
 
 
 def reliability(probs: Tensor, y: Tensor) -> list[list[float]]:

@@ -50,7 +50,10 @@ def ridge(phi, y, weights, variances):
 def test_the_posterior_and_left_out_rows_are_those_of_weighted_ridge_regression():
     weights, variances = 50 * torch.rand(30), torch.rand(5)
     phi, y, sums = regression(weights=weights)
-    solution, relative = Solution(centred(sums), variances), weights / weights.mean()
+    solution, relative = (
+        Solution(centred(sums), variances),
+        weights * weights.sum() / (weights @ weights),
+    )
     mean, covariance = ridge(phi, y, relative, variances)
     new = with_ones(torch.randn(4, 5))
     torch.testing.assert_close(solution.mean(new[:, 1:]), new @ mean)
@@ -93,7 +96,7 @@ def test_a_long_batch_in_single_precision_predicts_as_in_double(monkeypatch):
     assert 0 < np.abs(single - double).max() < 0.01
 
 
-def awkward_batch(random, rows, extra):
+def awkward_batch(random, rows, number):
     """Each column may be constant, empty, far from earlier batches, or have new categories."""
 
     def numbers():
@@ -103,8 +106,11 @@ def awkward_batch(random, rows, extra):
     days = random.integers(0, random.choice([1, 20, 900]), rows)
     frame = pd.DataFrame({"steady": random.normal(size=rows), "a": numbers(), "b": numbers()})
     frame["shop"] = [f"s{n}" for n in random.integers(0, random.choice([1, 3, 20]), rows)]
+    days = np.where(number > 0 and random.random() < 0.3, np.nan, days)
     frame["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
-    return frame.assign(**{name: numbers() for name in extra}, y=random.normal(size=rows))
+    return frame.assign(
+        **{name: numbers() for name in ["late"] * (number > 0)}, y=random.normal(size=rows)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -116,7 +122,7 @@ def test_however_the_schema_grows_the_sums_are_those_of_the_final_features(seed,
         patch.setattr("pyro_vcl.own_data.encoders.features.MAX_NAMED_CATEGORIES", 5)
         random, model, encoded = np.random.default_rng(seed), vcl.Model("y", regression=True), []
         for number, rows in enumerate(sizes):
-            frame = awkward_batch(random, rows, ["late"] * (number > 0))
+            frame = awkward_batch(random, rows, number)
             schema = model.learn(frame, add_columns=True)._model.schema
             x = schema.encode(schema.read(from_frame(frame), Cells()), rows)
             encoded.append(pd.DataFrame(x, columns=[source.name for source in schema.inputs]))

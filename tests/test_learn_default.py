@@ -127,7 +127,7 @@ def test_columns_come_and_go(cli, random):
     frame[100:800].to_csv("b.csv", index=False)
     frame[800:].to_csv("c.csv", index=False)
     frame[800:].drop(columns="old").assign(late=1.0).to_csv("gone.csv", index=False)
-    assert "'late' until it gets one" in cli("learn m a.csv --regression").stderr
+    assert "'late', so it is not used until" in cli("learn m a.csv --regression").stderr
     assert "'new': the model has no such column. To learn" in cli("learn m b.csv").stderr
     cli("restore m")
     cli("learn m b.csv --add-columns")
@@ -305,3 +305,79 @@ def test_help_leads_with_the_few_options_that_matter(cli):
         "--ignore",
     ]
     assert rest.index("--add-columns") < rest.index("Network") < rest.index("--epochs")
+
+
+def line(random, rows, noise=1.0):
+    frame = pd.DataFrame(random.normal(size=(rows, 2)), columns=["a", "b"])
+    return frame.assign(y=frame.a + frame.b + random.normal(0, noise, rows))
+
+
+@pytest.mark.parametrize("flaw", ["copies", "uneven weights", "tiny weights"])
+def test_rows_that_are_worth_less_than_their_count_are_not_overfitted(random, monkeypatch, flaw):
+    monkeypatch.setattr("pyro_vcl.exact.head.MAX_DOUBLE_ROWS", 10)
+    train = {
+        "copies": pd.concat([line(random, 100).assign(w=1)] * 5),
+        "uneven weights": line(random, 600).assign(w=np.exp(random.normal(0, 1.5, 600))),
+        "tiny weights": line(random, 100).assign(w=1e-50),
+    }[flaw]
+    scores = taught([train], regression=True, weight="w").evaluate(line(random, 2000))
+    assert scores["rmse"] < 1.1 and scores["coverage"] > 0.84
+
+
+def test_a_very_skewed_target_is_predicted_inside_its_interval(random):
+    frame = line(random, 1400).eval("y = exp(2 * a + (y - a - b) / 5)")
+    predicted = taught([frame[:400]], regression=True).predict(frame[400:])
+    assert covered(predicted, predicted.prediction).all()
+    assert np.median(np.abs(predicted.prediction / np.exp(2 * frame.a[400:]) - 1)) < 0.06
+
+
+def test_rows_from_before_a_column_arrived_do_not_count_as_its_mean(random):
+    later = line(random, 600, noise=0.3).eval("b = b + 3").eval("y = y + 3")
+    model = taught([line(random, 1000, noise=0.3).drop(columns="b")], regression=True)
+    assert model.learn(later[:300], add_columns=True).evaluate(later[300:])["rmse"] < 0.45
+
+
+@pytest.mark.parametrize(
+    "start", [[0.3, 0.1 + 0.2], ["2024-01-01 00:00:00", "2024-01-01 00:00:01"]]
+)
+def test_a_tiny_spread_in_the_first_batch_does_not_blunt_a_column(random, start):
+    days = np.sort(random.uniform(0, 60, 400))
+    x = pd.Timestamp(start[0]) + pd.to_timedelta(days, "D") if isinstance(start[0], str) else days
+    frame = pd.DataFrame({"x": x, "y": days + random.normal(0, 0.3, 400)})
+    model = taught([pd.DataFrame({"x": start, "y": [0.2, 0.4]}), frame[::2]], regression=True)
+    assert model.evaluate(frame[1::2])["rmse"] < 0.36
+
+
+def test_a_flag_that_agrees_with_one_days_date_is_kept_and_gaps_tell_rows_apart():
+    first = pd.DataFrame({"date": "2024-03-01", "working_day": 1, "b": [1, 2], "y": [0, 1]})
+    model = taught([first, first[:1].assign(b=None), first[:1].assign(working_day=None)])
+    assert not model._model.schema.ignored and len(model._model.updates) == 3
+
+
+@pytest.mark.parametrize("depends_on_x", [False, True])
+def test_a_target_that_is_mostly_zero_keeps_its_mean_and_its_coverage(random, depends_on_x):
+    x = random.random(5500)
+    chance = x / 2 if depends_on_x else 0.3
+    frame = pd.DataFrame(
+        {"x": x, "y": (random.random(5500) < chance) * random.lognormal(3, 1, 5500)}
+    )
+    predicted = taught([frame[:1500]], regression=True).predict(test := frame[1500:])
+    assert predicted.prediction.mean() == pytest.approx(frame.y[:1500].mean(), rel=0.15)
+    assert covered(predicted, test.y).groupby(pd.qcut(test.x, 5)).mean().min() > 0.85
+
+
+def test_a_gap_or_a_category_that_was_never_learned_widens_the_interval(random):
+    frame = line(random, 1500, noise=0.1).assign(shop=random.choice(list("pqrstuvw"), 1500))
+    frame["y"] += frame.shop.map(dict(zip("pqrstuvw", random.normal(size=8), strict=True)))
+    model, test = taught([frame[:500]], regression=True), frame[500:]
+    assert model.predict(test).stddev.mean() < 0.13
+    for column in ("b", "shop"):
+        assert model.evaluate(test.drop(columns=column), allow_missing=True)["coverage"] > 0.8
+
+
+def test_a_wild_label_and_dates_in_another_spelling_get_warnings(random):
+    frame = line(random, 50)
+    with pytest.warns(UserWarning, match="row 7: the label 1e\\+06 is far from all the rest"):
+        taught([frame.assign(y=frame.y.mask(frame.index == 7, 1e6))], regression=True)
+    with pytest.warns(UserWarning, match="'day' is read as categories. If it holds dates"):
+        taught([frame.assign(day=["01/31/2024", "2 Feb 2024"] * 25)], regression=True)

@@ -18,7 +18,7 @@ from .units import Units, odds_of_columns
 
 MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
 MAX_UNITS, UNITS_FOR_A_COLUMN, ROOM_BESIDE_PIXELS = 1000, 150, 100
-RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 12, 250
+RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
 GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
 MUTED, DRIFT = "muted", "drift"
@@ -58,7 +58,7 @@ class Basis:
         if founders := odds_of_columns(inputs):
             count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders))
         else:
-            count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS * any(i.kind != "pixel" for i in inputs)
+            count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS
         return cls(Units(seed, count, founders))
 
     def __len__(self) -> int:

@@ -54,7 +54,7 @@ class ClassHead(Head):
     ) -> Self:
         head, rows = self.counted(x, inputs, F.one_hot(y, classes).double(), weights)
         head = head.tuned()
-        leverage = (float(head.solution.determined.trace()) + 1) / head.sums.rows
+        leverage = (float(head.solution.determined.trace()) + 1) / head.solution.data.rows
         records = self._records_for(classes)
         head = head.changed(mean_leverage=min(leverage, 0.99), records=records)
         return head.with_records(rows, y).calibrated()
@@ -87,8 +87,7 @@ class ClassHead(Head):
 
     def predict(self, x: Tensor, inputs: Sequence[Input]) -> ClassPrediction:
         parts = []
-        for phi in self.features_to_predict(x, inputs):
-            leverage = self.solution.leverage(phi[:, 1:])
+        for phi, leverage in self.to_predict(x, inputs):
             outputs = self._moderated(self.solution.mean(phi[:, 1:]), leverage)
             probs = self._link.probabilities(outputs, self.link)
             # The weights' share of the outputs' variance, as a share of the entropy.

@@ -12,11 +12,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..errors import DivergenceError
 from .sums import Centred
 
 KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 # The most that the data may outweigh one weight's prior. Beyond it, rounding in the sums counts.
 MAX_SIGNAL = 1e5
+MAX_RETRIES = 20
 MAX_TRIALS, MAX_STEP, TOLERANCE = 12, 2.0, 0.5  # the last in nats
 
 Scales = dict[str, float]
@@ -34,13 +36,15 @@ class Solution:
 
     def __init__(self, data: Centred, variances: Tensor) -> None:
         self.data, self.scale = data, variances.sqrt()
-        while True:
+        for _ in range(MAX_RETRIES):
             precision = (data.gram * self.scale).mul_(self.scale[:, None])
             precision.diagonal().add_(1)
             self.root, failed = torch.linalg.cholesky_ex(precision)
             if not failed:
                 break
             self.scale = self.scale / 3  # rounding has left the Gram matrix slightly indefinite
+        else:
+            raise DivergenceError("The sums overflowed. Scale the weights or the label.")
         pull = data.cross * self.scale[:, None]
         self.whitened = torch.cholesky_solve(pull, self.root)
         self.weights = self.whitened * self.scale[:, None]
@@ -54,12 +58,10 @@ class Solution:
         share.diagonal().add_(1)
         return share
 
-    def explained(self, features: list[int] | slice) -> float:
+    def explained(self, features: list[int] | slice, targets: slice = slice(None)) -> float:
         """The sum of squares of these features' part in the fitted values."""
-        weights = self.weights[features]
-        return float(
-            (weights * (self.data.gram[features][:, features] @ weights)).sum().clamp_min(0)
-        )
+        weights, gram = self.weights[features][:, targets], self.data.gram[features][:, features]
+        return max(float((weights * (gram @ weights)).sum()), 0.0)
 
     def mean(self, features: Tensor) -> Tensor:
         return self.data.target_mean + (features - self.data.feature_mean) @ self.weights

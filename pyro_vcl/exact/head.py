@@ -1,6 +1,6 @@
 """What the exact heads for classes and for quantities share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -86,28 +86,52 @@ class Head:
         vars(head)["solution"] = self.solution
         return head
 
-    def features_to_predict(self, x: Tensor, inputs: Sequence[Input]) -> Iterator[Tensor]:
-        """In chunks. Beyond the dates seen, a strong trend goes on, and a weak one is averaged."""
-        data, misfit = self.solution.data, max(float(self.solution.misfit.sum()), 1e-300)
-        for chunk in _in_chunks(self.basis.aligned(x, inputs)):
+    @property
+    def predicted(self) -> slice:
+        """The targets that a prediction rests on."""
+        return slice(None)
+
+    def to_predict(self, x: Tensor, inputs: Sequence[Input]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each chunk's features, and its rows' variances in units of the noise's."""
+        means, aligned = self.solution.data.feature_mean, self.basis.aligned(x, inputs)
+        unknown = self._unknown_effects(x, inputs).split(CHUNK_ROWS)
+        for chunk, variance in zip(_in_chunks(aligned), unknown, strict=True):
             phi = self.basis(chunk)
+            # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
             for rows, terms in self.basis.forecasts(chunk):
-                strength = self.solution.explained(terms) / misfit
-                trust = 1 - 1 / (1 + (strength / LEAST_TREND) ** 2)
+                trust = 1 - 1 / (1 + (self._strength(terms) / LEAST_TREND) ** 2)
                 cells = rows[:, None], terms
-                phi[:, 1:][cells] = data.feature_mean[terms].to(phi).lerp(phi[:, 1:][cells], trust)
-            yield phi
+                phi[:, 1:][cells] = means[terms].to(phi).lerp(phi[:, 1:][cells], trust)
+            yield phi, self.solution.leverage(phi[:, 1:]) + variance
+
+    def _unknown_effects(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
+        """A category or a gap that no learned row had may have any of its column's effects."""
+        known, novel = {source.name for source in self.basis.inputs}, defaultdict(list)
+        for at, source in enumerate(inputs):
+            if source.kind == "indicator" and source.name not in known:
+                novel[f"any:{source.column}"].append(at)
+        variances = x.new_zeros(len(x), dtype=torch.float64)
+        for group, places in novel.items():
+            if (rows := x[:, places].any(1)).any():
+                features = [at for at, groups in enumerate(self.basis.groups) if group in groups]
+                variances[rows] += self._strength(features)
+        return variances
+
+    def _strength(self, features: list[int]) -> float:
+        """The variance of these features' part in the fit, in units of the noise's."""
+        misfit = float(self.solution.misfit[self.predicted].sum())
+        return self.solution.explained(features, self.predicted) / misfit if misfit else 0.0
 
     def left_out(
         self, residuals: Tensor, leverage: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """What some learned rows' residuals and leverages would be, had each been left out."""
-        kept = (1 - leverage * weights / self.sums.mean_weight).clamp_min(1e-6)
+        kept = (1 - leverage * weights / self.sums.unit_weight).clamp_min(1e-6)
         return residuals / kept[:, None], leverage / kept
 
     def as_records(self, weights: Tensor, *columns: Tensor) -> Tensor:
         """Later records count for more, as they come from a posterior more like the final one."""
-        return torch.column_stack([weights / self.sums.mean_weight * self.sums.rows, *columns])
+        return torch.column_stack([weights / self.sums.unit_weight * self.sums.rows, *columns])
 
     def thinned(self, weights: Tensor, importance: Tensor, most: int) -> tuple[Tensor, Tensor]:
         """At most `most` places, and weights for them that keep weighted sums unbiased.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +20,9 @@ from .sums import Centred
 POWERS = (1.0, 0.75, 0.5, 0.25, 0.0)  # 0 is the logarithm
 NODES = 100  # quantiles that stand for the error's distribution in a mean
 PRIOR_RECORDS = 10  # what a Student's t counts as, beside the records
+PLAIN_LEEWAY = 0.3  # the most, in deviations, that the untransformed fit may disagree by
+MOST_EXTRA_MISS = 1.02
+MIN_DISTINCT_ROWS = 20
 PLAIN_ODDS = 3.0  # nats in favour of no transform
 LEAST_NOISE = 0.4  # the noise model's output, as a share of its mean
 MOST_NOISE = 5.0  # in deviations above that mean
@@ -41,6 +45,19 @@ def _student_quantiles(shares: Tensor) -> Tensor:
     return 2 * (shares - 0.5).sign() * ((root.acos() / 3).cos() / root - 1).sqrt()
 
 
+def _without_copies(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies of a row become its weight, or the evidence would take them for a lack of noise.
+
+    Where equal inputs can have different targets, equal rows are taken for separate observations.
+    """
+    direction = np.random.default_rng(0).standard_normal(x.shape[1])
+    keys = np.einsum("ij,j->i", x.numpy(), direction)
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    if not MIN_DISTINCT_ROWS <= len(first) < len(y) or not y.equal(y[first][group]):
+        return x, y, weights
+    return x[first], y[first], torch.from_numpy(group).bincount(weights)
+
+
 def _error_size(noise: Solution, outputs: Tensor) -> Tensor:
     """The noise model is linear, so far from the data its outputs must be reined in."""
     mean = float(noise.data.target_mean)
@@ -59,6 +76,7 @@ class QuantityHead(Head):
         least, greatest, least_positive: Of the values seen.
         log_sum, zeros: The weighted sum of log y, and the weight of rows where it is undefined.
         power: The place in `POWERS` of the transform that the evidence prefers.
+        misses: The left-out squared errors of the plain fit's means, and of the transformed fit's.
     """
 
     origin: float = 0.0
@@ -68,35 +86,47 @@ class QuantityHead(Head):
     log_sum: float = 0.0
     zeros: float = 0.0
     power: int = 0
+    misses: Sequence[float] = (0.0, 0.0)
     noise_scales: Scales = field(default_factory=dict)
 
     def centred(self) -> Centred:
         return self.sums.centred(slice(1, None), slice(len(POWERS)))
 
+    @property
+    def predicted(self) -> slice:
+        return slice(self.power, self.power + 1)
+
     def learn(self, x: Tensor, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
+        x, y, weights = _without_copies(x, y, weights)
         head = self._with_range(y, weights)
         targets = torch.stack([transformed(y, power) for power in POWERS], 1) - head.origins
         head, rows = head.counted(x, inputs, F.pad(targets, (0, len(POWERS))), weights)
         head = head.tuned(head.choose_power)
         head = head.changed(power=head.choose_power(head.solution.misfit)[0].start)
-        return head.with_errors(rows) if head.solution.misfit[0] else head
+        return head.with_errors(rows, y) if head.solution.misfit[0] else head
 
     def predict(self, x: Tensor, inputs: Sequence[Input]) -> QuantilePrediction:
-        chunks = map(self._moments, self.features_to_predict(x, inputs))
-        centre, size, mean, stddev, epistemic = map(torch.cat, zip(*chunks, strict=True))
+        parts = []
+        for phi, leverage in self.to_predict(x, inputs):
+            outputs = self.solution.mean(phi[:, 1:]) + self.origins
+            noise = _error_size(self._noise, self._noise.mean(phi[:, self._terms]))
+            centre, size = outputs[:, self.predicted], (noise * (1 + leverage).sqrt())[:, None]
+            plain, mean, stddev = self.moments(outputs, size)
+            # The way back from a transform can go far wrong, as where most targets are zero.
+            is_worse = self.misses[1] > MOST_EXTRA_MISS * self.misses[0]
+            epistemic = stddev * (leverage / (1 + leverage)).sqrt()[:, None]
+            parts.append((centre, size, plain if is_worse else mean, stddev, epistemic))
+        centre, size, mean, stddev, epistemic = map(torch.cat, zip(*parts, strict=True))
         return QuantilePrediction(mean, stddev, epistemic, partial(self._quantiles, centre, size))
 
-    def _moments(self, phi: Tensor) -> tuple[Tensor, ...]:
-        """The centre and the error's size on the transformed scale, and a prediction's moments."""
-        outputs = self.solution.mean(phi[:, 1:]) + self.origins
-        leverage = self.solution.leverage(phi[:, 1:])[:, None]
-        noise = _error_size(self._noise, self._noise.mean(phi[:, self._terms]))[:, None]
-        centre, size = outputs[:, self.power, None], noise * (1 + leverage).sqrt()
-        nodes = self._quantiles(centre, size, _midpoints(NODES))
-        # The untransformed fit aims at the mean, but the transformed one is often the better fit.
-        mean = self._bounded((outputs[:, :1] + nodes.mean(1, keepdim=True)) / 2)
-        stddev = (nodes - mean).square().mean(1, keepdim=True).sqrt()
-        return centre, size, mean, stddev, stddev * (leverage / (1 + leverage)).sqrt()
+    def moments(self, outputs: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The plain fit's mean, and the transformed fit's mean and deviation."""
+        nodes = self._quantiles(outputs[:, self.predicted], size, _midpoints(NODES))
+        plain, mean = self._bounded(outputs[:, :1]), nodes.mean(1, keepdim=True)
+        stddev = nodes.std(1, keepdim=True)
+        # Only the plain fit aims at the mean itself, so it gets a limited say.
+        leeway = PLAIN_LEEWAY * stddev
+        return plain, mean + (plain - mean).clamp(-leeway, leeway) / 2, stddev
 
     def _with_range(self, y: Tensor, weights: Tensor) -> Self:
         is_positive = y > 0
@@ -117,12 +147,12 @@ class QuantityHead(Head):
 
     def choose_power(self, misfit: Tensor) -> tuple[slice, float]:
         """The power of the greatest evidence (Box and Cox, 1964), and its log-Jacobian."""
-        rows = self.sums.rows
+        rows = float(self.sums.gram[0, 0]) / self.sums.unit_weight
         if self.least < 0 or not misfit.all():
             return slice(0, 1), 0.0
         # A zero stands for anything that rounds to it.
         logs = self.log_sum + self.zeros * math.log(self.least_positive / 2)
-        logs *= (rows - 1) / rows / self.sums.mean_weight
+        logs *= (rows - 1) / rows / self.sums.unit_weight
         powers = POWERS[: len(POWERS) - (self.least == 0)]
         jacobians = [(rows - 1) * math.log(p or 1) + (p - 1) * logs for p in powers]
         evidence = [
@@ -132,7 +162,7 @@ class QuantityHead(Head):
         best = evidence.index(max(evidence))
         return slice(best, best + 1), jacobians[best]
 
-    def with_errors(self, rows: Rows) -> Self:
+    def with_errors(self, rows: Rows, y: Tensor) -> Self:
         """With the batch's left-out errors in the noise model's sums, and in the records."""
         solution, sums, count = self.solution, self.sums, len(POWERS)
         chosen, weight = self.thinned(rows.weights, rows.weights, MAX_RECORDS)
@@ -144,22 +174,34 @@ class QuantityHead(Head):
         for (chunk, targets, weights), leverage in chunks:
             residuals = targets[:, :count] - solution.mean(chunk[:, 1:])
             errors, leverage = self.left_out(residuals, leverage, weights)
-            parts.append(errors := errors / (1 + leverage[:, None]).sqrt())
-            sums = sums.plus_targets(chunk, F.pad(errors.abs().sqrt(), (count, 0)), weights)
-        errors = torch.cat(parts)[chosen, self.power]
-        return self.changed(sums=sums).with_records(phi, errors, rows.weights[chosen], weight)
+            parts.append((errors, widening := (1 + leverage[:, None]).sqrt()))
+            roots = (errors / widening).abs().sqrt()
+            sums = sums.plus_targets(chunk, F.pad(roots, (count, 0)), weights)
+        errors, widening = (torch.cat(part)[chosen] for part in zip(*parts, strict=True))
 
-    def with_records(self, phi: Tensor, errors: Tensor, weights: Tensor, sampled: Tensor) -> Self:
-        """With the noise model tuned, and these rows' records, whose weights are `sampled`."""
-        data, phi = self._noise_data, phi[:, self._terms]
+        even = errors[:, self.predicted] / widening
+        head, noise = self.changed(sums=sums).with_records(phi, even, rows.weights[chosen], weight)
+        outputs = rows.targets[chosen, :count] - errors + self.origins
+        plain, mean, _ = head.moments(outputs, noise * widening)
+        squares = (torch.cat([plain, mean], 1) - y[chosen, None]).square()
+        misses = self.as_records(weight)[:, 0] @ squares + squares.new_tensor(self.misses)
+        return head.changed(misses=misses.tolist())
+
+    def with_records(
+        self, phi: Tensor, errors: Tensor, weights: Tensor, sampled: Tensor
+    ) -> tuple[Self, Tensor]:
+        """With the noise model tuned and these rows recorded, and their errors' predicted sizes.
+
+        `sampled` are their weights as records, which make up for the rows that were not chosen.
+        """
+        data, phi, roots = self._noise_data, phi[:, self._terms], errors.abs().sqrt()
         scales, noise = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
-        roots = errors.abs().sqrt()[:, None]
         misses, _ = self.left_out(roots - noise.mean(phi), noise.leverage(phi), weights)
-        sizes = _error_size(noise, roots - misses).clamp_min(1e-300)
+        sizes = _error_size(noise, roots - misses).clamp_min(1e-300)[:, None]
         records = torch.cat([self.records.reshape(-1, 2), self.as_records(sampled, errors / sizes)])
         chosen, weight = self.thinned(records[:, 0], records[:, 0], MAX_RECORDS)
         records = torch.column_stack([weight, records[chosen, 1]])
-        return self.changed(records=records, noise_scales=scales)
+        return self.changed(records=records, noise_scales=scales), sizes
 
     @property
     def _terms(self) -> slice:
@@ -187,6 +229,8 @@ class QuantityHead(Head):
         values, power = centre + size * errors[places], POWERS[self.power]
         if power != 1:
             values = values.clamp_min(0) ** (1 / power) if power else values.clamp_max(300).exp()
+        if self.least == 0:  # a bound a hair above zero would shut every zero out
+            values = values.where(values >= self.least_positive / 2, 0)
         return self._bounded(values)
 
     def _bounded(self, y: Tensor) -> Tensor:

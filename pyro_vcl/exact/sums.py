@@ -16,9 +16,9 @@ Chunk = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Centred:
-    """A regression's sums about their means, with weights that average 1."""
+    """A regression's sums about their means, with weights that add up to the effective `rows`."""
 
-    rows: int
+    rows: float
     feature_mean: Tensor
     target_mean: Tensor
     gram: Tensor
@@ -31,6 +31,7 @@ class Sums:
     """ΦᵀWΦ, ΦᵀWY and the diagonal of YᵀWY, in double precision. The first feature is always 1."""
 
     rows: int
+    squared_weights: float
     gram: Tensor
     cross: Tensor
     squares: Tensor
@@ -38,11 +39,12 @@ class Sums:
     @classmethod
     def empty(cls) -> Self:
         nothing = torch.zeros(0, 0, dtype=torch.float64, device="cpu")
-        return cls(0, nothing, nothing, nothing.sum(0))
+        return cls(0, 0.0, nothing, nothing, nothing.sum(0))
 
     @property
-    def mean_weight(self) -> float:
-        return float(self.gram[0, 0]) / self.rows
+    def unit_weight(self) -> float:
+        """What counts as one row. Uneven weights then make fewer effective rows (Kish, 1965)."""
+        return self.squared_weights / float(self.gram[0, 0])
 
     def padded(self, features: int, targets: int) -> Self:
         """A copy with room for features and targets that were zero in every row so far."""
@@ -51,28 +53,35 @@ class Sums:
         return replace(self, gram=gram, cross=cross, squares=F.pad(self.squares, (0, further)))
 
     def plus_rows(self, chunks: Iterable[Chunk]) -> Self:
-        upper, rows, sums = torch.zeros_like(self.gram), self.rows, self
+        upper, sums = torch.zeros_like(self.gram), self
         for features, targets, weights in chunks:
-            weighted = features * weights[:, None].to(features)
+            most = float(weights.max())  # so that no weight leaves single precision's range
+            weighted = features * (weights / most)[:, None].to(features)
             for at in range(0, len(upper), BLOCK):  # it is symmetric, so half is enough
-                upper[at : at + BLOCK, at:] += weighted[:, at : at + BLOCK].T @ features[:, at:]
-            rows, sums = rows + len(features), sums.plus_targets(features, targets, weights)
-        return replace(sums, rows=rows, gram=self.gram + symmetric(upper))
+                block = weighted[:, at : at + BLOCK].T @ features[:, at:]
+                upper[at : at + BLOCK, at:].add_(block, alpha=most)
+            sums = replace(
+                sums.plus_targets(features, targets, weights),
+                rows=sums.rows + len(features),
+                squared_weights=sums.squared_weights + float(weights @ weights),
+            )
+        return replace(sums, gram=self.gram + symmetric(upper))
 
     def plus_targets(self, features: Tensor, targets: Tensor, weights: Tensor) -> Self:
         """For rows whose features are counted elsewhere."""
         weighted = targets * weights[:, None]
-        cross = self.cross + features.T @ weighted.to(features)
+        cross = self.cross + features.double().T @ weighted
         return replace(self, cross=cross, squares=self.squares + (weighted * targets).sum(0))
 
     def centred(self, features: slice, targets: slice) -> Centred:
         """Centring integrates out an intercept with a flat prior."""
-        weight, total = self.mean_weight, self.gram[0, 0]
+        weight, total = self.unit_weight, float(self.gram[0, 0])
+        rows = total / weight
         x, y = self.gram[0, features] / total, self.cross[0, targets] / total
-        gram = (self.gram[features, features] / weight).addr_(x, x, alpha=-self.rows)
-        cross = (self.cross[features, targets] / weight).addr_(x, y, alpha=-self.rows)
-        squares = (self.squares[targets] / weight - self.rows * y * y).clamp_min(0)
-        return Centred(self.rows, x, y, gram, cross, squares)
+        gram = (self.gram[features, features] / weight).addr_(x, x, alpha=-rows)
+        cross = (self.cross[features, targets] / weight).addr_(x, y, alpha=-rows)
+        squares = (self.squares[targets] / weight - rows * y * y).clamp_min(0)
+        return Centred(rows, x, y, gram, cross, squares)
 
 
 def symmetric(upper: Tensor) -> Tensor:

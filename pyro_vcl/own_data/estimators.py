@@ -1,6 +1,7 @@
 """scikit-learn estimators over the same learner, with the defaults of `pyro-vcl learn`."""
 
 import inspect
+import warnings
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
 from ..data.tasks import DEFAULT_HEAD
-from ..errors import InputError
+from ..errors import InputError, listing
 from .api import settings_of
 from .encoders.batches import Batch, Reading, first_schema
 from .encoders.schema import Schema
@@ -205,7 +206,11 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forget everything, and learn the rows `X`, their labels `y` and any `sample_weight`."""
         self._forget()
-        return self.partial_fit(X, y, sample_weight=sample_weight)
+        self.partial_fit(X, y, sample_weight=sample_weight)
+        named = self.class_weight if isinstance(self.class_weight, dict) else {}
+        if absent := named.keys() - self.classes_.tolist():
+            warnings.warn(f"class_weight names {listing(absent)}, which y lacks.", stacklevel=2)
+        return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn the rows `X` and their labels `y`. Passing them again would count them twice.
@@ -232,11 +237,11 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         if self.class_weight == "balanced":
             return 1 / np.where(counts > 0, counts, counts.max())
         given = self.class_weight or {}
-        if not isinstance(given, dict) or not all(0 <= w < np.inf for w in given.values()):
+        if not isinstance(given, dict) or not all(0 < w < np.inf for w in given.values()):
             raise InputError(
-                f"class_weight must be 'balanced' or a dict of weights, not {given!r}."
+                f"class_weight must be 'balanced' or a dict of weights above 0, not {given!r}."
             )
-        return np.array([given.get(label, 1.0) for label in labels.tolist()]).clip(1e-300)
+        return np.array([given.get(label, 1.0) for label in labels.tolist()])
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """For each row of `X`, the probability of each of `classes_`."""

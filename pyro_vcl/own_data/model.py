@@ -194,8 +194,9 @@ class TableModel:
     def predict(
         self, table: Table, task: str, cells: Cells, allow_missing: bool = False
     ) -> ClassPrediction | RealPrediction:
-        x = self.schema.encode(self.schema.read(table, cells, allow_missing), len(table))
-        return self._predict(x, self.schema, task)
+        columns = self.schema.read(table, cells, allow_missing)
+        schema = self.schema.grown(columns, to_learn=False)
+        return self._predict(schema.encode(columns, len(table)), schema, task)
 
     def _predict(
         self, x: np.ndarray, schema: Schema, task: str, refine: bool = True
@@ -206,12 +207,17 @@ class TableModel:
         return scores_beside_baseline(self._predict(batch.x, batch.schema, task), batch.y)
 
     def evaluate(self, table: Table, reading: Reading, refine: bool = True) -> dict[str, Any]:
-        """Every labelled row counts once, whatever its weight."""
         task, schema, cells = self.known_task(reading.task), self.schema, Cells(reading.decimal)
         target = replace(self.targets[task], weight=None)
         table = target.usable_rows(table, cells, schema.regression)
         columns = schema.read(table, cells, reading.allow_missing)
+        schema = schema.grown(columns, to_learn=False)
         batch = to_batch(table, schema, columns, target, cells)
+        if weight := self.targets[task].weight:
+            message = (
+                f"These scores count every row once, but the model was weighted by {weight!r}."
+            )
+            warnings.warn(message, stacklevel=2)
         self.warn_of_one_label(task)
         prediction = self._predict(batch.x, schema, task, refine)
         scores = scores_beside_baseline(prediction, batch.y)
@@ -232,7 +238,7 @@ class TableModel:
             "tasks": {task: describe(target) for task, target in self.targets.items()},
             "columns": [asdict(feature) for feature in self.schema.features],
             "ignored": self.schema.ignored,
-            "awaited": list(self.schema.awaited),
+            "awaited": self.schema.awaited,
             "images": self.schema.images and asdict(self.schema.images),
             "updates": self.updates,
             "config": {"seed": config.seed} if is_exact else config.model_dump(),

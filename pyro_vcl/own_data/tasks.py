@@ -36,7 +36,8 @@ def own_tasks(config: RunConfig) -> list[Task]:
     blank = Schema([], regression=False, images=images)
     schema, _ = first_schema(table.take(fitted.numpy()), blank, target, reading, cells)
     schema.require_room(table)
-    x = schema.encode(schema.read(table, cells), len(table))
+    columns = schema.read(table, cells)
+    x = schema.grown(columns).encode(columns, len(table))
     rows = torch.from_numpy(x), torch.from_numpy(y)
     dataset = Dataset(*hold_out(rows, TEST_SHARE), classes)
 

@@ -31,9 +31,8 @@ def serialise(heads: Heads, note: Note) -> bytes:
         }
         tensors |= {f"exact/{number}/{name}": tensor for name, tensor in own.items()}
         kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
-        described.append(
-            {"task": task, "kind": kind, "rows": sums.rows, "basis": basis.to_json(), **values}
-        )
+        counts = {"rows": sums.rows, "squared_weights": sums.squared_weights}
+        described.append({"task": task, "kind": kind, "basis": basis.to_json(), **counts, **values})
     return container.serialise(KIND, {"heads": described}, tensors, note)
 
 
@@ -52,7 +51,7 @@ def restore(file: ModelFile) -> Heads:
             if not all(tensor.isfinite().all() for tensor in own):
                 raise ValueError("its sums are not finite")
             gram = symmetric(packed.new_zeros(size, size).masked_scatter_(_upper(size), packed))
-            sums = Sums(values.pop("rows"), gram, cross, squares)
+            sums = Sums(values.pop("rows"), values.pop("squared_weights"), gram, cross, squares)
             task, kind = values.pop("task"), HEADS[values.pop("kind")]
             heads[task] = kind(basis, sums, records=records, **values)
     return heads

@@ -134,10 +134,19 @@ def to_batch(table: Table, schema: Schema, columns: Columns, target: Target, cel
     schema.require_room(table)
     read = target.read_numbers if schema.regression else target.read_classes
     target, y, labels = read(table, cells)
-    # A column that arrived later must not make an old batch look new.
-    features = [f for f in schema.features if not (schema.grows and is_empty(columns[f.name]))]
-    identities = [feature.identities(columns[feature.name]) for feature in features]
-    rows = np.ascontiguousarray(np.vstack([*identities, labels]).T, dtype="<u4")
-    fingerprint = hashlib.sha256(np.sort(rows.view(f"V{rows[0].nbytes}")[:, 0]).tobytes())
     x, weights = schema.encode(columns, len(table)), target.read_weights(table, cells)
-    return Batch(x, y, weights, schema, target, fingerprint.hexdigest())
+    return Batch(x, y, weights, schema, target, _fingerprint(schema, columns, labels))
+
+
+def _fingerprint(schema: Schema, columns: Columns, labels: np.ndarray) -> str:
+    # A column that arrived later must not make an old batch look new, so empty ones are left out.
+    identities = {
+        place: feature.identities(columns[feature.name])
+        for place, feature in enumerate(schema.features)
+        if not (schema.grows and is_empty(columns[feature.name]))
+    }
+    rows = np.ascontiguousarray(np.vstack([*identities.values(), labels]).T, dtype="<u4")
+    digest = hashlib.sha256(np.sort(rows.view(f"V{rows[0].nbytes}")[:, 0]).tobytes())
+    if schema.grows:
+        digest.update(str(list(identities)).encode())
+    return digest.hexdigest()

@@ -30,7 +30,10 @@ def cycles_of(days: np.ndarray) -> np.ndarray:
 
 def repeats_a_date(name: str, values: np.ndarray, days: np.ndarray) -> bool:
     """Whether a column is a date's year, month or day, by its name and by its values."""
-    words, parts = re.findall("[a-z]+", name_key(name)), _parts(np.nan_to_num(days))
+    key, is_known = name_key(name), ~np.isnan(days)
+    values, parts = values[is_known], _parts(days[is_known])
+    # A flag such as `working_day` can agree by chance with one day's date.
+    words = re.findall("[a-z]+", key) if len(np.unique(values)) > 2 else [key]
     return any(np.mean(values == parts[word]) > LEAST_AGREEMENT for word in words if word in parts)
 
 

@@ -4,7 +4,6 @@ A column can grow from batch to batch, but only by inputs that were zero in ever
 """
 
 import math
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from ..readers.cells import MISSING_NUMBER, Cells, looks_numeric
 from ..readers.dates import Clock, clock_of, read_days
 from ..readers.table import Table, name_key
 from .calendar import CYCLES, DAYS_IN_A_MONTH, cycles_of
-from .scaling import fit_scaling
+from .scaling import ROUNDING, fit_scaling
 
 MIN_ROWS_TO_SPOT_AN_ID = 30
 TYPE_SAMPLE = 1000
@@ -37,6 +36,8 @@ class Feature:
 
     Attributes:
         flags_missing: Whether a further input says that the value is missing.
+        is_late: Whether the column came after the first batch. Earlier rows have zeros for it, so
+            its flag says that a value is present, and a missing category has no input.
         is_constant: Whether every value so far is the offset, which leaves the scale free.
         clock: For dates and times. They are numbers of days, and have cycles too.
         buckets: Inputs that categories share by their hashes, once there are too many to name.
@@ -52,6 +53,7 @@ class Feature:
     clock: Clock | None = None
     buckets: int = 0
     is_pixel: bool = False
+    is_late: bool = False
 
     @property
     def is_numeric(self) -> bool:
@@ -70,16 +72,28 @@ class Feature:
         if isinstance(values, tuple):
             return self.grown(values)
         offset, scale, is_constant = fit_scaling(values)
-        return replace(self, offset=offset, scale=scale, is_constant=is_constant).grown(values)
+        fitted = replace(self, offset=offset, is_constant=is_constant, flags_missing=self.is_late)
+        return fitted.with_scale(scale).grown(values)
+
+    def with_scale(self, scale: float) -> Self:
+        """Dates that begin seconds apart may go on for years."""
+        return replace(self, scale=max(scale, 1.0) if self.clock == "date" else scale)
 
     def grown(self, values: Values) -> Self:
         if isinstance(values, tuple):
             return self._with_categories(*values)
         is_missing = np.isnan(values)
         grown = replace(self, flags_missing=self.flags_missing or bool(is_missing.any()))
-        if self.is_constant and (gaps := values[~is_missing] - self.offset).any():
-            return replace(grown, scale=math.sqrt(np.mean(gaps**2)) or 1.0, is_constant=False)
+        if self.is_constant and (gaps := self._gaps(values[~is_missing])).any():
+            return replace(grown, is_constant=False).with_scale(math.sqrt(np.mean(gaps**2)) or 1.0)
         return grown
+
+    def _gaps(self, values: np.ndarray) -> np.ndarray:
+        """From the offset. A column that differs only by rounding is still constant."""
+        gaps = values - self.offset
+        if self.is_constant:
+            gaps[np.abs(gaps) <= 10 * ROUNDING * abs(self.offset)] = 0
+        return gaps
 
     def _with_categories(self, codes: np.ndarray, keys: list[str]) -> Self:
         if self.buckets:  # a category that was hashed in old rows must stay so
@@ -87,11 +101,19 @@ class Feature:
         known, counts = self.categories or [], Counter[str]()
         for key, count in zip(keys, np.bincount(codes), strict=True):
             counts[key] += count
+        if self.is_late:
+            del counts[""]
         new, room = sorted(counts.keys() - set(known)), MAX_NAMED_CATEGORIES - len(known)
         if len(new) <= room:
             return replace(self, categories=known + new)
         common = sorted((key for key in new if counts[key] > 1), key=lambda key: -counts[key])
         return replace(self, categories=known + sorted(common[: max(room, 0)]), buckets=BUCKETS)
+
+    def lacks_some_of(self, values: Values) -> bool:
+        """Whether there are categories that would be encoded as all zeros."""
+        if not isinstance(values, tuple) or self.buckets:
+            return False
+        return bool(set(values[1]) - {"", *(self.categories or ())})
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
         """What the rows that `encode` fills stand for. A pixel has a `place` in its image."""
@@ -106,7 +128,9 @@ class Feature:
         else:
             yield Input(key, key, "pixel" if place else "quantity", place=place)
         if self.flags_missing:
-            yield Input(f"{key}\nmissing", key, "pixel" if place else "indicator", place=place)
+            name = f"{key}\nmissing"
+            column = name if self.clock == "date" else key  # no unit may see a date's own column
+            yield Input(name, column, "pixel" if place else "indicator", place=place)
         for cycle, count in CYCLES.get(self.clock, {}).items():
             names = [f"{key}\n{cycle} {part}" for part in range(count)]
             if cycle == "year":
@@ -118,10 +142,10 @@ class Feature:
         """Fill the zeros of `out`, which has a row for each input. A missing number stays 0."""
         if isinstance(values, tuple):
             return self._encode_names(*values, out)
-        z = np.nan_to_num((values - self.offset) / self.scale, copy=False)
+        z = np.nan_to_num(self._gaps(values) / self.scale, copy=False)
         out[0] = z.clip(-LARGEST_SINGLE, LARGEST_SINGLE)
         if self.flags_missing:
-            out[1] = np.isnan(values)
+            out[1] = np.isnan(values) != self.is_late
         if self.clock:
             cycles = out[1 + self.flags_missing :]
             cycles[:] = cycles_of(values)[: len(cycles)]
@@ -131,12 +155,6 @@ class Feature:
         places = pd.Index(named, dtype=object).get_indexer(keys)
         if self.buckets:
             places = np.where(places < 0, len(named) + name_identities(keys) % self.buckets, places)
-        elif any(key and place < 0 for key, place in zip(keys, places, strict=True)):
-            warnings.warn(
-                f"Column {self.name!r} has categories that the model has not learned. "
-                "They are encoded as all zeros.",
-                stacklevel=1,
-            )
         places = places[codes]
         out[places[places >= 0], np.flatnonzero(places >= 0)] = 1
 

@@ -7,6 +7,7 @@ import torch
 
 from ...exact.inputs import compressed
 
+ROUNDING = 1e-12
 MIN_IMAGE_SIDE = 7
 IMAGE_SAMPLE = 1000
 MIN_EXTRA_LIKENESS = 0.15
@@ -15,7 +16,7 @@ MIN_EXTRA_LIKENESS = 0.15
 def fit_scaling(values: np.ndarray) -> tuple[float, float, bool]:
     """A column's offset and scale, and whether it is constant. NaN means missing."""
     offset, deviation = float(np.nanmean(values)), float(np.nanstd(values))
-    if deviation > 1e-12 * abs(offset):
+    if deviation > ROUNDING * abs(offset):
         return offset, deviation, False
     value = float(np.nanmax(values))  # exactly, which the mean need not be
     return value, abs(value) or 1.0, True

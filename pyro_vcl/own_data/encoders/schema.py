@@ -14,6 +14,7 @@ import numpy as np
 from ...errors import InputError, listing
 from ...exact.inputs import Input
 from ..readers.cells import Cells
+from ..readers.dates import looks_like_a_date
 from ..readers.images import ImageShape
 from ..readers.sources import read_chunks
 from ..readers.table import Table, as_text, name_key, require_cells, require_width
@@ -22,7 +23,7 @@ from .features import Feature, Values, blank_feature, is_empty, is_nearly_unique
 from .scaling import find_pixel_row, squashed
 
 MIN_ROWS_TO_SPOT_A_GAP = 5
-MAX_DEVIATIONS = 1e6  # so that sums of squares stay finite
+MAX_DEVIATIONS = 1e9  # so that sums of squares stay finite
 
 Columns = dict[str, Values]
 """A table's parsed columns, by their features' names."""
@@ -35,7 +36,7 @@ class Schema:
     Attributes:
         grows: Whether later batches may add inputs. A network's are fixed by its first batch.
         pixel_row: If some columns are pixels, how many of them make a row of the image.
-        awaited: Columns that have had no value yet. The value is whether one is `--categorical`.
+        awaited: Columns that have had no value yet.
     """
 
     features: list[Feature]
@@ -44,7 +45,7 @@ class Schema:
     images: ImageShape | None = None
     grows: bool = False
     pixel_row: int = 0
-    awaited: dict[str, bool] = field(default_factory=dict)
+    awaited: list[str] = field(default_factory=list)
 
     @cached_property
     def inputs(self) -> list[Input]:
@@ -87,8 +88,15 @@ class Schema:
         x = np.ascontiguousarray(x.T)
         return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.grows else squashed(x)
 
-    def grown(self, columns: Columns) -> Self:
-        """With the new categories, gaps and scales of a batch that is to be learned."""
+    def grown(self, columns: Columns, to_learn: bool = True) -> Self:
+        """With a batch's new categories, gaps and scales. In a prediction, they add uncertainty."""
+        for feature in self.features:
+            if not (to_learn and self.grows) and feature.lacks_some_of(columns[feature.name]):
+                warnings.warn(
+                    f"Column {feature.name!r} has categories that the model has not learned. "
+                    "They count as none of the known ones.",
+                    stacklevel=1,
+                )
         if not self.grows:
             return self
         return replace(self, features=[f.grown(columns[f.name]) for f in self.features])
@@ -103,32 +111,39 @@ class Schema:
             name: Feature(name, []) if new[name] else blank_feature(name, column)
             for name, column in zip(names, table.select(names), strict=True)
         }
-        blanks = [feature for feature in kinds.values() if feature]
+        blanks = [replace(f, is_late=bool(self.features)) for f in kinds.values() if f]
         remedy = "Correct it, remove its unit, or list the column in --ignore or --categorical."
         columns = _read(blanks, table, cells, remedy)
         repeats = _calendar_repeats(blanks, columns)
         features = [f.fitted(columns[f.name]) for f in blanks if f.name not in repeats]
         for name, values in columns.items():
             if isinstance(values, tuple):
-                self._check_for_id(table, name, len(set(values[1])))
+                self._check_names(table, name, set(values[1]) - {""})
 
         empty = [name for name, feature in kinds.items() if not feature]
         if unannounced := [name for name in empty if name not in self.awaited]:
-            until = " until it gets one" * self.grows
-            message = f"The model will not use {listing(unannounced)}{until}: no row has a value."
+            until = " until a batch has one" * self.grows
+            message = f"No row has a value for {listing(unannounced)}, so it is not used{until}."
             warnings.warn(message, stacklevel=2)
-        awaited = {name: forced for name, forced in self.awaited.items() if name not in columns}
+        awaited = [name for name in self.awaited if name not in columns]
         schema = replace(self, features=self.features + features, ignored=self.ignored + repeats)
         if not schema.features:
             raise InputError(f"{table.path} has no columns to learn from, besides the label.")
         if not self.features:
             schema = schema.with_shared_scale(columns, table.pixel_row)
         if self.grows:
-            return replace(schema, awaited=awaited | dict.fromkeys(empty, False)), columns
+            return replace(schema, awaited=awaited + unannounced), columns
         return replace(schema, ignored=schema.ignored + empty), columns
 
-    def _check_for_id(self, table: Table, name: str, distinct: int) -> None:
-        if is_nearly_unique(distinct, len(table)):
+    def _check_names(self, table: Table, name: str, keys: set[str]) -> None:
+        distinct = len(keys)
+        if keys and all(map(looks_like_a_date, keys)):
+            warnings.warn(
+                f"Column {name!r} is read as categories. If it holds dates, write them as "
+                "2024-01-31 or 2024-01-31 14:30, and start again.",
+                stacklevel=2,
+            )
+        elif is_nearly_unique(distinct, len(table)):
             message = (
                 f"{table.path}, column {name!r}: {distinct:,} different names in {len(table):,} "
                 "rows look like an id or free text, not categories."

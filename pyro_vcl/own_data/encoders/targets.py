@@ -12,9 +12,12 @@ import torch
 from ...errors import InputError, listing
 from ...predictions import ClassPrediction, RealPrediction
 from ..readers.cells import Cells
-from ..readers.table import MAX_CLASSES, Table
+from ..readers.table import MAX_CLASSES, Table, name_key
 from .features import is_nearly_unique, name_identities, number_identities
 from .scaling import fit_scaling
+
+MIN_ROWS_TO_SPOT_AN_OUTLIER, WILD = 30, 100
+LEAST_WEIGHT = 1e-100  # below it, a square would underflow
 
 
 @dataclass(frozen=True)
@@ -92,19 +95,21 @@ class Target:
     def read_weights(self, table: Table, cells: Cells) -> np.ndarray:
         if self.weight is None:
             return np.ones(len(table))
-        table.require([self.weight], " The model takes its weights from it.")
+        table.require([self.weight], " The model takes its weights from it, so add it.")
+        if name_key(self.weight) == name_key(self.label):
+            raise InputError(f"{self.label!r} is the label. Give --weight another column.")
         cells.infer_decimal_mark(table, [self.weight])
         [column] = table.select([self.weight])
         weights = cells.numbers(table, self.weight, column, "Correct it.")
         if (is_wrong := ~(weights >= 0)).any():
             problem = "a weight must be a number, zero or above. Correct it, or delete the row."
             raise table.error(int(is_wrong.argmax()), self.weight, problem)
-        return weights
+        return np.where(weights > LEAST_WEIGHT, weights, 0)
 
     def _numbers(self, table: Table, cells: Cells) -> np.ndarray:
         [column] = table.select([self.label])
         cells.infer_decimal_mark(table, [self.label])
-        return cells.numbers(table, self.label, column, "Correct it, or drop --regression.")
+        return cells.numbers(table, self.label, column, "Correct it, or learn it as a class.")
 
     def read_classes(self, table: Table, cells: Cells) -> tuple["Target", np.ndarray, np.ndarray]:
         """This target with the table's new classes, each row's class, and its identity."""
@@ -112,7 +117,8 @@ class Target:
         codes, keys, spellings = cells.names(table, column)
         first: dict[str, str] = {}
         for key, spelling in zip(keys, spellings, strict=True):
-            first.setdefault(key, spelling)
+            # One gap turns a column of whole numbers into floats.
+            first.setdefault(key, spelling.removesuffix(".0" * (column.dtype != object)))
         new = {key: first[key] for key in sorted(first, key=_natural) if key not in self.classes}
         target = self.with_classes(new)
         if is_nearly_unique(len(new), len(table)) or len(target.classes) > MAX_CLASSES:
@@ -131,7 +137,19 @@ class Target:
         if self.is_count and (is_wrong := (values < 0) | (values != values.round())).any():
             problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
             raise table.error(int(is_wrong.argmax()), self.label, problem)
+        self._warn_of_outlier(table, values)
         return self.scaled_to(values), values, number_identities(values)
+
+    def _warn_of_outlier(self, table: Table, values: np.ndarray) -> None:
+        gaps = np.abs(values - np.median(values))
+        usual = np.quantile(gaps, 0.99, method="lower")
+        if len(values) >= MIN_ROWS_TO_SPOT_AN_OUTLIER and 0 < WILD * usual < gaps.max():
+            row, label = table.rows[gaps.argmax()], values[gaps.argmax()]
+            warnings.warn(
+                f"{table.path}, row {row}: the label {label:g} is far from all the rest, and will "
+                "sway the model. If it is a mistake, correct it, and `restore` the model.",
+                stacklevel=2,
+            )
 
     def _warn_of_mistakes(self, keys: list[str], spellings: list[str], rows: int) -> None:
         written: dict[str, set[str]] = {}

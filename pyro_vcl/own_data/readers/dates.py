@@ -26,6 +26,11 @@ def clock_of(cell: str) -> Clock | None:
     return next((clock for clock in _PATTERNS if _days(cell, clock) is not None), None)
 
 
+def looks_like_a_date(cell: str) -> bool:
+    """In any spelling, such as 31/01/2024, 31 Jan 2024 or 2024-01."""
+    return bool(re.match(r"\w{1,9}[-/. ]\w{1,9}[-/., ]+(19|20)\d\d\b|(19|20)\d\d-[01]\d$", cell))
+
+
 def read_days(table: Table, name: str, column: np.ndarray, clock: Clock) -> np.ndarray:
     """Days since 1970, or since midnight, with NaN where one is missing.
 
