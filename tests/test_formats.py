@@ -85,6 +85,16 @@ def test_format_3_opens(cli):
     assert [row.split(",")[0] for row in rows.splitlines()[1:]] == ["ash", "elm"] * 3
 
 
+@pytest.mark.parametrize("kind", ["classes", "quantity"])
+def test_a_format_4_exact_head_predicts_as_it_did_and_learns_on(kind):
+    folder = FIXTURES.with_name("format-4")
+    model, new = vcl.Model.load(folder / f"{kind}.safetensors"), pd.read_csv(folder / "new.csv")
+    expected = pd.read_csv(folder / f"{kind}.expected.csv")
+    pd.testing.assert_frame_equal(model.predict(new), expected, rtol=1e-4, check_dtype=False)
+    after = model.learn(new.assign(y=expected.prediction)).predict(new)
+    assert (after.iloc[:, -1] < expected.iloc[:, -1]).all()  # less uncertain
+
+
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
     Path("mine.toml").write_text('format = 1\nguide = "exact"\nkl_weight = 0.5')
     assert recipes.read("mine.toml")["kl_weight"] == 0.5

@@ -381,3 +381,13 @@ def test_a_wild_label_and_dates_in_another_spelling_get_warnings(random):
         taught([frame.assign(y=frame.y.mask(frame.index == 7, 1e6))], regression=True)
     with pytest.warns(UserWarning, match="'day' is read as categories. If it holds dates"):
         taught([frame.assign(day=["01/31/2024", "2 Feb 2024"] * 25)], regression=True)
+
+
+def test_images_of_classes_that_arrive_apart_are_all_kept():
+    digits = load_digits(as_frame=True).frame.rename(columns={"target": "y"})
+    train, test = digits[::2], digits[1::2]
+    model = taught([train[train.y < 4], train[train.y.between(4, 7)], train[train.y > 7]])
+    scores = model.evaluate(test)
+    assert scores["accuracy"] > 0.96 and scores["calibration_error"] < 0.04
+    model.save("m")
+    assert Path("m").stat().st_size < 20e6

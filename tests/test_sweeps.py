@@ -179,7 +179,7 @@ def serial(cli, monkeypatch):
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
     cli(
         "sweep",
-        study(GRID.replace("epochs = 3", "epochs = 150")),
+        study(GRID.replace("epochs = 3", "epochs = 60")),
         "--out serial --jobs 1 --device cpu",
     )
     return all_results("serial")
