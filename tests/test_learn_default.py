@@ -375,6 +375,23 @@ def test_a_gap_or_a_category_that_was_never_learned_widens_the_interval(random):
         assert model.evaluate(test.drop(columns=column), allow_missing=True)["coverage"] > 0.8
 
 
+@pytest.mark.parametrize("typo", [0, 90])
+def test_a_typo_in_an_input_widens_the_interval_but_does_not_wreck_the_prediction(random, typo):
+    size = random.uniform(4, 9, 600)
+    frame = pd.DataFrame({name: size * random.normal(1, 0.01, 600) for name in "abc"})
+    frame["y"] = size**3 * random.lognormal(0, 0.1, 600)
+    model = taught(parts(frame.sort_values("a"), 5), regression=True)
+    predicted = model.predict(frame.assign(c=typo))
+    assert predicted.prediction.max() < 1.5 * frame.y.max()
+    assert (predicted.stddev > model.predict(frame).stddev).mean() > 0.9
+
+
+def test_a_line_that_is_certain_goes_on_beyond_its_range(random):
+    frame = pd.DataFrame({"t": np.arange(330.0)}).eval("y = 3 * t - 400")
+    frame["y"] += random.normal(0, 5, 330)
+    assert taught([frame[:300]], regression=True).evaluate(frame[300:])["rmse"] < 10
+
+
 def test_a_wild_label_and_dates_in_another_spelling_get_warnings(random):
     frame = line(random, 50)
     with pytest.warns(UserWarning, match="row 7: the label 1e\\+06 is far from all the rest"):

@@ -18,7 +18,7 @@ from .link import Link
 from .sums import Centred
 
 MAX_RECORD_CELLS, MIN_RECORDS = 150_000, 500
-LENT_SHARE = 0.05
+LENT_SHARE = 0.05  # of a record's weight, for another class
 GAUSSIAN_FLAW = 0.05  # records with a greater squared bias than this are worse than none
 # The share of the targets' variance that is added as noise. Without it, separable classes have
 # the greatest evidence when every row is fitted exactly.

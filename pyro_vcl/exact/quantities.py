@@ -21,18 +21,18 @@ POWERS = (1.0, 0.75, 0.5, 0.25, 0.0)  # 0 is the logarithm
 NODES = 100  # quantiles that stand for the error's distribution in a mean
 PRIOR_RECORDS = 10  # what a Student's t counts as, beside the records
 PLAIN_LEEWAY = 0.3  # the most, in deviations, that the untransformed fit may disagree by
-MOST_EXTRA_MISS = 1.02
-MIN_DISTINCT_ROWS = 20
+MOST_EXTRA_MISS = 1.02  # over the plain fit's squared error, or that fit gives the means
+LEAST_EXCESS = 4.0  # deviations, for an ordinary row; more for one of high leverage
+MIN_DISTINCT_ROWS = 20  # with fewer, repeats are the natural state of a table
 PLAIN_ODDS = 3.0  # nats in favour of no transform
 LEAST_NOISE = 0.4  # the noise model's output, as a share of its mean
 MOST_NOISE = 5.0  # in deviations above that mean
 
 
-def transformed(y: Tensor, power: float) -> Tensor:
-    """Where a value rules a power out, the result is finite and never used."""
-    if power == 1:
-        return y
-    return y.clamp_min(0) ** power if power else torch.where(y > 0, y, 1).log()
+def _powers_of(y: Tensor) -> Tensor:
+    """One column for each power. Where a value rules a power out, it is finite and never used."""
+    roots = (y.clamp_min(0) ** power for power in POWERS[1:-1])
+    return torch.stack([y, *roots, y.where(y > 0, 1).log()], -1)
 
 
 def _midpoints(count: int) -> Tensor:
@@ -99,7 +99,7 @@ class QuantityHead(Head):
     def learn(self, x: Tensor, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
         x, y, weights = _without_copies(x, y, weights)
         head = self._with_range(y, weights)
-        targets = torch.stack([transformed(y, power) for power in POWERS], 1) - head.origins
+        targets = _powers_of(y) - head.origins
         head, rows = head.counted(x, inputs, F.pad(targets, (0, len(POWERS))), weights)
         head = head.tuned(head.choose_power)
         head = head.changed(power=head.choose_power(head.solution.misfit)[0].start)
@@ -108,10 +108,11 @@ class QuantityHead(Head):
     def predict(self, x: Tensor, inputs: Sequence[Input]) -> QuantilePrediction:
         parts = []
         for phi, leverage in self.to_predict(x, inputs):
-            outputs = self.solution.mean(phi[:, 1:]) + self.origins
+            outputs = self._reined_in(self.solution.mean(phi[:, 1:]) + self.origins, leverage)
             noise = _error_size(self._noise, self._noise.mean(phi[:, self._terms]))
             centre, size = outputs[:, self.predicted], (noise * (1 + leverage).sqrt())[:, None]
-            plain, mean, stddev = self.moments(outputs, size)
+            plain, mean = self.means(outputs, noise[:, None])
+            stddev = self._quantiles(centre, size, _midpoints(NODES)).std(1, keepdim=True)
             # The way back from a transform can go far wrong, as where most targets are zero.
             is_worse = self.misses[1] > MOST_EXTRA_MISS * self.misses[0]
             epistemic = stddev * (leverage / (1 + leverage)).sqrt()[:, None]
@@ -119,14 +120,23 @@ class QuantityHead(Head):
         centre, size, mean, stddev, epistemic = map(torch.cat, zip(*parts, strict=True))
         return QuantilePrediction(mean, stddev, epistemic, partial(self._quantiles, centre, size))
 
-    def moments(self, outputs: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The plain fit's mean, and the transformed fit's mean and deviation."""
-        nodes = self._quantiles(outputs[:, self.predicted], size, _midpoints(NODES))
+    def _reined_in(self, outputs: Tensor, leverage: Tensor) -> Tensor:
+        """An output goes beyond the targets seen only if it is many deviations beyond them.
+
+        Inputs unlike any seen, such as a zero for a gap, can otherwise give absurd values.
+        """
+        inside = outputs.clamp(*_powers_of(outputs.new_tensor([self.least, self.greatest])))
+        excess, noise = outputs - inside, self.solution.misfit / self.solution.data.rows
+        doubt = LEAST_EXCESS**2 * noise * (leverage * (1 + leverage))[:, None] / excess.square()
+        return inside + excess * (1 - doubt.square()).nan_to_num().clamp_min(0)
+
+    def means(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the plain fit and the transformed one. Mere uncertainty must not raise a mean."""
+        nodes = self._quantiles(outputs[:, self.predicted], noise, _midpoints(NODES))
         plain, mean = self._bounded(outputs[:, :1]), nodes.mean(1, keepdim=True)
-        stddev = nodes.std(1, keepdim=True)
         # Only the plain fit aims at the mean itself, so it gets a limited say.
-        leeway = PLAIN_LEEWAY * stddev
-        return plain, mean + (plain - mean).clamp(-leeway, leeway) / 2, stddev
+        leeway = PLAIN_LEEWAY * nodes.std(1, keepdim=True)
+        return plain, mean + (plain - mean).clamp(-leeway, leeway) / 2
 
     def _with_range(self, y: Tensor, weights: Tensor) -> Self:
         is_positive = y > 0
@@ -142,8 +152,7 @@ class QuantityHead(Head):
 
     @property
     def origins(self) -> Tensor:
-        origin = self.sums.gram.new_tensor(self.origin)
-        return torch.stack([transformed(origin, power) for power in POWERS])
+        return _powers_of(self.sums.gram.new_tensor(self.origin))
 
     def choose_power(self, misfit: Tensor) -> tuple[slice, float]:
         """The power of the greatest evidence (Box and Cox, 1964), and its log-Jacobian."""
@@ -182,8 +191,8 @@ class QuantityHead(Head):
         even = errors[:, self.predicted] / widening
         head, noise = self.changed(sums=sums).with_records(phi, even, rows.weights[chosen], weight)
         outputs = rows.targets[chosen, :count] - errors + self.origins
-        plain, mean, _ = head.moments(outputs, noise * widening)
-        squares = (torch.cat([plain, mean], 1) - y[chosen, None]).square()
+        outputs = self._reined_in(outputs, widening[:, 0].square() - 1)
+        squares = (torch.cat(head.means(outputs, noise), 1) - y[chosen, None]).square()
         misses = self.as_records(weight)[:, 0] @ squares + squares.new_tensor(self.misses)
         return head.changed(misses=misses.tolist())
 
