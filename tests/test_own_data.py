@@ -14,10 +14,12 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
+from pyro_vcl.config.settings import RunConfig
 from pyro_vcl.files import locked
 from pyro_vcl.own_data import update
 from pyro_vcl.own_data.encoders.batches import Reading
 from pyro_vcl.own_data.model import TableModel
+from pyro_vcl.own_data.tasks import own_tasks
 
 MODEL = Path("model.safetensors")
 FAST = "--width 16 --epochs 40 --lr 0.02 --draws 10 --refine-epochs 5 --device cpu"
@@ -286,3 +288,17 @@ def test_train_runs_the_benchmark_protocol_on_a_file(cli):
     for command in ("evaluate run", "train --resume --out run"):
         cli(command, fails="has changed since")
     cli(flags, "--overwrite --order ash/fir", fails="Unknown class in the order 'fir'")
+
+
+def test_a_run_encodes_its_file_as_the_first_release_did():
+    rows = np.arange(1000)
+    frame = pd.DataFrame({f"n{column}": (rows + column) % 11 for column in range(32)})
+    frame["day"], frame["shop"] = (
+        [f"2024-01-0{n % 3 + 1}" for n in rows],
+        [f"s{n % 301}" for n in rows],
+    )
+    frame.assign(label=rows % 2).to_csv("wide.csv", index=False)
+    [task] = own_tasks(RunConfig(tasks="wide.csv"))
+    x = task.train[0]
+    assert x.shape[1] == 3 + 32 + 301  # a category for each day and each shop
+    assert x[:, 3:35].unique().tolist() == pytest.approx(np.arange(11) / 10)
