@@ -73,7 +73,9 @@ def files(device: torch.device) -> None:
                 _, megabytes, seconds = workload("predict_file", device, model, data)
                 rows.append([f"{count:,}", f"{seconds:.1f}", f"{megabytes:.0f}"])
             else:
-                in_new_process(*COMMAND, "learn", model, data, "--device", device)
+                in_new_process(
+                    *COMMAND, "learn", model, data, "--config=network", "--device", device
+                )
     print_table("`predict` on a CSV file of 10 columns", ["Rows", "Seconds", "Peak MB"], rows)
 
 

@@ -94,11 +94,13 @@ class NetworkLearner:
                 "A model's network, guide, prior and likelihood are fixed by its first batch: "
                 f"{changed}. Drop those options, or start a new model."
             )
+        adjust(self.vcl, config)
         return replace(self, config=config)
 
     def learn(self, batch: Batch, task: str, known: Target, progress: Progress | None) -> Self:
         rows = _resampled(batch.weights)
-        adjust(self.vcl, self.config, len(rows))
+        if self.config.kl_weight == "auto":
+            adjust(self.vcl, self.config, len(rows))
         if coreset := self.vcl.coreset:
             coreset.require_room(len(self.vcl.history) + 1, len(rows), task)
         self._warn_of_fading(known, batch)
