@@ -145,7 +145,7 @@ def test_columns_come_and_go(cli, random):
 def test_a_trend_goes_on_and_the_day_and_the_week_are_cycles(random):
     when = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(random.uniform(0, 80, 1600), "D"))
     days = (when - when.min()) / pd.Timedelta(days=1)
-    truth = 2 * days + 20 * (when.dt.weekday == 5) + 10 * np.sin(2 * np.pi * days)
+    truth = 2 * days + 20 * (when.dt.day_of_week == 5) + 10 * np.sin(2 * np.pi * days)
     frame = pd.DataFrame({"when": when, "y": truth + random.normal(0, 1, 1600)})
     assert taught([frame[days < 40]], regression=True).evaluate(frame[days > 40])["rmse"] < 1.3
 
