@@ -1,6 +1,7 @@
 """`pyro-vcl evaluate`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,7 +17,7 @@ from . import options
 @click.option("--unseen", metavar="BENCHMARK", help=RunConfig.model_fields["unseen"].description)
 @options.task
 @options.allow_missing
-@options.decimal
+@options.dialect
 @options.device
 @options.data_dir
 @options.as_json
@@ -27,13 +28,13 @@ def evaluate(
     unseen: str | None,
     task: str | None,
     allow_missing: bool,
-    decimal: str | None,
+    dialect: dict[str, Any],
     device: str,
     data_dir: Path | None,
     as_json: bool,
 ) -> None:
     """Score a run on its benchmark, or a model on labelled DATA."""
-    if data is None and (source.is_file() or task or decimal or allow_missing):
+    if data is None and (source.is_file() or task or dialect or allow_missing):
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
     if data is not None and unseen:
         raise click.UsageError("--unseen is for a run folder. Drop it, or DATA.")
@@ -43,9 +44,12 @@ def evaluate(
     if data is not None:
         from pyro_vcl.own_data.encoders.batches import Reading
         from pyro_vcl.own_data.model import TableModel
+        from pyro_vcl.own_data.readers.request import Dialect
 
         model = TableModel.load(source, device)
-        reading = Reading(model.known_task(task), decimal=decimal, allow_missing=allow_missing)
+        reading = Reading(
+            model.known_task(task), dialect=Dialect(**dialect), allow_missing=allow_missing
+        )
         scores = model.evaluate(model.read(data, reading), reading, refine)
         (display.print_json if as_json else display.print_evaluation)(scores)
         return

@@ -12,7 +12,7 @@ from . import options
 MAX_COLUMNS_SHOWN = 40
 
 
-def _column_row(column: dict[str, Any]) -> list[str]:
+def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
     name = column["name"]
     if column["categories"] is not None:
         named = listing(category or "missing" for category in column["categories"])
@@ -26,7 +26,8 @@ def _column_row(column: dict[str, Any]) -> list[str]:
             column["clock"],
             "trend; day, week and year" if is_date else "cycle of the day",
         ]
-    return [name, "numeric", f"offset {column['offset']:.4g}, scale {column['scale']:.4g}"]
+    kind = f"numeric, in {unit}" if (unit := units.get(name)) else "numeric"
+    return [name, kind, f"offset {column['offset']:.4g}, scale {column['scale']:.4g}"]
 
 
 @click.command()
@@ -62,7 +63,7 @@ def inspect(model: Path, as_json: bool) -> None:
             f"Images become {images['width']}×{images['height']} {kind} pixels.", ""
         )
     else:
-        rows = [_column_row(column) for column in columns[:MAX_COLUMNS_SHOWN]]
+        rows = [_column_row(column, summary["units"]) for column in columns[:MAX_COLUMNS_SHOWN]]
         if more := len(columns) - len(rows):
             rows.append([f"and {more:,} more", "", "see --json"])
         rows += [[name, "no value yet", ""] for name in summary["awaited"]]

@@ -31,7 +31,7 @@ SECTIONS = {
 @click.option("--weight", metavar="COLUMN", help="Each row's weight. The model remembers it.")
 @click.option("--add-columns", is_flag=True, help="Take in columns that the model has not met.")
 @options.allow_missing
-@options.decimal
+@options.dialect
 @click.option("--task", metavar="NAME", help="The head to update. A new name adds one.")
 @click.option("--force", is_flag=True, help="Learn a batch that the model has seen before.")
 @options.config
@@ -45,12 +45,13 @@ def learn(
     config: str | None,
     device: str,
     as_json: bool,
+    dialect: dict[str, Any],
     **flags: Any,
 ) -> None:
     """Create MODEL from a batch of your own DATA, or continue it.
 
-    DATA is a CSV, TSV, Parquet, xlsx or NPZ file, or a folder of images with one subfolder for
-    each class. It is scored before it is learned.
+    DATA is a CSV, TSV, JSON Lines, Parquet, xlsx or NPZ file, - for standard input, or a folder of
+    images with one subfolder for each class. It is scored before it is learned.
 
     By default the model is an exact Bayesian head. It needs no tuning, and remembers whatever the
     order of the batches. --config network gives a Bayesian network instead.
@@ -64,6 +65,7 @@ def learn(
 
     from pyro_vcl.own_data import update
     from pyro_vcl.own_data.encoders.batches import Reading
+    from pyro_vcl.own_data.readers.request import Dialect
 
     from . import display
 
@@ -78,7 +80,7 @@ def learn(
         learned = update.learn(
             model,
             data,
-            Reading(**flags),
+            Reading(**flags, dialect=Dialect(**dialect)),
             layers,
             force=force,
             device=device,

@@ -1,5 +1,7 @@
 """The `pyro-vcl` command, and the one place where errors become messages."""
 
+import io
+import sys
 import warnings
 from typing import Any
 
@@ -27,6 +29,13 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 class Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            # Windows redirects output in a code page, which lacks most characters.
+            if isinstance(stream, io.TextIOWrapper) and stream.errors != "backslashreplace":
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():

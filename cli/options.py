@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -102,6 +103,30 @@ allow_missing = click.option(
     "--allow-missing", is_flag=True, help="Count a column that DATA lacks as empty."
 )
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
-decimal = click.option(
-    "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file is ambiguous."
-)
+DIALECT = {
+    "decimal": click.option(
+        "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if DATA is ambiguous."
+    ),
+    "dates": click.option(
+        "--dates", type=click.Choice(["dmy", "mdy", "ymd"]), help="The order of ambiguous dates."
+    ),
+    "missing": click.option(
+        "--missing", metavar="WORDS", help="What counts as missing, in place of NA, NaN and null."
+    ),
+    "encoding": click.option("--encoding", metavar="NAME", help="Such as cp1251, if not Unicode."),
+    "header": click.option(
+        "--header/--no-header", default=None, help="With none, the names are column1, column2, ..."
+    ),
+}
+
+
+def dialect(command: Any) -> Any:
+    """How DATA is written. The command gets the flags that were given, as the dict `dialect`."""
+
+    @wraps(command)
+    def gathered(**flags: Any) -> Any:
+        return command(dialect=given({name: flags.pop(name) for name in DIALECT}), **flags)
+
+    for option in reversed(DIALECT.values()):
+        gathered = option(gathered)
+    return gathered

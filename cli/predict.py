@@ -29,14 +29,25 @@ from . import options
     help="The probability that a regression's interval covers. By default 0.9.",
 )
 @options.allow_missing
-@options.decimal
+@options.dialect
 @options.device
-def predict(model: Path, data: Path, device: str, **choices: Any) -> None:
+def predict(
+    model: Path,
+    data: Path,
+    device: str,
+    task: str | None,
+    allow_missing: bool,
+    dialect: dict[str, Any],
+    **choices: Any,
+) -> None:
     """Write a model's predictions for DATA to stdout, as CSV."""
+    from pyro_vcl.own_data.encoders.batches import Reading
     from pyro_vcl.own_data.model import TableModel
     from pyro_vcl.own_data.output import write_predictions
+    from pyro_vcl.own_data.readers.request import Dialect
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # the same bytes under every locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    write_predictions(TableModel.load(model, device), data, sys.stdout, **choices)
+    reading = Reading(task, dialect=Dialect(**dialect), allow_missing=allow_missing)
+    write_predictions(TableModel.load(model, device), data, sys.stdout, reading, **choices)
     sys.stdout.flush()

@@ -1,12 +1,14 @@
 """`pyro-vcl train`"""
 
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
 from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.errors import InputError
 
 from . import options
 
@@ -42,8 +44,12 @@ def train(
 
     if resume and (overwrite or out is None):
         raise click.UsageError("--resume needs the --out of the run, and no --overwrite.")
+    if resume and out and not (out / "config.toml").is_file():
+        raise InputError(
+            f"{out} holds no run to resume. Check the path, or drop --resume to start one."
+        )
     base = recipes.read(config) if config else {}
-    if resume and out and not config and (out / "config.toml").is_file():
+    if resume and out and not config:
         base = recipes.read(out / "config.toml")
     settings = recipes.resolve([base, options.given(flags)], RunConfig)
 
@@ -51,8 +57,8 @@ def train(
 
     from . import display
 
-    out, began = out or run.new_folder(settings), time.monotonic()
-    with display.Bars() as bars:
+    began = time.monotonic()
+    with nullcontext(out) if out else run.new_folder(settings) as out, display.Bars() as bars:
         results = run.train(
             settings,
             out,

@@ -2,21 +2,22 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
+from functools import cache
 
-import psutil
 import torch
 
 from .errors import InputError
+from .machine import usable_memory
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """`auto` is the first CUDA GPU if there is one, else the CPU."""
+    """`auto` is the first CUDA GPU that works, or else the CPU."""
     name = str(name)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = next(iter(working_gpus()), "cpu")
     if not re.fullmatch(r"cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:N or mps.")
     device = torch.device(name)
@@ -25,10 +26,36 @@ def resolve_device(name: str | torch.device) -> torch.device:
         if (device.index or 0) >= count:
             raise InputError(f"No GPU {name!r} here: torch finds {count}. Use the device 'cpu'.")
         if device.index is None:
-            return torch.device("cuda", torch.cuda.current_device())
+            device = torch.device("cuda", torch.cuda.current_device())
+        if failure := _failure(str(device)):
+            raise InputError(f"{failure} Use the device 'cpu', or a torch that supports this GPU.")
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise InputError("No Apple GPU ('mps') here. Use the device 'cpu'.")
     return device
+
+
+def working_gpus() -> Iterator[str]:
+    """The current one first. Torch lists older cards too, though its wheels lack their kernels."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    first = torch.cuda.current_device() if count and torch.cuda.is_initialized() else 0
+    failures = []
+    for index in range(first, first + count):
+        if failure := _failure(name := f"cuda:{index % count}"):
+            failures.append(failure)
+        else:
+            yield name
+    if failures and len(failures) == count:
+        warnings.warn(f"{failures[0]} Using the CPU.", stacklevel=2)
+
+
+@cache
+def _failure(gpu: str) -> str:
+    try:
+        torch.ones(2, device=gpu).exp().sum().item()
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        return f"The GPU {gpu} cannot run this build of torch ({reason})."
+    return ""
 
 
 def derive_seed(*parts: object) -> int:
@@ -52,10 +79,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    return usable_memory()
 
 
 def require_memory(floats: int, device: torch.device, what: str, remedy: str) -> None:

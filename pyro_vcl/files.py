@@ -1,10 +1,11 @@
 """Writing files so that a crash, a full disk or a second writer loses nothing."""
 
 import os
-import shutil
+import stat
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,17 +13,34 @@ from filelock import FileLock, Timeout
 from .errors import VCLError
 
 
+def copy_access(source: Path, target: Path, also: int = 0) -> None:
+    """Give `target` the owner, group and permissions of `source`, as far as this user may."""
+    if not source.exists() or not target.exists() or target.is_symlink():
+        return
+    status = source.stat()
+    if sys.platform != "win32":
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(target, owner, group, follow_symlinks=False)
+    with suppress(PermissionError):
+        target.chmod(stat.S_IMODE(status.st_mode) | also)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds.
+
+    It gets the permissions of `like`, or else those that `path` had.
+    """
     path = path.resolve()  # write through a symbolic link, not over it
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    scratch, like = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial"), like or path
     try:
+        if like.exists():
+            scratch.touch(0o600)  # so that nobody else can open it meanwhile
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        if path.exists():
-            shutil.copymode(path, scratch)
+        copy_access(like, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -43,15 +61,33 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Be the only writer of `path`. The system releases the lock if the process dies."""
     path = path.resolve()
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise VCLError(f"Another process is writing {path}. Try again when it ends.") from None
-    try:
+    lock = path.with_name(f".{path.name}.lock")
+    with ExitStack() as stack:
+        try:
+            _acquire(lock, stack)
+        except (Timeout, BlockingIOError):
+            raise VCLError(f"Another process is writing {path}. Try again when it ends.") from None
+        stack.callback(copy_access, path, lock, stat.S_IRUSR | stat.S_IWUSR)
+        copy_access(path, lock, stat.S_IRUSR | stat.S_IWUSR)
         for left in path.parent.iterdir():  # scratch files of a writer that was killed
             if left.name.startswith(f".{path.name}.") and left.suffix == ".partial":
                 left.unlink()
         yield
-    finally:
-        lock.release()
+
+
+def _acquire(lock: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(FileLock(lock).acquire(timeout=0))
+    except PermissionError:
+        if sys.platform == "win32" or not lock.exists():
+            raise
+        import fcntl
+
+        # Another user made it before the model was shared. Locking needs only to read it.
+        try:
+            fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except PermissionError:
+            raise VCLError(
+                f"The lock {lock} belongs to another user. Ask them to share it, or delete it "
+                "while nobody is writing."
+            ) from None

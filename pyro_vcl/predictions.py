@@ -20,6 +20,11 @@ class Averaged:
     """Each drawn network's outputs, by draw, row and output, if `predict` was asked for them."""
 
 
+def _entropy_terms(probs: Tensor) -> Tensor:
+    """torch.special.entr, which Apple's GPUs lack before torch 2.7."""
+    return 0 - probs * probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+
+
 @dataclass(frozen=True)
 class ClassPrediction(Averaged):
     """Class probabilities averaged over draws. Entropies are in nats, one for each row."""
@@ -35,9 +40,9 @@ class ClassPrediction(Averaged):
         for probs in draws:
             count += 1
             total = total + probs
-            entropy = entropy - probs * probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+            entropy = entropy + _entropy_terms(probs)
         probs = total / count
-        information = (torch.special.entr(probs) - entropy / count).sum(-1)
+        information = (_entropy_terms(probs) - entropy / count).sum(-1)
         return cls(probs, information.clamp_min(0))
 
     @property
@@ -46,7 +51,7 @@ class ClassPrediction(Averaged):
 
     @property
     def entropy(self) -> Tensor:
-        return torch.special.entr(self.probs).sum(-1)
+        return _entropy_terms(self.probs).sum(-1)
 
     def score(self, y: Tensor) -> Scores:
         """A row of a class with no probability counts as wrong, and is left out of the NLL."""
@@ -81,7 +86,7 @@ class LabelsPrediction(Averaged):
 
     @property
     def entropy(self) -> Tensor:
-        return torch.special.entr(_no_and_yes(self.probs)).sum(-1)
+        return _entropy_terms(_no_and_yes(self.probs)).sum(-1)
 
     def score(self, y: Tensor) -> Scores:
         """Each label of each row counts as one decision between two classes."""

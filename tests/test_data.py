@@ -5,6 +5,8 @@ import socket
 import struct
 import tarfile
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -115,7 +117,12 @@ class Mirror(BaseHTTPRequestHandler):
     def do_GET(self):
         _, behaviour, name = self.path.split("/")
         content = b"<html>Not acceptable</html>" if behaviour == "page" else PACKED[name]
-        self.send_response(404 if behaviour == "missing" else 200)
+        self.server.requests[self.path] += 1
+        if self.server.requests[self.path] > 2 and behaviour.endswith("-twice"):
+            behaviour = "good"
+        behaviour = behaviour.removesuffix("-twice")
+        time.sleep(0.3 * (behaviour == "slow"))
+        self.send_response({"missing": 404, "busy": 503}.get(behaviour, 200))
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content[:20] if behaviour == "cut" else content)
@@ -129,6 +136,8 @@ def mirrors(monkeypatch):
     """Point the downloader at mirrors on this machine, named by how they behave."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Mirror) as server, socket.socket() as dead:
+        server.requests = Counter()
+        monkeypatch.setattr("pyro_vcl.data.download.PAUSE_SECONDS", (0, 0, 0))
         dead.bind(("127.0.0.1", 0))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -142,6 +151,7 @@ def mirrors(monkeypatch):
                 for name, content in PACKED.items()
             ]
             monkeypatch.setattr(readers, "idx_remotes", lambda family: remotes)
+            return server.requests
 
         yield use
         server.shutdown()
@@ -154,6 +164,15 @@ def test_a_download_moves_on_from_a_bad_mirror(mirrors, first):
     vcl.benchmark("split-mnist", data_dir="data", on_download=lambda n, *b: progress.update({n: b}))
     assert {path.name: path.read_bytes() for path in RAW.iterdir()} == PACKED
     assert progress == {name: (len(content),) * 2 for name, content in PACKED.items()}
+
+
+@pytest.mark.parametrize(("only", "tries"), [("busy-twice", 3), ("cut-twice", 3), ("slow", 1)])
+def test_a_download_waits_and_tries_again(mirrors, monkeypatch, only, tries):
+    monkeypatch.setattr("pyro_vcl.data.download.CONNECT_SECONDS", 0.1)
+    requests = mirrors("missing", only)
+    vcl.benchmark("split-mnist", data_dir="data")
+    assert {path.name: path.read_bytes() for path in RAW.iterdir()} == PACKED
+    assert list(requests.values()) == [1, tries] * len(PACKED)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from pyro_vcl.exact.head import Head
 from pyro_vcl.exact.link import Link
 from pyro_vcl.exact.sums import Sums
 from pyro_vcl.exact.units import Units
+from pyro_vcl.own_data.encoders.matrix import Encoded
 from pyro_vcl.own_data.readers.cells import Cells
 from pyro_vcl.own_data.readers.frames import from_frame
 
@@ -124,7 +125,7 @@ def test_however_the_schema_grows_the_sums_are_those_of_the_final_features(seed,
         for number, rows in enumerate(sizes):
             frame = awkward_batch(random, rows, number)
             schema = model.learn(frame, add_columns=True)._model.schema
-            x = schema.encode(schema.read(from_frame(frame), Cells()), rows)
+            x = Encoded(schema, schema.read(from_frame(frame), Cells()), rows)[:].numpy()
             encoded.append(pd.DataFrame(x, columns=[source.name for source in schema.inputs]))
     head = model._model.learner.heads["default"]
     x = pd.concat(encoded).reindex(columns=[source.name for source in schema.inputs]).fillna(0)
@@ -139,7 +140,7 @@ def test_old_rows_are_encoded_as_they_were_after_the_schema_has_grown():
 
     def encoded(model):
         schema = model._model.schema
-        x = schema.encode(schema.read(from_frame(old), Cells()), 3)
+        x = Encoded(schema, schema.read(from_frame(old), Cells()), 3)[:].numpy()
         return pd.DataFrame(x, columns=[source.name for source in schema.inputs])
 
     model = vcl.Model().learn(old)

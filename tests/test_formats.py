@@ -126,6 +126,7 @@ def test_a_truncated_model_is_refused(saved, length):
 def test_a_newer_or_inconsistent_model_is_refused(saved, change, message):
     with safe_open(saved, "pt") as file:
         document = json.loads(file.metadata()["pyro_vcl"]) | change
+    del document["sha256"]
     save_file(load_file(saved), "changed.safetensors", {"pyro_vcl": json.dumps(document)})
     with pytest.raises(vcl.InputError, match=message):
         vcl.VCL.load("changed.safetensors")

@@ -298,7 +298,7 @@ def test_a_run_encodes_its_file_as_the_first_release_did():
         [f"s{n % 301}" for n in rows],
     )
     frame.assign(label=rows % 2).to_csv("wide.csv", index=False)
-    [task] = own_tasks(RunConfig(tasks="wide.csv"))
+    [task] = own_tasks(RunConfig(tasks="wide.csv"), as_released=True)
     x = task.train[0]
     assert x.shape[1] == 3 + 32 + 301  # a category for each day and each shop
     assert x[:, 3:35].unique().tolist() == pytest.approx(np.arange(11) / 10)

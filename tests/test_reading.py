@@ -2,6 +2,7 @@
 
 import csv
 import io
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -10,13 +11,9 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from tables import as_csv, is_same, later, read, save, values_of
 
 from pyro_vcl import InputError
-from pyro_vcl.own_data.encoders.batches import Reading, later_schema, read_first, to_batch
-from pyro_vcl.own_data.model import first_batch
-from pyro_vcl.own_data.readers.cells import Cells
-from pyro_vcl.own_data.readers.table import Table, joined
 
 ROWS = [
     ["length", "mass", "région", "grade"],
@@ -27,49 +24,30 @@ ROWS = [
 ]
 
 
-def text(rows=ROWS, delimiter=",", cell=lambda value: value, **dialect):
-    stream = io.StringIO()
-    writer = csv.writer(stream, delimiter=delimiter, **{"lineterminator": "\n"} | dialect)
-    writer.writerows([[cell(value) for value in row] for row in rows])
-    return stream.getvalue()
-
-
-def save(content, name="data.csv"):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Path(name)
-
-
-def read(path, label="grade", decimal=None, layers=(), **options):
-    reading = Reading(label=label, decimal=decimal, **options)
-    batch = first_batch(*read_first(path, label), reading, layers, "cpu")[1]
-    return batch.schema, batch
-
-
-def later(schema, target, path):
-    table, cells = joined(schema.chunks(path, target.label)), Cells()
-    schema, columns = later_schema(table, schema, [target.label], Reading(), cells)
-    return to_batch(table, schema, columns, target, cells)
+def text(rows=ROWS, **dialect):
+    return as_csv(rows, **dialect)
 
 
 def assert_clean(path):
     """As a first batch and as a later one."""
-    schema, clean = read(save(text(), "clean.csv"))
-    again = later(schema, clean.target, path)
+    clean = read(save(text(), "clean.csv"))
+    with warnings.catch_warnings(action="ignore"):  # that the decimal mark has changed
+        again = later(clean, path)
     assert again.target == clean.target
-    for batch in (read(path)[1], again):
-        np.testing.assert_allclose(batch.x, clean.x, atol=1e-6)
-        assert (batch.y.tolist(), batch.fingerprint) == (clean.y.tolist(), clean.fingerprint)
+    for batch in (read(path), again):
+        np.testing.assert_allclose(batch.x[:], clean.x[:], atol=1e-6)
+        assert batch.y.tolist() == clean.y.tolist() and is_same(batch, clean)
 
 
 def test_the_clean_file_by_hand():
-    _, batch = read(save(text()))
+    batch = read(save(text()))
     length, mass = np.array([1.5, -0.25, 3, 2.125]), np.array([1200.25, 980.5, 1010])
     expected = [
         (length - length.mean()) / length.std(),
         np.insert((mass - mass.mean()) / mass.std(), 1, 0),
         *([0, 1, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0], [1, 0, 1, 0]),  # no mass; no région; côte; nord
     ]
-    np.testing.assert_allclose(batch.x.T, expected, rtol=1e-6)
+    np.testing.assert_allclose(batch.x[:].T, expected, rtol=1e-6)
     assert (batch.y.tolist(), list(batch.target.classes.values())) == (
         [0, 1, 0, 2],
         ["1", "2", "2.5"],
@@ -126,7 +104,6 @@ def test_ways_of_saving_give_the_clean_result(way):
 def test_other_formats_give_the_clean_result(kind):
     frame, path = pd.read_csv(io.StringIO(text())), Path(f"data.{kind}")
     if kind == "parquet":
-        pytest.importorskip("pyarrow")
         frame.set_axis([9, 7, 8, 3]).to_parquet(path)
     elif kind == "xlsx":
         pytest.importorskip("openpyxl")
@@ -146,14 +123,11 @@ def test_other_formats_give_the_clean_result(kind):
 
 @pytest.mark.filterwarnings("ignore:Column .* has categories")
 def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
-    schema, clean = read(save(text()))
-    shuffled = later(schema, clean.target, save(text([r[::-1] for r in (ROWS[0], *ROWS[:0:-1])])))
-    assert np.array_equal(shuffled.x[::-1], clean.x) and shuffled.fingerprint == clean.fingerprint
+    clean = read(save(text()))
+    shuffled = later(clean, save(text([r[::-1] for r in (ROWS[0], *ROWS[:0:-1])])))
+    assert shuffled.x[::-1].equal(clean.x[:]) and is_same(shuffled, clean)
     for change in (("1.5", "1.6"), ("côte", "sud"), (",2\n", ",1\n")):
-        assert (
-            later(schema, clean.target, save(text().replace(*change))).fingerprint
-            != clean.fingerprint
-        )
+        assert not is_same(later(clean, save(text().replace(*change))), clean)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +142,8 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
         (text().replace("mass", "Length"), "several columns named 'length'"),
         (text() + "1,2", "row 6: it has 2 cells"),
         (text() + "1,2,a,1,more", "row 6: it has 5 cells"),
-        (text() + '1,2,"open,1\n', "row 6.*quotes"),
-        ("price,grade\n$1.50,a\n$2,b", "'\\$1.50' is not a number"),
+        (text() + '1,2,"open,1', "row 6.*quotes"),
+        ("price,grade\n$1.50,a\n$3,a\n€2,b", "row 4, column 'price': '€2' is not in '\\$'"),
         ("a;grade\n1.234;x\n2.500;y", "row 2, column 'a'.*--decimal"),
         ('a,grade\n"1,234",x\n"2,500",y', "--decimal"),
         (text() + text(), "row 6: it repeats the header"),
@@ -207,9 +181,9 @@ def test_doubtful_labels_get_a_warning(labels, message):
 
 def test_options_settle_what_is_ambiguous():
     path = save("a;grade\n1.234;x\n2.500;y")
-    offsets = [read(path, decimal=mark)[0].features[0].offset for mark in ".,"]
+    offsets = [read(path, decimal=mark).schema.features[0].offset for mark in ".,"]
     assert offsets == pytest.approx([1.867, 1867])
-    schema, _ = read(save("rooms,grade\n1,x\n2.0,y\n3+,y"), categorical=["Rooms"])
+    schema = read(save("rooms,grade\n1,x\n2.0,y\n3+,y"), categorical=["Rooms"]).schema
     assert schema.features[0].categories == ["1", "2", "3+"]
 
 
@@ -217,16 +191,15 @@ def test_options_settle_what_is_ambiguous():
 def test_any_number_reads_back_under_either_mark(number, mark, style):
     cell = repr(number) if style == "r" else format(number, style)
     written = cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell
-    column = np.array([written, "NA"], dtype=object)
-    table = Table(Path("any.csv"), ["a"], [column], np.array([2, 3]), ";")
-    assert Cells(mark).numbers(table, "a", column, "")[0] == float(cell.replace(",", ""))
+    path = save(f"a;grade\n{written};x\nNA;y")
+    assert values_of(read(path, decimal=mark), "a")[0] == float(cell.replace(",", ""))
 
 
 def test_a_constant_column_and_a_new_category_do_not_break_a_networks_later_batches():
-    schema, first = read(save("a,b,grade\n0,p,x\n0,q,y"), layers=[{"width": 2}])
+    first = read(save("a,b,grade\n0,p,x\n0,q,y"), layers=[{"width": 2}])
     with pytest.warns(UserWarning, match="categories that the model has not learned"):
-        batch = later(schema, first.target, save("a,b,grade\n1e9,new,z\n,P,x"))
-    np.testing.assert_allclose(batch.x, [[5 + np.log(1e9 - 4), 0, 0], [0, 1, 0]], rtol=1e-6)
+        batch = later(first, save("a,b,grade\n1e9,new,z\n,P,x"))
+    np.testing.assert_allclose(batch.x[:], [[5 + np.log(1e9 - 4), 0, 0], [0, 1, 0]], rtol=1e-6)
     assert batch.y.tolist() == [2, 0]
 
 
@@ -234,48 +207,18 @@ def test_pixel_columns_share_one_scale():
     pixels = np.zeros((4, 5, 8))
     pixels[0, :2], pixels[1, 4, 7] = 255, 51
     np.savez("images.npz", x=pixels, grade=[0, 1, 0, 1])
-    schema, batch = read(Path("images.npz"))
-    assert np.unique(batch.x) == pytest.approx([0, 0.2, 1])
-    assert {source.name: source.place for source in schema.inputs}["x39"] == (0.9, 7.5 / 8)
+    batch = read(Path("images.npz"))
+    assert np.unique(batch.x[:]) == pytest.approx([0, 0.2, 1])
+    assert {source.name: source.place for source in batch.schema.inputs}["x39"] == (0.9, 7.5 / 8)
 
 
 def test_unsafe_and_oversized_archives_are_refused(monkeypatch):
     np.savez("objects.npz", x=np.array([{}, {}]), y=[0, 1])
     with pytest.raises(InputError, match="Python objects"):
         read(Path("objects.npz"), "y")
-    monkeypatch.setattr("pyro_vcl.own_data.readers.binary.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.table.MAX_UNPACKED_BYTES", 1000)
     for name in ("big.npz", "big.xlsx"):
         with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("x.npy", bytes(2000))
         with pytest.raises(InputError, match=r"above the limit|extra `xlsx`"):
             read(Path(name), "y")
-
-
-def test_an_image_folder_gives_the_result_of_its_arrays(monkeypatch):
-    shades = {
-        "dark/a.png": 0,
-        "dark/b.bmp": 51,
-        "dark/c.png": 102,
-        "light/d.png": 204,
-        "light/e.png": 255,
-    }
-    for folder in ("dark", "light", ".hidden"):
-        Path("images", folder).mkdir(parents=True)
-    Image.new("L", (4, 4), 0).save("images/dark/a.png")
-    Image.new("RGB", (9, 7), (51,) * 3).save("images/dark/b.bmp")
-    Image.fromarray(np.full((4, 4), 102 * 257, np.uint16)).save("images/dark/c.png")
-    Image.new("L", (4, 4), 204).convert("P").save("images/light/d.png")
-    Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save("images/light/e.png")
-    Image.new("L", (4, 4)).save("images/.hidden/f.png")
-    for junk in ("dark/.DS_Store", "dark/._a.png", "light/Thumbs.db", "light/broken.jpg"):
-        Path("images", junk).write_text("junk")
-    with pytest.warns(UserWarning, match="Skipped 1 unreadable images: 'light/broken.jpg'"):
-        _, batch = read(Path("images"), None)
-    x = np.array(list(shades.values()), np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2)
-    np.savez("arrays.npz", x=x, y=[name.split("/")[0] for name in shades])
-    np.testing.assert_allclose(batch.x, x.reshape(5, -1) / 255)
-    assert batch.fingerprint == read(Path("arrays.npz"), None)[1].fingerprint
-
-    monkeypatch.setattr("pyro_vcl.own_data.readers.images.MAX_IMAGE_PIXELS", 60)
-    with pytest.raises(InputError, match=r"b\.bmp has over 60 pixels"):
-        read(Path("images"), None)

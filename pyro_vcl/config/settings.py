@@ -215,6 +215,14 @@ class RunConfig(ModelConfig):
     decimal: Literal[".", ","] | None = _option(
         None, "The decimal mark of your own data.", "columns"
     )
+    dates: Literal["dmy", "mdy", "ymd"] | None = _option(
+        None, "The order of day, month and year in your own data.", "columns"
+    )
+    missing: str | None = _option(
+        None, "The words for a missing value in your own data, separated by commas.", "columns"
+    )
+    encoding: str | None = _option(None, "The encoding of your own data.", "columns")
+    header: bool = _option(True, "Whether your own data has a header.", "columns")
     method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = _option(
         "vcl", "VCL, or a baseline."
     )

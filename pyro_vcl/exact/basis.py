@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .inputs import Input, compressed
+from .matrix import Matrix, Rearranged, chunks_of
 from .units import Units, odds_of_columns
 
 MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
@@ -64,10 +65,9 @@ class Basis:
     def __len__(self) -> int:
         return 1 + self.units.count + len(self.terms)
 
-    def grown(self, x: Tensor, inputs: Sequence[Input], rows_before: int) -> Self:
+    def grown(self, x: Matrix, inputs: Sequence[Input], rows_before: int) -> Self:
         """With features for the new inputs of `x`, and for values beyond the ranges seen."""
-        values = {source.name: x[:, at] for at, source in enumerate(inputs)}
-        counts = dict(zip(values, (x != 0).sum(0).tolist(), strict=True))
+        counts, values = _survey(x, inputs)
         known = {source.name for source in self.inputs}
         new = [source for source in inputs if counts[source.name] and source.name not in known]
         new.sort(key=lambda source: (not source.is_number, -counts[source.name], source.name))
@@ -116,10 +116,14 @@ class Basis:
             edges[side] = ends[-1]
         return (edges[0], edges[1]), terms
 
-    def aligned(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
-        """The columns of `x` that are this basis's inputs, in its order."""
+    def places(self, inputs: Sequence[Input]) -> list[int]:
+        """Of this basis's inputs among `inputs`."""
         places = {source.name: at for at, source in enumerate(inputs)}
-        return x[:, [places[source.name] for source in self.inputs]]
+        return [places[source.name] for source in self.inputs]
+
+    def aligned(self, x: Matrix, inputs: Sequence[Input]) -> Matrix:
+        """The columns of `x` that are this basis's inputs, in its order."""
+        return Rearranged(x, columns=self.places(inputs))
 
     def __call__(self, x: Tensor) -> Tensor:
         """The features of `aligned` rows."""
@@ -205,6 +209,17 @@ class Basis:
         terms = tuple(Term(*frozen(term)) for term in stored["terms"])
         spans = ({k: (a, b) for k, (a, b) in stored[key].items()} for key in ("ranges", "periods"))
         return cls(Units(*stored["units"]), inputs, terms, *spans)
+
+
+def _survey(x: Matrix, inputs: Sequence[Input]) -> tuple[dict[str, int], dict[str, Tensor]]:
+    """How many rows have each input other than zero, and each number's values."""
+    numbers = {source.name: at for at, source in enumerate(inputs) if source.is_number}
+    counts, values = torch.zeros(len(inputs), dtype=torch.long, device="cpu"), []
+    for chunk in chunks_of(x):
+        counts += chunk.count_nonzero(0)
+        values.append(chunk[:, list(numbers.values())])
+    named = {source.name: count for source, count in zip(inputs, counts.tolist(), strict=True)}
+    return named, dict(zip(numbers, torch.cat(values).T, strict=True))
 
 
 def _quantiles(values: Tensor, count: int) -> list[float]:

@@ -15,6 +15,7 @@ from ..predictions import ClassPrediction
 from .head import MAX_RECORDS, Head, Rows
 from .inputs import Input
 from .link import Link
+from .matrix import Matrix
 from .sums import Centred
 
 MAX_RECORD_CELLS, MIN_RECORDS = 150_000, 500
@@ -50,7 +51,7 @@ class ClassHead(Head):
         return replace(data, squares=data.squares * (1 + LEAST_NOISE))
 
     def learn(
-        self, x: Tensor, inputs: Sequence[Input], y: Tensor, weights: Tensor, classes: int
+        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, classes: int
     ) -> Self:
         head, rows = self.counted(x, inputs, F.one_hot(y, classes).double(), weights)
         head = head.tuned()
@@ -85,7 +86,7 @@ class ClassHead(Head):
     def calibrated(self) -> Self:
         return self.changed(link=self._link.fit(*self._examples()))
 
-    def predict(self, x: Tensor, inputs: Sequence[Input]) -> ClassPrediction:
+    def predict(self, x: Matrix, inputs: Sequence[Input]) -> ClassPrediction:
         parts = []
         for phi, leverage in self.to_predict(x, inputs):
             outputs = self._moderated(self.solution.mean(phi[:, 1:]), leverage)

@@ -13,9 +13,9 @@ from torch import Tensor
 from .basis import DAMPING, Basis
 from .evidence import Choice, Prior, Scales, Solution, every_target
 from .inputs import Input
+from .matrix import CHUNK_ROWS, Matrix, chunks_of
 from .sums import Centred, Chunk, Sums
 
-CHUNK_ROWS = 2048
 # A longer batch takes its products in single precision, a chunk at a time, at twice the speed.
 MAX_DOUBLE_ROWS = 8192
 MAX_RECORDS = 3000
@@ -27,7 +27,7 @@ LEAST_TREND = 0.05
 class Rows:
     """A batch: `x` is aligned with the basis."""
 
-    x: Tensor
+    x: Matrix
     targets: Tensor
     weights: Tensor
 
@@ -36,9 +36,9 @@ class Rows:
         return zip(map(basis, _in_chunks(self.x)), *parts, strict=True)
 
 
-def _in_chunks(x: Tensor) -> Iterator[Tensor]:
+def _in_chunks(x: Matrix) -> Iterator[Tensor]:
     dtype = torch.float64 if len(x) <= MAX_DOUBLE_ROWS else torch.float32
-    return (chunk.to(dtype) for chunk in x.split(CHUNK_ROWS))
+    return (chunk.to(dtype) for chunk in chunks_of(x))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Head:
         raise NotImplementedError
 
     def counted(
-        self, x: Tensor, inputs: Sequence[Input], targets: Tensor, weights: Tensor
+        self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor
     ) -> tuple[Self, Rows]:
         """This head with a batch in its sums, and the batch as its new basis takes it."""
         basis = self.basis.grown(x, inputs, self.sums.rows)
@@ -91,11 +91,11 @@ class Head:
         """The targets that a prediction rests on."""
         return slice(None)
 
-    def to_predict(self, x: Tensor, inputs: Sequence[Input]) -> Iterator[tuple[Tensor, Tensor]]:
+    def to_predict(self, x: Matrix, inputs: Sequence[Input]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each chunk's features, and its rows' variances in units of the noise's."""
-        means, aligned = self.solution.data.feature_mean, self.basis.aligned(x, inputs)
-        unknown = self._unknown_effects(x, inputs).split(CHUNK_ROWS)
-        for chunk, variance in zip(_in_chunks(aligned), unknown, strict=True):
+        means, places = self.solution.data.feature_mean, self.basis.places(inputs)
+        for whole in _in_chunks(x):
+            chunk, variance = whole[:, places], self._unknown_effects(whole, inputs)
             phi = self.basis(chunk)
             # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
             for rows, terms in self.basis.forecasts(chunk):

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..predictions import QuantilePrediction
 from .evidence import Scales, Solution
-from .head import CHUNK_ROWS, MAX_RECORDS, Head, Rows, prior_of
+from .head import MAX_RECORDS, Head, Rows, prior_of
 from .inputs import Input
+from .matrix import CHUNK_ROWS, Matrix, Rearranged, chunks_of
 from .sums import Centred
 
 POWERS = (1.0, 0.75, 0.5, 0.25, 0.0)  # 0 is the logarithm
@@ -45,17 +46,21 @@ def _student_quantiles(shares: Tensor) -> Tensor:
     return 2 * (shares - 0.5).sign() * ((root.acos() / 3).cos() / root - 1).sqrt()
 
 
-def _without_copies(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _without_copies(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tensor, Tensor]:
     """Copies of a row become its weight, or the evidence would take them for a lack of noise.
 
     Where equal inputs can have different targets, equal rows are taken for separate observations.
     """
-    direction = np.random.default_rng(0).standard_normal(x.shape[1])
-    keys = np.einsum("ij,j->i", x.numpy(), direction)
+    direction = np.random.default_rng(0).standard_normal(x[:1].shape[1])
+    keys = np.concatenate([np.einsum("ij,j->i", c.numpy(), direction) for c in chunks_of(x)])
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     if not MIN_DISTINCT_ROWS <= len(first) < len(y) or not y.equal(y[first][group]):
         return x, y, weights
-    return x[first], y[first], torch.from_numpy(group).bincount(weights)
+    return (
+        Rearranged(x, torch.from_numpy(first)),
+        y[first],
+        torch.from_numpy(group).bincount(weights),
+    )
 
 
 def _error_size(noise: Solution, outputs: Tensor) -> Tensor:
@@ -96,7 +101,7 @@ class QuantityHead(Head):
     def predicted(self) -> slice:
         return slice(self.power, self.power + 1)
 
-    def learn(self, x: Tensor, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
+    def learn(self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
         x, y, weights = _without_copies(x, y, weights)
         head = self._with_range(y, weights)
         targets = _powers_of(y) - head.origins
@@ -105,7 +110,7 @@ class QuantityHead(Head):
         head = head.changed(power=head.choose_power(head.solution.misfit)[0].start)
         return head.with_errors(rows, y) if head.solution.misfit[0] else head
 
-    def predict(self, x: Tensor, inputs: Sequence[Input]) -> QuantilePrediction:
+    def predict(self, x: Matrix, inputs: Sequence[Input]) -> QuantilePrediction:
         parts = []
         for phi, leverage in self.to_predict(x, inputs):
             outputs = self._reined_in(self.solution.mean(phi[:, 1:]) + self.origins, leverage)

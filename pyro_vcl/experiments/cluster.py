@@ -1,12 +1,23 @@
 """Sweep runs on a Dask cluster. Data and results travel over it, so workers need no shared disk."""
 
+import getpass
+import logging
 import tempfile
+import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from itertools import count
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ..config.settings import RunConfig
 from ..data.tasks import Task
+from ..devices import working_gpus
 from ..errors import InputError, VCLError
 from ..files import write_atomically
 from .folder import FILES
@@ -14,28 +25,57 @@ from .processes import Outcomes, explain
 from .run import train
 from .sweep import Run
 
-CONNECT_SECONDS = 5
+CONNECT_SECONDS, POLL_SECONDS = 5, 0.1
+PACKAGE = "pyro-vcl"
+
+Groups = Iterable[tuple[list[Task], list[Run]]]
 
 
 def _hold(tasks: tuple[Task, ...]) -> list[Task]:
     return list(tasks)
 
 
-def _train_remotely(config: RunConfig, tasks: list[Task], device: str) -> dict[str, bytes] | str:
+@contextmanager
+def share_of_host(device: str) -> Iterator[str]:
+    """A GPU for one run. A host's runs lock numbered slots, which take the GPUs in turn."""
+    if device not in ("auto", "cuda") or not (gpus := list(working_gpus())):
+        yield device
+        return
+    for slot in count():
+        lock = FileLock(Path(tempfile.gettempdir(), f"{PACKAGE}-{getpass.getuser()}-{slot}.lock"))
+        with suppress(Timeout):
+            lock.acquire(timeout=0)
+            break
+    try:
+        yield gpus[slot % len(gpus)]
+    finally:
+        lock.release()
+
+
+def _require_version(where: str, found: object, wanted: str) -> None:
+    if found != wanted:
+        has = f"{PACKAGE} {found}" if isinstance(found, str) else f"no {PACKAGE}"
+        raise VCLError(f"{where} has {has}. Install {PACKAGE} {wanted} there, as it is here.")
+
+
+def _train_remotely(
+    config: RunConfig, tasks: list[Task], device: str, wanted: str
+) -> dict[str, bytes] | str:
     """The run folder's files, or why there are none."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            train(config, Path(scratch), device=device, tasks=tasks)
+            _require_version("Its worker", version(PACKAGE), wanted)  # it may have joined late
+            with share_of_host(device) as place:
+                train(config, Path(scratch), device=place, tasks=tasks)
         except Exception as error:
             return explain(error)
         return {name: (Path(scratch) / name).read_bytes() for name in FILES}
 
 
-def outcomes(
-    groups: Iterable[tuple[list[Task], list[Run]]], root: Path, address: str, device: str
-) -> Outcomes:
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
     try:
-        from distributed import Client, as_completed
+        from distributed import Client
     except ImportError:
         raise InputError("--scheduler needs Dask. Install pyro-vcl's extra `cluster`.") from None
     try:
@@ -45,23 +85,70 @@ def outcomes(
             f"No Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
             "the address that it prints."
         ) from error
-    with client:
-        if not client.nthreads():
-            warnings.warn(f"Waiting for a worker to join {address}.", stacklevel=1)
-        pending = {}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            for tasks, runs in groups:
-                # Submitted, not scattered: the scheduler can then resend it if a worker dies.
-                data = client.submit(_hold, tuple(tasks), pure=False)
-                for run in runs:
-                    future = client.submit(_train_remotely, run.config, data, device, pure=False)
-                    pending[future] = run
-        for future in as_completed(list(pending), loop=client.loop):
+    # Dask logs a traceback for each thing that a lost connection breaks.
+    was_disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield client
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CancelledError):
+            raise
+        raise VCLError(
+            f"Lost the Dask scheduler at {address}. The finished runs are kept. Start it again, "
+            "and repeat this command."
+        ) from error
+    finally:
+        with suppress(OSError):
+            client.close()
+        logging.disable(was_disabled)
+
+
+def _check_cluster(client: Any, address: str) -> None:
+    wanted, found = version(PACKAGE), None
+    with suppress(ImportError):
+        found = client.run_on_scheduler(version, PACKAGE)
+    _require_version(f"The scheduler at {address}", found, wanted)
+    if not (workers := client.run(version, PACKAGE, on_error="return")):
+        warnings.warn(f"Waiting for a worker to join {address}.", stacklevel=1)
+    for worker, found in workers.items():
+        _require_version(f"The worker at {worker}", found, wanted)
+
+
+def _submitted(client: Any, groups: Groups, device: str) -> dict[Any, Run]:
+    pending = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        for tasks, runs in groups:
+            # Submitted, not scattered: the scheduler can then resend it if a worker dies.
+            data = client.submit(_hold, tuple(tasks), pure=False)
+            for run in runs:
+                arguments = run.config, data, device, version(PACKAGE)
+                pending[client.submit(_train_remotely, *arguments, pure=False)] = run
+    return pending
+
+
+def _as_done(client: Any, futures: list[Any]) -> Iterator[Any]:
+    """Dask's own as_completed can wait for ever once the scheduler is gone."""
+    while futures:
+        if client.status != "running":
+            raise CancelledError
+        for future in [future for future in futures if future.done()]:
+            futures.remove(future)
+            yield future
+        time.sleep(POLL_SECONDS)
+
+
+def outcomes(groups: Groups, root: Path, address: str, device: str) -> Outcomes:
+    with _connected(address) as client:
+        _check_cluster(client, address)
+        pending = _submitted(client, groups, device)
+        for future in _as_done(client, list(pending)):
             run = pending.pop(future)
             try:
                 files = future.result()
             except Exception as error:
+                if isinstance(error, CancelledError) or client.status != "running":
+                    raise
                 files = explain(error)
             future.release()
             if isinstance(files, str):

@@ -24,6 +24,7 @@ from .setup import load_tasks
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
+READER = 2
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -74,7 +75,13 @@ class RunFolder:
                 f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
                 "data back, or train a new run."
             )
-        return load_tasks(config, data_dir or self.data_dir(), monitor.downloading)
+        as_released = self.reader < READER
+        return load_tasks(config, data_dir or self.data_dir(), monitor.downloading, as_released)
+
+    @property
+    def reader(self) -> int:
+        """The version of the rules by which the run encoded the user's own data."""
+        return self._versions().get("reader", 1)
 
     def data_dir(self) -> Path | None:
         folder = self._versions().get("data_dir")
@@ -89,7 +96,9 @@ class RunFolder:
                 "--overwrite, or choose another --out."
             )
 
-    def begin(self, config: RunConfig, device: torch.device, data_dir: Path | None) -> None:
+    def begin(
+        self, config: RunConfig, device: torch.device, data_dir: Path | None, reader: int = READER
+    ) -> None:
         for name in reversed(FILES):
             (self.path / name).unlink(missing_ok=True)
         write_atomically(self.path / CONFIG, recipes.to_toml(config))
@@ -103,6 +112,7 @@ class RunFolder:
             "threads": torch.get_num_threads(),
             "data_dir": data_dir and str(data_dir.resolve()),
             "data_digest": config.data_digest(),
+            "reader": reader,
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections import deque
@@ -13,9 +14,14 @@ from typing import Any
 
 import torch
 
+from ..devices import working_gpus
 from ..errors import VCLError
+from ..machine import usable_cores, usable_memory
 from .run import train
 from .sweep import Run
+
+BYTES_FOR_A_JOB = 1_000_000_000  # torch, and a run on MNIST
+MAX_WINDOWS_JOBS = 60  # it waits for at most 63 things at once
 
 Outcomes = Generator[tuple[Run, str | None], None, None]
 
@@ -71,17 +77,25 @@ class _Worker:
         self.pipe.close()
 
 
+def job_count(asked: int | None, runs: int, cores: int, devices: Sequence[str]) -> int:
+    """By default one for each GPU, or else for each core, as far as the memory goes."""
+    usual = min(cores if devices == ["cpu"] else len(devices), usable_memory() // BYTES_FOR_A_JOB)
+    return min(asked or usual, runs, MAX_WINDOWS_JOBS if sys.platform == "win32" else runs)
+
+
 def outcomes(
     runs: Sequence[Run], root: Path, jobs: int | None, device: str, data_dir: Path | None
 ) -> Outcomes:
-    """By default one job for each GPU, or else for each core."""
-    cores, devices = torch.get_num_threads(), [device]
-    if device in ("auto", "cuda") and torch.cuda.is_available():
-        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    on_cpu = devices[0] in ("auto", "cpu")
-    jobs = min(jobs or (cores if on_cpu else len(devices)), len(runs))
-    if jobs <= 1:
-        yield from ((run, _attempt(run, root, device, data_dir)) for run in runs)
+    cores = min(torch.get_num_threads(), usable_cores())
+    devices = (device in ("auto", "cuda") and list(working_gpus())) or [device]
+    devices = ["cpu"] if devices == ["auto"] else devices
+    if (jobs := job_count(jobs, len(runs), cores, devices)) <= 1:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(cores)
+        try:
+            yield from ((run, _attempt(run, root, devices[0], data_dir)) for run in runs)
+        finally:
+            torch.set_num_threads(threads)
         return
 
     waiting = deque(runs)

@@ -1,6 +1,7 @@
 """Training, evaluating and refining a run in its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError, expecting_early_stop
 from ..files import locked
-from .folder import RunFolder
+from .folder import READER, RunFolder
 from .monitor import Monitor, Results
 from .protocol import fits, learn_tasks, score, with_matrix
 from .results import RESULTS_FORMAT
@@ -23,10 +24,21 @@ def _labelled(results: Results, config: RunConfig) -> Results:
     return {"format": RESULTS_FORMAT, **results, **context}
 
 
-def new_folder(config: RunConfig) -> Path:
-    """The first unused `runs/<tasks>-<number>`."""
-    names = (Path("runs") / f"{Path(config.tasks).stem}-{number}" for number in count(1))
-    return next(path for path in names if not path.exists())
+@contextmanager
+def new_folder(config: RunConfig) -> Iterator[Path]:
+    """The first unused `runs/<tasks>-<number>`. Making it claims it; an empty one goes again."""
+    is_new = not (root := Path("runs")).exists()
+    for number in count(1):
+        root.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (path := root / f"{Path(config.tasks).stem}-{number}").mkdir()
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):  # which a folder with anything in it raises
+            for folder in [path, *[root] * is_new]:
+                folder.rmdir()
 
 
 def train(
@@ -64,7 +76,7 @@ def train(
         else:
             if not (resume or overwrite):
                 folder.require_vacant()  # another process may have finished here meanwhile
-            folder.begin(config, place, data_dir)
+            folder.begin(config, place, data_dir, folder.reader if resume else READER)
             results = {"accuracy": []}
         try:
             with expecting_early_stop(config.variances == "adam"):  # the results say so, once
@@ -110,6 +122,6 @@ def rescore(
     results = _labelled(results, config)
     if out:
         out.mkdir(parents=True, exist_ok=True)
-        RunFolder(out).begin(config, learner.device, data_dir or folder.data_dir())
+        RunFolder(out).begin(config, learner.device, data_dir or folder.data_dir(), folder.reader)
         RunFolder(out).commit(learner, results)
     return results

@@ -17,13 +17,17 @@ from .protocol import Scoring
 
 
 def load_tasks(
-    config: RunConfig, data_dir: Path | None, on_download: OnBytes | None = None
+    config: RunConfig,
+    data_dir: Path | None,
+    on_download: OnBytes | None = None,
+    as_released: bool = False,
 ) -> list[Task]:
     if config.tasks not in BENCHMARKS:
         from ..own_data.tasks import own_tasks  # pandas is slow to import
 
-        return own_tasks(config)
-    if given := [key for key, value in config.group("columns").items() if value]:
+        return own_tasks(config, as_released)
+    defaults = RunConfig().group("columns")
+    if given := [key for key, value in config.group("columns").items() if value != defaults[key]]:
         raise InputError(f"{config.tasks} has no columns. Drop {flag(given[0])}.")
     options = config.group("tasks")
     return benchmark(options.pop("tasks"), **options, data_dir=data_dir, on_download=on_download)

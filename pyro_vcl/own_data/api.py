@@ -14,7 +14,6 @@ from ..files import write_atomically
 from .encoders.batches import Reading
 from .model import TableModel, first_batch
 from .output import prediction_columns
-from .readers.cells import Cells
 from .readers.frames import FRAME, from_frame
 
 
@@ -99,7 +98,7 @@ class Model:
         """
         model = self._learned()
         model.warn_of_one_label(task := model.known_task(task))
-        prediction = model.predict(from_frame(frame), task, Cells(), allow_missing)
+        prediction = model.predict(from_frame(frame), task, model.cells(Reading()), allow_missing)
         classes = list(model.targets[task].classes.values())
         return pd.DataFrame(prediction_columns(prediction, classes, interval), index=frame.index)
 

@@ -132,7 +132,7 @@ class _VCLEstimator(BaseEstimator):
         else:
             target = target.with_classes({label: label for label in labels.tolist()})
             y = target.class_numbers(y.tolist())
-        batch = Batch(schema.encode(columns, len(y)), y, weights, schema, target)
+        batch = Batch(schema, columns, target, y, y, weights)
         self.model_ = model.learn(batch, DEFAULT_HEAD)
 
     def _predict(self, x: Any) -> Any:

@@ -22,6 +22,7 @@ from ..recursion import Progress
 from ..storage import exact_file
 from ..storage.container import Note
 from .encoders.batches import Batch
+from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
 
@@ -47,7 +48,7 @@ class ExactLearner:
 
     def learn(self, batch: Batch, task: str, known: Target, progress: Progress | None) -> Self:
         inputs, head = batch.schema.inputs, self.heads.get(task)
-        x, y, weights = map(torch.from_numpy, (batch.x, batch.y, batch.weights))
+        x, y, weights = batch.x, torch.from_numpy(batch.y), torch.from_numpy(batch.weights)
         if head is None:
             kind = QuantityHead if batch.schema.regression else ClassHead
             head = kind(Basis.founded(inputs, self.config.seed))
@@ -58,9 +59,9 @@ class ExactLearner:
         return replace(self, heads={**self.heads, task: head})
 
     def predict(
-        self, x: np.ndarray, schema: Schema, task: str, target: Target, refine: bool
+        self, x: Encoded, task: str, target: Target, refine: bool
     ) -> ClassPrediction | RealPrediction:
-        return self.heads[task].predict(torch.from_numpy(x), schema.inputs)
+        return self.heads[task].predict(x, x.schema.inputs)
 
     def has_one_value(self, task: str) -> bool:
         head = self.heads[task]
@@ -114,9 +115,9 @@ class NetworkLearner:
         return self
 
     def predict(
-        self, x: np.ndarray, schema: Schema, task: str, target: Target, refine: bool
+        self, x: Encoded, task: str, target: Target, refine: bool
     ) -> ClassPrediction | RealPrediction:
-        return target.decoded(self.vcl.predict(x, task, draws=self.config.draws, refine=refine))
+        return target.decoded(self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine))
 
     def has_one_value(self, task: str) -> bool:
         return False  # its prior on the noise keeps the intervals open

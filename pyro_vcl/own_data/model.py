@@ -7,8 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from ..catalogue import LIKELIHOODS
 from ..config.recipes import Layer, needs_network, resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
@@ -20,16 +18,27 @@ from ..predictions import ClassPrediction, RealPrediction
 from ..recursion import Progress
 from ..storage import exact_file, vcl_file
 from ..storage.container import TABLE_NOTE, ModelFile
-from .encoders.batches import Batch, Reading, find_label, first_schema, later_schema, to_batch
+from .encoders.batches import (
+    Batch,
+    Reading,
+    find_label,
+    first_schema,
+    later_schema,
+    read_later,
+    to_batch,
+)
+from .encoders.labels import labelled
+from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
 from .learners import ExactLearner, Learner, NetworkLearner
 from .readers.cells import Cells
 from .readers.images import ImageShape
+from .readers.sources import STDIN, shown
 from .readers.table import Table, joined, name_key
 from .scores import scores_beside_baseline, scores_by_class
 
-FORMAT = 4
+FORMAT = 5
 
 
 def new_target(label: str, config: ModelConfig) -> Target:
@@ -77,8 +86,8 @@ class TableModel:
     @classmethod
     def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
         """A schema that grows gets the exact head, which runs on the CPU."""
-        resolve_device(device)
         if schema.grows:
+            resolve_device("cpu" if device == "auto" else device)  # to refuse a mistaken one
             return cls(ExactLearner(config), schema)
         return cls(NetworkLearner.create(config, schema, device), schema)
 
@@ -134,14 +143,19 @@ class TableModel:
         return task, replace(target, weight=reading.weight or target.weight)
 
     def read(self, path: Path, reading: Reading) -> Table:
-        return joined(self.schema.chunks(path, self.target_for(reading)[1].label))
+        _, target = self.target_for(reading)
+        reading = replace(reading, weight=target.weight)
+        return joined(read_later(path, self.schema, reading, target.label))
+
+    def cells(self, reading: Reading) -> Cells:
+        return Cells(reading.dialect, self.schema.habits)
 
     def later_batch(self, table: Table, reading: Reading) -> tuple[str, Batch]:
-        (task, target), cells = self.target_for(reading), Cells(reading.decimal)
-        table = target.usable_rows(table, cells, self.schema.regression)
+        (task, target), cells = self.target_for(reading), self.cells(reading)
+        rows = labelled(table, target, cells, self.schema.regression)
         spoken_for = [name for t in (target, *self.targets.values()) for name in t.columns]
-        schema, columns = later_schema(table, self.schema, spoken_for, reading, cells)
-        return task, to_batch(table, schema, columns, target, cells)
+        schema, columns = later_schema(rows.table, self.schema, spoken_for, reading, cells)
+        return task, to_batch(rows, schema, columns, cells)
 
     def update(
         self,
@@ -159,13 +173,14 @@ class TableModel:
         if scores and on_score:
             on_score(scores)
         record = {
-            "file": source.resolve().name,
+            "file": (shown(source) if source == STDIN else source.resolve()).name,
             "new_classes": self._new_classes(batch, task),
             "score_before": scores,
             "task": task,
             "rows": len(batch.y),
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "fingerprint": batch.fingerprint,
+            "fingerprint": batch.fingerprint.digest,
+            "residue": batch.fingerprint.residue,
         }
         model = self.learn(batch, task, progress)
         model.warn_of_one_label(task)
@@ -196,30 +211,30 @@ class TableModel:
     ) -> ClassPrediction | RealPrediction:
         columns = self.schema.read(table, cells, allow_missing)
         schema = self.schema.grown(columns, to_learn=False)
-        return self._predict(schema.encode(columns, len(table)), schema, task)
+        return self._predict(Encoded(schema, columns, len(table)), task)
 
     def _predict(
-        self, x: np.ndarray, schema: Schema, task: str, refine: bool = True
+        self, x: Encoded, task: str, refine: bool = True
     ) -> ClassPrediction | RealPrediction:
-        return self.learner.predict(x, schema, task, self.targets[task], refine)
+        return self.learner.predict(x, task, self.targets[task], refine)
 
     def score(self, batch: Batch, task: str) -> dict[str, Any]:
-        return scores_beside_baseline(self._predict(batch.x, batch.schema, task), batch.y)
+        return scores_beside_baseline(self._predict(batch.x, task), batch.y)
 
     def evaluate(self, table: Table, reading: Reading, refine: bool = True) -> dict[str, Any]:
-        task, schema, cells = self.known_task(reading.task), self.schema, Cells(reading.decimal)
+        task, schema, cells = self.known_task(reading.task), self.schema, self.cells(reading)
         target = replace(self.targets[task], weight=None)
-        table = target.usable_rows(table, cells, schema.regression)
-        columns = schema.read(table, cells, reading.allow_missing)
+        rows = labelled(table, target, cells, schema.regression)
+        columns = schema.read(rows.table, cells, reading.allow_missing)
         schema = schema.grown(columns, to_learn=False)
-        batch = to_batch(table, schema, columns, target, cells)
+        batch = to_batch(rows, schema, columns, cells)
         if weight := self.targets[task].weight:
             message = (
                 f"These scores count every row once, but the model was weighted by {weight!r}."
             )
             warnings.warn(message, stacklevel=2)
         self.warn_of_one_label(task)
-        prediction = self._predict(batch.x, schema, task, refine)
+        prediction = self._predict(batch.x, task, refine)
         scores = scores_beside_baseline(prediction, batch.y)
         if isinstance(prediction, ClassPrediction):
             scores |= scores_by_class(prediction, batch.y, list(batch.target.classes.values()))
@@ -230,6 +245,7 @@ class TableModel:
             classes = list(target.classes.values())
             return {"label": target.label, "weight": target.weight, "classes": classes}
 
+        names, units = [f.name for f in self.schema.features], self.schema.habits.units
         config, is_exact = self.learner.config, self.schema.grows
         return {
             "kind": "regression" if self.schema.regression else "classification",
@@ -239,6 +255,8 @@ class TableModel:
             "columns": [asdict(feature) for feature in self.schema.features],
             "ignored": self.schema.ignored,
             "awaited": self.schema.awaited,
+            "dialect": asdict(self.schema.habits.dialect),
+            "units": {name: units[name_key(name)] for name in names if name_key(name) in units},
             "images": self.schema.images and asdict(self.schema.images),
             "updates": self.updates,
             "config": {"seed": config.seed} if is_exact else config.model_dump(),
@@ -247,10 +265,10 @@ class TableModel:
 
     def _require_unseen(self, batch: Batch, source: Path) -> None:
         for number, update in enumerate(self.updates, 1):
-            if update["fingerprint"] == batch.fingerprint:
+            if batch.fingerprint.matches(update):
                 raise InputError(
-                    f"{source} has the same rows as update {number} ({update['file']}), and would "
-                    "count their evidence twice. To learn it anyway, add --force."
+                    f"{shown(source)} has the same rows as update {number} ({update['file']}), and "
+                    "would count their evidence twice. To learn it anyway, add --force."
                 )
 
     def _new_classes(self, batch: Batch, task: str) -> list[str]:
@@ -268,12 +286,12 @@ def first_batch(
     table: Table, images: ImageShape | None, reading: Reading, layers: Sequence[Layer], device: str
 ) -> tuple[TableModel, Batch]:
     """A model that has learned nothing yet, and `table` as its first batch."""
-    config, cells = resolve_for_tables(layers, reading.regression), Cells(reading.decimal)
+    config, cells = resolve_for_tables(layers, reading.regression), Cells(reading.dialect)
     regression = reading.regression or config.predicts_numbers
     target = new_target(find_label(table, reading.label, images), config)
     target = replace(target, weight=reading.weight)
-    table = target.usable_rows(table, cells, regression)
+    rows = labelled(table, target, cells, regression)
     blank = Schema([], regression, images=images, grows=not needs_network(layers))
-    schema, columns = first_schema(table, blank, target, reading, cells)
-    batch = to_batch(table, schema, columns, target, cells)
+    schema, columns = first_schema(rows.table, blank, target, reading, cells)
+    batch = to_batch(rows, schema, columns, cells)
     return TableModel.create(config, schema, device), batch

@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -10,26 +11,27 @@ import numpy as np
 from ..errors import InputError
 from ..predictions import ClassPrediction, RealPrediction
 from ..text import spreadsheet_safe
+from .encoders.batches import Reading, read_later
 from .model import TableModel
-from .readers.cells import Cells
+from .readers.columns import as_text
 from .readers.images import FILE_COLUMN
-from .readers.table import as_text
+from .readers.table import Table
+from .readers.totals import without_totals
 
 
 def write_predictions(
     model: TableModel,
     path: Path,
     stream: TextIO,
+    reading: Reading | None = None,
     *,
-    task: str | None = None,
     id_column: str | None = None,
     min_confidence: float | None = None,
     level: float | None = None,
-    decimal: str | None = None,
-    allow_missing: bool = False,
 ) -> None:
     """One row for each input row, in order. Below `min_confidence`, `prediction` is empty."""
-    schema, task = model.schema, model.known_task(task)
+    reading = reading or Reading()
+    schema, task = model.schema, model.known_task(reading.task)
     if schema.regression and min_confidence is not None:
         raise InputError("--min-confidence is for classes. For regression, use the interval.")
     if not schema.regression and level is not None:
@@ -39,10 +41,11 @@ def write_predictions(
     ids = [id_column] if id_column else [FILE_COLUMN] * bool(schema.images)
     classes = list(model.targets[task].classes.values())
     model.warn_of_one_label(task)
-    writer, cells = csv.writer(stream, lineterminator="\n"), Cells(decimal)
-    for number, table in enumerate(schema.chunks(path, *ids)):
-        carried = [[_safe(cell, stream) for cell in as_text(c)] for c in table.select(ids)]
-        prediction = model.predict(table, task, cells, allow_missing)
+    writer, cells = csv.writer(stream, lineterminator="\n"), model.cells(reading)
+    chunks = _without_last_totals(read_later(path, schema, reading, ids=ids))
+    for number, table in enumerate(part for chunk in chunks for part in chunk.split()):
+        carried = [[_safe(cell, stream) for cell in as_text(c).tolist()] for c in table.select(ids)]
+        prediction = model.predict(table, task, cells, reading.allow_missing)
         columns = prediction_columns(prediction, classes, level or 0.9, min_confidence or 0)
         if not ids and table.rows[-1] - table.rows[0] >= len(table):
             warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
@@ -51,6 +54,14 @@ def write_predictions(
         digits = 10 if schema.regression else 6
         texts = (_as_text(column, digits, stream) for column in columns.values())
         writer.writerows(zip(*carried, *texts, strict=True))
+
+
+def _without_last_totals(chunks: Iterator[Table]) -> Iterator[Table]:
+    last = next(chunks)
+    for chunk in chunks:
+        yield last
+        last = chunk
+    yield without_totals(last)
 
 
 def _safe(text: str, stream: TextIO) -> str:

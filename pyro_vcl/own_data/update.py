@@ -9,7 +9,7 @@ from typing import Any
 from ..config.recipes import Layer
 from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, VCLError
-from ..files import locked, replacing
+from ..files import copy_access, locked, replacing
 from ..recursion import Progress
 from ..storage.container import DamagedModelError
 from .encoders.batches import Reading, read_first
@@ -37,10 +37,11 @@ def learn(
         raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
     with locked(path):
         if path.exists():
+            copy_access(path, previous_version(path))  # also if this batch is then refused
             model = _load_to_update(path, device).configured(layers)
             task, batch = model.later_batch(model.read(data, reading), reading)
         else:
-            model, batch = first_batch(*read_first(data, reading.label), reading, layers, device)
+            model, batch = first_batch(*read_first(data, reading), reading, layers, device)
             task = reading.task or DEFAULT_HEAD
         model = model.update(batch, task, data, force, on_score, progress)
         _replace(path, model.serialise())
@@ -57,14 +58,14 @@ def _load_to_update(path: Path, device: str) -> TableModel:
         raise InputError(f"{error} {hint}") from error
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _replace(path: Path, content: bytes, like: Path | None = None) -> None:
     """The new model is written whole before anything moves, so a full disk changes nothing."""
     try:
-        with replacing(path) as new:
+        with replacing(path, None if path.exists() else like) as new:
             new.write_bytes(content)
             if path.exists():
-                with replacing(previous_version(path)) as old:
-                    shutil.copy(path, old)
+                with replacing(previous_version(path), like=path) as old:
+                    shutil.copyfile(path, old)
     except OSError as error:
         raise VCLError(
             f"Cannot write {path}: {error.strerror or error}. The model is as it was; free some "
@@ -84,5 +85,5 @@ def restore(path: Path) -> TableModel:
                 raise InputError(
                     f"{previous} belongs to an earlier model of the same name. Rename it to use it."
                 )
-        _replace(path, previous.read_bytes())
+        _replace(path, previous.read_bytes(), like=previous)
     return model

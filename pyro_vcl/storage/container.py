@@ -1,5 +1,6 @@
 """What every model file shares: safetensors, with one JSON document as its metadata."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ..errors import InputError, require_format
 from .migrations import FORMAT, upgraded
 
 METADATA_KEY = "pyro_vcl"
+CHECKSUM = "sha256"
 TABLE_NOTE = "table"
 
 
@@ -56,7 +58,18 @@ def serialise(
     }
     # The default is for NumPy's scalars.
     text = json.dumps({**header, **document, "notes": notes}, default=lambda number: number.item())
-    return safetensors.torch.save(copies, {METADATA_KEY: text})
+    stored = json.loads(text)
+    stored[CHECKSUM] = _checksum(stored, copies)
+    return safetensors.torch.save(copies, {METADATA_KEY: json.dumps(stored)})
+
+
+def _checksum(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """It finds accidents. It is no signature: anyone can compute it again."""
+    digest = hashlib.sha256(json.dumps(document).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -76,9 +89,11 @@ class ModelFile:
         try:
             with safe_open(path, "pt") as file:
                 document = json.loads((file.metadata() or {})[METADATA_KEY])
-                require_format(path, document["format"], FORMAT)
                 # Copies: tensors that are mapped from the file would change if it were rewritten.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if CHECKSUM in document and document.pop(CHECKSUM) != _checksum(document, tensors):
+                raise _damaged(path, "its checksum does not match")
+            require_format(path, document["format"], FORMAT)
             document = upgraded(document)
             found = document["kind"]
         except (
@@ -87,6 +102,8 @@ class ModelFile:
             TypeError,
             AttributeError,
             json.JSONDecodeError,
+            UnicodeError,
+            RuntimeError,
         ) as error:
             raise _damaged(path, error) from error
         if found not in kinds:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-FORMAT = 4  # which only adds the exact head's kind of file
+FORMAT = 5  # 4 only adds the exact head's kind of file, and 5 a checksum
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """From a labelled table to a batch: its inputs, targets and weights."""
 
-import hashlib
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError, listing
 from ..readers.cells import Cells
-from ..readers.images import FILE_COLUMN, LABEL_COLUMN, ImageShape, choose_shape
-from ..readers.sources import read_chunks
+from ..readers.images import FILE_COLUMN, LABEL_COLUMN, ImageShape, choose_shape, require_one_split
+from ..readers.request import Dialect, Request
+from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined, name_key
-from .features import is_empty
+from .features import Values
+from .fingerprints import Fingerprint, fingerprint
+from .labels import Labelled
+from .matrix import Encoded
 from .schema import Columns, Schema, column_list, warn_of_nameless
 from .targets import Target
 
@@ -29,34 +33,70 @@ class Reading:
     regression: bool = False
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
-    decimal: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
     weight: str | None = None
     add_columns: bool = False
     allow_missing: bool = False
 
+    def request(self, expected: Sequence[str], verbatim: Sequence[str]) -> Request:
+        verbatim = [*verbatim, *_each_name(self.categorical)]
+        expected = [*expected, *filter(None, [self.weight])]
+        return Request(expected, verbatim, _each_name(self.ignore), self.dialect)
+
+
+def _each_name(flags: Sequence[str]) -> list[str]:
+    """Before the header is known, a flag may be one name or several."""
+    return [name for flag in flags for name in (flag, *flag.split(",")) if name.strip()]
+
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows as a learner takes them, and how they were encoded.
+    """Rows as a learner takes them. `y`, `labels` and `target` are as in `Labelled`."""
 
-    Attributes:
-        y: Class numbers, or quantities in the label's own units.
-        target: With any classes that this batch is the first to have.
-        fingerprint: The same for the same rows, in any order, format or dialect.
-    """
-
-    x: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
     schema: Schema
+    columns: Columns
     target: Target
-    fingerprint: str = ""
+    y: np.ndarray
+    labels: Values
+    weights: np.ndarray
+
+    @cached_property
+    def x(self) -> Encoded:
+        return Encoded(self.schema, self.columns, len(self.y))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.schema, self.columns, self.labels)
 
 
-def read_first(path: Path, label: str | None) -> tuple[Table, ImageShape | None]:
+def read_first(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
     """A first batch, and the shape that its images take."""
-    images = choose_shape(path) if path.is_dir() else None
-    return joined(read_chunks(path, [label] if label else USUAL_LABELS, images)), images
+    images = None
+    if holds_images(path):
+        require_one_split(path)
+        images = choose_shape(path)
+    labels = [reading.label] if reading.label else USUAL_LABELS
+    request = reading.request(labels, () if reading.regression else labels)
+    return joined(read_chunks(path, request, images)), images
+
+
+def read_later(
+    path: Path, schema: Schema, reading: Reading, label: str | None = None, ids: Sequence[str] = ()
+) -> Iterator[Table]:
+    """A file for a model that knows its columns. With no `label`, it is only to be predicted."""
+    if label and schema.images and path.is_dir():
+        require_one_split(path)
+    labels = [label] if label else []
+    texts = [feature.name for feature in schema.features if not feature.is_numeric]
+    texts += [*ids, *(() if schema.regression else labels)]
+    request = reading.request([*(f.name for f in schema.features), *labels, *ids], texts)
+    request = replace(
+        request,
+        skipped=[*request.skipped, *schema.ignored],
+        dialect=reading.dialect.over(schema.habits.dialect),
+        is_batch=bool(label),
+    )
+    return read_chunks(path, request, schema.images)
 
 
 def find_label(table: Table, label: str | None, images: ImageShape | None) -> str:
@@ -123,30 +163,13 @@ def _kinds(names: Sequence[str], table: Table, reading: Reading) -> dict[str, bo
     return {name: name_key(name) in forced for name in names}
 
 
-def to_batch(table: Table, schema: Schema, columns: Columns, target: Target, cells: Cells) -> Batch:
-    """`table` holds only rows that `Target.usable_rows` kept."""
+def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
     inputs = {name_key(feature.name) for feature in schema.features}
-    if clashing := [name for name in target.columns if name_key(name) in inputs]:
+    if clashing := [name for name in rows.target.columns if name_key(name) in inputs]:
         raise InputError(
             f"{clashing[0]!r} is one of the model's inputs, so it cannot be a label or a weight. "
             "Start a new model that lists it in --ignore."
         )
-    schema.require_room(table)
-    read = target.read_numbers if schema.regression else target.read_classes
-    target, y, labels = read(table, cells)
-    x, weights = schema.encode(columns, len(table)), target.read_weights(table, cells)
-    return Batch(x, y, weights, schema, target, _fingerprint(schema, columns, labels))
-
-
-def _fingerprint(schema: Schema, columns: Columns, labels: np.ndarray) -> str:
-    # A column that arrived later must not make an old batch look new, so empty ones are left out.
-    identities = {
-        place: feature.identities(columns[feature.name])
-        for place, feature in enumerate(schema.features)
-        if not (schema.grows and is_empty(columns[feature.name]))
-    }
-    rows = np.ascontiguousarray(np.vstack([*identities.values(), labels]).T, dtype="<u4")
-    digest = hashlib.sha256(np.sort(rows.view(f"V{rows[0].nbytes}")[:, 0]).tobytes())
-    if schema.grows:
-        digest.update(str(list(identities)).encode())
-    return digest.hexdigest()
+    schema.require_room(rows.table)
+    schema = replace(schema, habits=cells.habits)
+    return Batch(schema, columns, rows.target, rows.y, rows.labels, rows.weights)

@@ -4,6 +4,7 @@ A column can grow from batch to batch, but only by inputs that were zero in ever
 """
 
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,17 +12,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import pandas as pd
 
 from ...exact.inputs import Input
-from ..readers.cells import MISSING_NUMBER, Cells, looks_numeric
-from ..readers.dates import Clock, clock_of, read_days
-from ..readers.table import Table, name_key
+from ..readers.dates import Clock
+from ..readers.table import name_key
 from .calendar import CYCLES, DAYS_IN_A_MONTH, cycles_of
 from .scaling import ROUNDING, fit_scaling
 
 MIN_ROWS_TO_SPOT_AN_ID = 30
-TYPE_SAMPLE = 1000
 MAX_NAMED_CATEGORIES, BUCKETS = 200, 256
 LARGEST_SINGLE = 1e38
 
@@ -42,6 +40,7 @@ class Feature:
         clock: For dates and times. They are numbers of days, and have cycles too.
         buckets: Inputs that categories share by their hashes, once there are too many to name.
         is_pixel: Whether it is one of an image's pixels, which all share their scale.
+        is_verbatim: Whether categories that are equal as numbers, as 3.1 and 3.10 are, stay apart.
     """
 
     name: str
@@ -54,18 +53,11 @@ class Feature:
     buckets: int = 0
     is_pixel: bool = False
     is_late: bool = False
+    is_verbatim: bool = False
 
     @property
     def is_numeric(self) -> bool:
         return self.categories is None and self.clock is None
-
-    def read(self, table: Table, column: np.ndarray, cells: Cells, remedy: str) -> Values:
-        if self.clock:
-            return read_days(table, self.name, column, self.clock)
-        if self.categories is None:
-            return cells.numbers(table, self.name, column, remedy)
-        codes, keys, _ = cells.names(table, column)
-        return codes, [key.casefold() for key in keys]
 
     def fitted(self, values: Values) -> Self:
         """From the first `values` that this column has."""
@@ -99,7 +91,7 @@ class Feature:
         if self.buckets:  # a category that was hashed in old rows must stay so
             return self
         known, counts = self.categories or [], Counter[str]()
-        for key, count in zip(keys, np.bincount(codes), strict=True):
+        for key, count in zip(keys, np.bincount(codes).tolist(), strict=True):
             counts[key] += count
         if self.is_late:
             del counts[""]
@@ -138,10 +130,21 @@ class Feature:
             else:
                 yield from (Input(name, f"{key}\n{cycle}", "indicator") for name in names)
 
-    def encode(self, values: Values, out: np.ndarray) -> None:
+    def prepared(self, values: Values) -> np.ndarray:
+        """For `encode`: the numbers, or each row's place among the inputs, or -1 if it has none."""
+        if not isinstance(values, tuple):
+            return values
+        (codes, keys), named = values, {key: at for at, key in enumerate(self.categories or ())}
+        places = np.array([named.get(key, -1) for key in keys])
+        if self.buckets:
+            places = np.where(places < 0, len(named) + name_identities(keys) % self.buckets, places)
+        return places.astype(np.int16)[codes]
+
+    def encode(self, values: np.ndarray, out: np.ndarray) -> None:
         """Fill the zeros of `out`, which has a row for each input. A missing number stays 0."""
-        if isinstance(values, tuple):
-            return self._encode_names(*values, out)
+        if self.categories is not None:
+            out[values[values >= 0], np.flatnonzero(values >= 0)] = 1
+            return
         z = np.nan_to_num(self._gaps(values) / self.scale, copy=False)
         out[0] = z.clip(-LARGEST_SINGLE, LARGEST_SINGLE)
         if self.flags_missing:
@@ -150,55 +153,22 @@ class Feature:
             cycles = out[1 + self.flags_missing :]
             cycles[:] = cycles_of(values)[: len(cycles)]
 
-    def _encode_names(self, codes: np.ndarray, keys: list[str], out: np.ndarray) -> None:
-        named = self.categories or []
-        places = pd.Index(named, dtype=object).get_indexer(keys)
-        if self.buckets:
-            places = np.where(places < 0, len(named) + name_identities(keys) % self.buckets, places)
-        places = places[codes]
-        out[places[places >= 0], np.flatnonzero(places >= 0)] = 1
-
-    def identities(self, values: Values) -> np.ndarray:
-        """32 bits for each cell, which identify its value however it was written."""
-        if isinstance(values, tuple):
-            return name_identities(values[1])[values[0]]
-        if self.clock:  # to the second
-            return np.nan_to_num(values * 86400).round().astype(np.int64).astype(np.uint32)
-        return number_identities(values)
-
 
 def is_nearly_unique(distinct: int, rows: int) -> bool:
     return rows >= MIN_ROWS_TO_SPOT_AN_ID and distinct > 0.9 * rows
 
 
+def merged_numbers(keys: Sequence[str], spellings: Sequence[str]) -> list[str]:
+    """Spellings that are one number but might be different names, such as 3.1 and 3.10."""
+    ways: dict[str, set[str]] = {}
+    for key, spelling in zip(keys, spellings, strict=True):
+        if key[-1:].isdigit() and re.fullmatch(r"-?[\d.]+", key):
+            ways.setdefault(key, set()).add(re.sub(r"[.,]0+$", "", spelling))
+    return next((sorted(found) for found in ways.values() if len(found) > 1), [])
+
+
 def is_empty(values: Values) -> bool:
     return not any(values[1]) if isinstance(values, tuple) else bool(np.isnan(values).all())
-
-
-def blank_feature(name: str, column: np.ndarray) -> Feature | None:
-    """One of the kind that most cells are, so that a typo is an error and not a change of kind.
-
-    `None` if the column has no value.
-    """
-    if column.dtype != object:
-        return Feature(name) if (column == column).any() else None
-    for sample in (column[:: len(column) // TYPE_SAMPLE + 1], column):
-        kinds = Counter[str]()
-        for cell, count in Counter(sample).items():
-            if cell.strip().casefold() not in MISSING_NUMBER:
-                kinds["number" if looks_numeric(cell) else clock_of(cell) or "name"] += count
-        if not kinds:
-            continue
-        if 2 * kinds["number"] >= kinds.total():
-            return Feature(name)
-        clock = next((c for c in CYCLES if c and 2 * kinds[c] > kinds.total()), None)
-        return Feature(name, clock=clock) if clock else Feature(name, [])
-    return None
-
-
-def number_identities(values: np.ndarray) -> np.ndarray:
-    """At single precision, which survives a spreadsheet. Adding zero turns −0 into 0."""
-    return (np.nan_to_num(values, nan=np.inf).astype(np.float32) + 0).view(np.uint32)
 
 
 def name_identities(keys: Sequence[str]) -> np.ndarray:

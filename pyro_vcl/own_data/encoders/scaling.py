@@ -28,12 +28,12 @@ def squashed(x: np.ndarray) -> np.ndarray:
 
 
 def find_pixel_row(values: np.ndarray) -> int:
-    """If these are square images, in grey or in colour, the columns in a row of one. Else 0.
+    """If these rows are square images, in grey or in colour, the columns in a row of one. Else 0.
 
     The columns must share one range, and each must resemble both the next and the one below it
     far more than it resembles distant ones.
     """
-    values, count = values[:: len(values) // IMAGE_SAMPLE + 1], values.shape[1]
+    count = values.shape[1]
     depth = next((d for d in (1, 3) if d * math.isqrt(count // d) ** 2 == count), None)
     if not depth or (side := math.isqrt(count // depth)) < MIN_IMAGE_SIDE or len(values) < 10:
         return 0

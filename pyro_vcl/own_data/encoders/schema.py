@@ -2,28 +2,26 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from ...errors import InputError, listing
 from ...exact.inputs import Input
-from ..readers.cells import Cells
-from ..readers.dates import looks_like_a_date
+from ..readers.cells import Cells, Habits
+from ..readers.columns import as_text, blank_column
 from ..readers.images import ImageShape
-from ..readers.sources import read_chunks
-from ..readers.table import Table, as_text, name_key, require_cells, require_width
+from ..readers.table import MAX_COLUMNS, Table, name_key
 from .calendar import repeats_a_date
-from .features import Feature, Values, blank_feature, is_empty, is_nearly_unique
-from .scaling import find_pixel_row, squashed
+from .features import Feature, Values, is_empty, is_nearly_unique, merged_numbers
+from .kinds import blank_feature
+from .scaling import IMAGE_SAMPLE, find_pixel_row
 
 MIN_ROWS_TO_SPOT_A_GAP = 5
-MAX_DEVIATIONS = 1e9  # so that sums of squares stay finite
+MAX_NETWORK_CELLS = 400_000_000
 
 Columns = dict[str, Values]
 """A table's parsed columns, by their features' names."""
@@ -46,13 +44,14 @@ class Schema:
     grows: bool = False
     pixel_row: int = 0
     awaited: list[str] = field(default_factory=list)
+    habits: Habits = field(default_factory=Habits)
 
     @cached_property
     def inputs(self) -> list[Input]:
-        return [source for inputs in self._inputs_by_feature for source in inputs]
+        return [source for inputs in self.inputs_by_feature for source in inputs]
 
     @cached_property
-    def _inputs_by_feature(self) -> list[list[Input]]:
+    def inputs_by_feature(self) -> list[list[Input]]:
         pixels = sorted((f.name for f in self.features if f.is_pixel), key=_with_numbers_in_order)
         row = self.pixel_row
         places = {
@@ -61,16 +60,13 @@ class Schema:
         }
         return [list(feature.inputs(places.get(feature.name))) for feature in self.features]
 
-    def chunks(self, path: Path, *also: str) -> Iterator[Table]:
-        return read_chunks(path, [*(f.name for f in self.features), *also], self.images)
-
     def read(self, table: Table, cells: Cells, allow_missing: bool = False) -> Columns:
         """With `allow_missing`, a column that the table lacks counts as empty."""
         names, keys = [f.name for f in self.features], set(map(name_key, table.names))
         absent = [name for name in names if name_key(name) not in keys]
         if len(absent) < len(names):  # or this is surely the wrong file
             if allow_missing:
-                blanks = [np.full(len(table), np.nan)] * len(absent)
+                blanks = [blank_column(len(table))] * len(absent)
                 table = replace(table, names=table.names + absent, columns=table.columns + blanks)
             table.require(names, " If it has gone for good, add --allow-missing.")
         columns = _read(self.features, table, cells, "Correct it, or empty the cell.")
@@ -79,14 +75,6 @@ class Schema:
             if is_gap and feature.name not in absent and is_empty(columns[feature.name]):
                 warnings.warn(f"Column {feature.name!r} of {table.path} is empty.", stacklevel=1)
         return columns
-
-    def encode(self, columns: Columns, rows: int) -> np.ndarray:
-        x = np.zeros((len(self.inputs), rows), np.float32)
-        ends = list(accumulate(map(len, self._inputs_by_feature)))
-        for feature, start, end in zip(self.features, [0, *ends], ends, strict=False):
-            feature.encode(columns[feature.name], x[start:end])
-        x = np.ascontiguousarray(x.T)
-        return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.grows else squashed(x)
 
     def grown(self, columns: Columns, to_learn: bool = True) -> Self:
         """With a batch's new categories, gaps and scales. In a prediction, they add uncertainty."""
@@ -108,12 +96,14 @@ class Schema:
         # Sorted, so that the order of the columns changes nothing.
         names = sorted(new, key=name_key)
         kinds = {
-            name: Feature(name, []) if new[name] else blank_feature(name, column)
+            name: Feature(name, [], is_verbatim=True)
+            if new[name]
+            else blank_feature(table, name, column, cells)
             for name, column in zip(names, table.select(names), strict=True)
         }
         blanks = [replace(f, is_late=bool(self.features)) for f in kinds.values() if f]
-        remedy = "Correct it, remove its unit, or list the column in --ignore or --categorical."
-        columns = _read(blanks, table, cells, remedy)
+        remedy = "Correct it, or list the column in --ignore or --categorical."
+        columns = _read(blanks, table, cells, remedy, are_new=True)
         repeats = _calendar_repeats(blanks, columns)
         features = [f.fitted(columns[f.name]) for f in blanks if f.name not in repeats]
         for name, values in columns.items():
@@ -137,13 +127,7 @@ class Schema:
 
     def _check_names(self, table: Table, name: str, keys: set[str]) -> None:
         distinct = len(keys)
-        if keys and all(map(looks_like_a_date, keys)):
-            warnings.warn(
-                f"Column {name!r} is read as categories. If it holds dates, write them as "
-                "2024-01-31 or 2024-01-31 14:30, and start again.",
-                stacklevel=2,
-            )
-        elif is_nearly_unique(distinct, len(table)):
+        if is_nearly_unique(distinct, len(table)):
             message = (
                 f"{table.path}, column {name!r}: {distinct:,} different names in {len(table):,} "
                 "rows look like an id or free text, not categories."
@@ -157,10 +141,11 @@ class Schema:
         names = sorted((f.name for f in self.features if f.is_numeric), key=_with_numbers_in_order)
         if not names or not (pixel_row or len(names) == len(self.features)):
             return self
-        values = np.stack([columns[name] for name in names], 1)  # type: ignore[misc]
-        if not (pixel_row := pixel_row or find_pixel_row(values)):
+        values: list[Any] = [columns[name] for name in names]
+        sample = np.stack([column[:: len(column) // IMAGE_SAMPLE + 1] for column in values], 1)
+        if not (pixel_row := pixel_row or find_pixel_row(sample)):
             return self
-        low, high = float(np.nanmin(values)), float(np.nanmax(values))
+        low, high = float(min(map(np.nanmin, values))), float(max(map(np.nanmax, values)))
         shared: Any = {"offset": low, "scale": high - low or abs(low) or 1.0, "is_constant": False}
         features = [
             replace(f, **shared, is_pixel=True) if f.is_numeric else f for f in self.features
@@ -168,8 +153,22 @@ class Schema:
         return replace(self, features=features, pixel_row=pixel_row)
 
     def require_room(self, table: Table) -> None:
-        require_width(table.path, len(self.inputs))
-        require_cells(table.path, len(table) * len(self.inputs) // 4)
+        """A network holds all of a batch's inputs at once. The exact head does not."""
+        width = len(self.inputs)
+        if width <= MAX_COLUMNS and (self.grows or len(table) * width <= MAX_NETWORK_CELLS):
+            return
+        sizes = zip(self.features, self.inputs_by_feature, strict=True)
+        widest = [f.name for f, inputs in sorted(sizes, key=lambda s: -len(s[1])) if inputs[2:]]
+        fewer = f"list some of {listing(widest)} in --ignore" if widest else "keep fewer columns"
+        if width > MAX_COLUMNS:
+            raise InputError(
+                f"The columns of {table.path} make {width:,} inputs, above the limit of "
+                f"{MAX_COLUMNS:,}. Start a new model, and {fewer}."
+            )
+        raise InputError(
+            f"{table.path} has {len(table):,} rows of {width:,} inputs, above a network's limit of "
+            f"{MAX_NETWORK_CELLS:,} in one batch. Split it, or {fewer}."
+        )
 
     def require_unchanged(self, ignore: Sequence[str], categorical: Sequence[str]) -> None:
         dropped, named = set(map(name_key, ignore)), set(map(name_key, categorical))
@@ -193,15 +192,29 @@ class Schema:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         features = [Feature(**feature) for feature in stored["features"]]
-        images = stored["images"] and ImageShape(**stored["images"])
-        return cls(**{**stored, "features": features, "images": images})
+        images = stored["images"] and ImageShape.from_json(stored["images"])
+        habits = Habits.from_json(stored["habits"]) if "habits" in stored else Habits()
+        return cls(**{**stored, "features": features, "images": images, "habits": habits})
 
 
-def _read(features: Sequence[Feature], table: Table, cells: Cells, remedy: str) -> Columns:
-    columns = table.select([feature.name for feature in features])
-    cells.infer_decimal_mark(table, [feature.name for feature in features if feature.is_numeric])
-    pairs = zip(features, columns, strict=True)
-    return {feature.name: feature.read(table, column, cells, remedy) for feature, column in pairs}
+def _read(
+    features: Sequence[Feature], table: Table, cells: Cells, remedy: str, are_new: bool = False
+) -> Columns:
+    pairs = list(zip(features, table.select([f.name for f in features]), strict=True))
+    numbers = {feature.name: column for feature, column in pairs if feature.is_numeric}
+    columns: Columns = {**cells.numbers(table, numbers, remedy, are_new)}
+    columns |= cells.days(table, {f.name: (column, f.clock) for f, column in pairs if f.clock})
+    for feature, column in pairs:
+        if feature.categories is not None:
+            codes, keys, spellings = cells.names(table, column, feature.is_verbatim)
+            columns[feature.name] = codes, [key.casefold() for key in keys]
+            if are_new and not feature.is_verbatim and (ways := merged_numbers(keys, spellings)):
+                warnings.warn(
+                    f"In column {feature.name!r}, {listing(ways)} count as one number. To keep "
+                    "them apart, start again with it in --categorical.",
+                    stacklevel=2,
+                )
+    return columns
 
 
 def _calendar_repeats(features: Sequence[Feature], columns: Any) -> list[str]:
@@ -227,5 +240,7 @@ def column_list(values: Sequence[str], table: Table) -> list[str]:
 
 def warn_of_nameless(table: Table) -> None:
     columns = zip(table.names, table.columns, strict=True)
-    if any(not name and "".join(as_text(column)).strip() for name, column in columns):
+    if any(
+        not name and "".join(as_text(column[:1000]).distinct()).strip() for name, column in columns
+    ):
         warnings.warn(f"Ignoring a column of {table.path} that has no name.", stacklevel=2)

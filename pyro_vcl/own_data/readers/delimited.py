@@ -1,90 +1,102 @@
-"""CSV and TSV, in the encodings and dialects that people save."""
+"""CSV and TSV, in the dialects that people save. Arrow parses every block of ordinary lines."""
 
-import codecs
 import csv
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
-from ...errors import InputError
-from .table import HEADER_SEARCH_ROWS, NumberedRow, Table, find_header, from_rows, is_blank
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from .decoding import open_text, read_line
+from .header import HEADER_SEARCH_ROWS, NumberedRow, find_header, is_blank
+from .layout import Layout
+from .packing import Source
+from .quotes import END_OF_FILE, Records, has_ordinary_quotes, long_cells
+from .request import Request
+from .table import MIN_CHUNK_ROWS, Table
 
 DELIMITERS = "\t;|,"  # the first wins a tie, so a single column keeps its decimal commas
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-MAX_LINE_CHARACTERS = 10_000_000
+BLOCK_CHARACTERS, MAX_BLOCK_CHARACTERS = 2**21, 2**25
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-        for mark, name in MARKS.items():
-            if start.startswith(mark):
-                return name
-        if b"\0" in start:  # UTF-16 with no mark has one in every other byte
-            even, odd = start[::2].count(0), start[1::2].count(0)
-            if max(even, odd) > len(start) / 4 > 8 * min(even, odd):
-                return "utf-16-be" if even > odd else "utf-16-le"
-            raise InputError(
-                f"{path} is not text. Save it as CSV, TSV, Parquet, xlsx or NPZ, named with "
-                "that ending."
-            )
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            file.seek(0)
-            text = file.read(2**24).decode(errors="replace")
-            broken = text.count("\ufffd")
-            if len(text) - len(text.encode("ascii", "ignore")) >= max(
-                2 * broken, 1
-            ):  # mostly valid
-                raise InputError(
-                    f"{path} mixes UTF-8 with another encoding. Save it as UTF-8."
-                ) from None
-            return "cp1252"
-    return "utf-8"
+def read_delimited(source: Source, request: Request) -> Iterator[Table]:
+    with open_text(source, request.dialect.encoding) as file:
+        head = _head(file, source.name)
+        delimiter, sample = _dialect(head, request.expected)
+        if not sample:
+            return
+        layout = Layout.found(source.name, sample, request, delimiter)
+        body = sample[layout.first :]
+        number = body[0][0] if body else len(head) + 1
+        examples, width = [cells for _, cells in body], len(layout.names)
+        records = Records(source.name, file, head[number - 1 :], number, delimiter, examples, width)
+        line_length = sum(map(len, head)) // len(head)
+        size = min(max(BLOCK_CHARACTERS, MIN_CHUNK_ROWS * line_length), MAX_BLOCK_CHARACTERS)
+        while block := records.block(size):
+            if strings := _parsed(block.encode(), delimiter, width):
+                rows = np.arange(len(strings[0])) + records.number
+                records.number += len(rows)
+                yield layout.table(strings, rows)
+            else:
+                yield from layout.tables(records.rows(block))
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding, newline="") as file:
-        while line := file.readline(MAX_LINE_CHARACTERS):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise csv.Error(f"a line is over {MAX_LINE_CHARACTERS:,} characters long")
-            yield line.removesuffix("\x1a")  # DOS's end-of-file mark
+def _head(file: TextIO, path: Path) -> list[str]:
+    lines, filled, size = list[str](), 0, 0
+    while filled < 2 * HEADER_SEARCH_ROWS and (size < BLOCK_CHARACTERS or filled < 5):
+        if not (line := read_line(file, path).removesuffix(END_OF_FILE)):
+            break
+        lines.append(line)
+        filled, size = filled + bool(line.strip(f"{DELIMITERS} \r\n")), size + len(line)
+    return lines
 
 
-def _rows(path: Path, encoding: str, delimiter: str, strict: bool) -> Iterator[NumberedRow]:
-    reader = csv.reader(
-        _lines(path, encoding), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
-    number = 1
-    try:
+def _dialect(head: list[str], expected: Sequence[str]) -> tuple[str, list[NumberedRow]]:
+    """The delimiter that yields the best header: most expected names, then widest."""
+    samples = {delimiter: _sample(head, delimiter) for delimiter in f"{DELIMITERS} "}
+    headers = {
+        d: find_header(rows, expected)[:2] if rows else (0, 0) for d, rows in samples.items()
+    }
+    best = max(DELIMITERS, key=headers.__getitem__)
+    # Names have spaces too, so a space is the last resort.
+    if headers[best][1] == 1 and headers[" "][0] > headers[best][0]:
+        best = " "
+    return best, samples[best]
+
+
+def _sample(head: list[str], delimiter: str) -> list[NumberedRow]:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+    rows, number = list[NumberedRow](), 1
+    with long_cells(), suppress(csv.Error):
         for cells in reader:
             if not is_blank(cells):
-                yield number, cells
+                rows.append((number, cells))
             number = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, row {number}: {error}. Check its quotes.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not valid {encoding} text. Save it as UTF-8.") from None
+    return rows[:HEADER_SEARCH_ROWS]
 
 
-def read_delimited(path: Path, expected: Sequence[str]) -> Iterator[Table]:
-    """The delimiter is the one that yields the best header: most expected names, then widest."""
-    encoding = _encoding(path)
-    headers = dict.fromkeys(DELIMITERS, (0, 0))
-    for delimiter in DELIMITERS:
-        with suppress(InputError), closing(_rows(path, encoding, delimiter, False)) as rows:  # type: ignore[type-var]
-            if sample := list(islice(rows, HEADER_SEARCH_ROWS)):
-                matches, width, _ = find_header(sample, expected)
-                headers[delimiter] = matches, width
-    delimiter = max(headers, key=headers.__getitem__)
-    return from_rows(path, _rows(path, encoding, delimiter, True), expected, delimiter)
+def _parsed(block: bytes, delimiter: str, width: int) -> list[pa.Array] | None:
+    """Each column, if every line is one whole row. Only then are the rows' numbers known."""
+    if delimiter == " " or not has_ordinary_quotes(block, delimiter):
+        return None
+    lines = block.count(b"\n") + (not block.endswith((b"\n", b"\r")))
+    if b"\r" in block:
+        lines += block.count(b"\r") - block.count(b"\r\n")
+    names = [str(place) for place in range(width)]
+    try:
+        table = pa.csv.read_csv(
+            pa.py_buffer(block),
+            pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1, use_threads=False),
+            pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != lines:
+        return None
+    strings = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    return [pc.utf8_ltrim(c, " ") for c in strings] if b" " in block else strings

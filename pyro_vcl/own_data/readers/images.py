@@ -2,38 +2,69 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ...errors import InputError, listing
-from .table import MAX_IMAGE_PIXELS, Table, chunk_rows
+from .columns import text_of
+from .pictures import Picture, is_deep, open_picture
+from .table import Table, chunk_rows
 
 FILE_COLUMN, LABEL_COLUMN = "file", "label"
 MAX_SIDE = 32  # a dense network gains little from more
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none runs another program
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-SUFFIXES |= {
-    ".jfif",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".svg",
-}  # read if possible, else counted as skipped
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".svg"}  # the last three only to count as skipped
+TRAIN_FOLDERS = ("train", "training")
+TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")  # the first that exists is used
 SAMPLE = 200
+WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1, 2**32 - 1)
+LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
 class ImageShape:
-    """What every image is converted to. The first batch fixes it."""
+    """What every image is converted to. The first batch fixes it.
+
+    Attributes:
+        levels: The values that count as black and as white in images of more than 8 bits.
+    """
 
     width: int
     height: int
     colour: bool
+    levels: tuple[float, float] | None = None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        levels = stored.get("levels")
+        return cls(**{**stored, "levels": levels and tuple(levels)})
+
+
+def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
+    """The folders to train and to test on, if the classes lie inside such folders."""
+    inner = [p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__"))]
+    found = {path.name.casefold(): path for path in inner}
+    train, test = (
+        [found[n] for n in names if n in found] for names in (TRAIN_FOLDERS, TEST_FOLDERS)
+    )
+    if not train or len(train + test) < len(inner) or not any(map(Path.is_dir, train[0].iterdir())):
+        return None
+    labelled = (path for path in test if any(map(Path.is_dir, path.iterdir())))
+    return train[0], next(labelled, None)
+
+
+def require_one_split(folder: Path) -> None:
+    if folders := split_folders(folder):
+        raise InputError(
+            f"{folder} is divided into training and test images, which are not classes. Give one "
+            f"of its folders, such as {folders[0]}."
+        )
 
 
 def _files(folder: Path) -> list[Path]:
@@ -45,44 +76,60 @@ def _files(folder: Path) -> list[Path]:
     return sorted(p for p in found if p.suffix.lower() in SUFFIXES and not is_hidden(p))
 
 
-def _open(path: Path) -> Image.Image | None:
-    """Upright, in RGB, on white where it is transparent; or `None` if it is broken."""
-    too_large = InputError(f"{path} has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
-            if file.width * file.height > MAX_IMAGE_PIXELS:
-                raise too_large
-            file.draft(None, (8 * MAX_SIDE, 8 * MAX_SIDE))  # decodes a large JPEG far faster
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-                image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
-            white = Image.new("RGBA", image.size, "white")
-            return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, SyntaxError, ValueError):
-        return None
+def _open(path: Path) -> Picture | None:
+    return open_picture(path, 8 * MAX_SIDE)
 
 
 def choose_shape(folder: Path) -> ImageShape:
     """The commonest size, scaled down if it is large, and colour if any image has some."""
-    files = _files(folder)
-    sizes: Counter[tuple[int, int]] = Counter()
-    colour = False
-    for image in filter(None, map(_open, files[:: len(files) // SAMPLE + 1])):
-        sizes[image.size] += 1
-        colour = colour or bool(np.ptp(np.asarray(image.resize((16, 16))), axis=-1).max() > 8)
+    files, sizes = _files(folder), Counter[tuple[int, int]]()
+    colour, has_shallow, ends = False, False, []
+    for picture in filter(None, map(_open, files[:: len(files) // SAMPLE + 1])):
+        sizes[picture[0].size] += 1
+        small, white = _resized(picture, (16, 16)), 255
+        if is_deep(picture) and (known := small[np.isfinite(small)]).size:
+            ends += [known.min(), known.max()]
+            white = np.ptp(known)
+        has_shallow |= not is_deep(picture)
+        colour = colour or bool(np.ptp(small, axis=-1).max() > 8 / 255 * white)
     width, height = sizes.most_common(1)[0][0] if sizes else (1, 1)
-    shrink = min(MAX_SIDE / max(width, height), 1)
-    return ImageShape(max(round(width * shrink), 1), max(round(height * shrink), 1), colour)
+    shrink, levels = min(MAX_SIDE / max(width, height), 1), None
+    if ends:
+        low, high = float(min(ends)), float(max(ends))
+        # Beside images of 8 bits, white must mean the same in both.
+        levels = (0.0, _white(high)) if has_shallow or low == high else (low, high)
+    return ImageShape(max(round(width * shrink), 1), max(round(height * shrink), 1), colour, levels)
+
+
+def _resized(picture: Picture, size: tuple[int, int], how: int | None = None) -> np.ndarray:
+    return np.dstack([np.asarray(plane.resize(size, how)) for plane in picture])
+
+
+def _white(brightest: float) -> float:
+    return float(next((white for white in WHITES if white >= brightest), brightest))
+
+
+def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
+    """From 0 to 255. A deep image keeps its fractions, and any values beyond the levels."""
+    size, how = (shape.width, shape.height), Image.Resampling.BILINEAR
+    if not is_deep(picture):
+        return np.asarray(picture[0].convert("RGB" if shape.colour else "L").resize(size, how))
+    planes = [np.asarray(plane) for plane in picture]
+    if shape.levels is None:  # the model has met only 8 bits, so the full range is assumed
+        is_fraction = all(np.nanmax(plane) <= 1 for plane in planes)
+        grid = np.dstack(planes) * 255 if is_fraction else np.dstack(planes) // 257
+        shallow = np.nan_to_num(grid).clip(0, 255).astype(np.uint8)
+        return _pixels([Image.fromarray(shallow.repeat(3 // len(planes), 2))], shape)
+    low, high = shape.levels
+    scaled = (np.nan_to_num((p - low) * (255 / (high - low)), posinf=255, neginf=0) for p in planes)
+    grid = _resized(list(map(Image.fromarray, scaled)), size, how)
+    if shape.colour:
+        return grid.repeat(3 // len(planes), 2)
+    return grid @ np.array(LUMA, np.float32) if len(planes) == 3 else grid
 
 
 def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
-    broken: list[str] = []
-
-    paths = _files(folder)
+    paths, broken, odd = _files(folder), list[str](), list[str]()
     if paths and all(len(path.relative_to(folder).parts) > 2 for path in paths):
         warnings.warn(
             f"The classes are the folders directly under {folder}, though every image lies deeper.",
@@ -91,20 +138,37 @@ def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
 
     def pictures() -> Iterator[tuple[Path, np.ndarray]]:
         for path in paths:
-            if (image := _open(path)) is None:
-                broken.append(path.relative_to(folder).as_posix())
+            name = path.relative_to(folder)
+            if (picture := _open(path)) is None:
+                broken.append(name.as_posix())
                 continue
-            image = image.convert("RGB" if shape.colour else "L")
-            resized = image.resize((shape.width, shape.height), Image.Resampling.BILINEAR)
-            yield path.relative_to(folder), np.asarray(resized).ravel()
+            pixels = _pixels(picture, shape).ravel()
+            if _is_off_scale(picture, pixels, shape):
+                odd.append(name.as_posix())
+            yield name, pixels
 
     count = shape.width * shape.height * (3 if shape.colour else 1)
     names = [FILE_COLUMN, LABEL_COLUMN, *(f"pixel{i}" for i in range(count))]
     stream = pictures()
     while chunk := list(islice(stream, chunk_rows(count))):
-        files = np.array([path.as_posix() for path, _ in chunk], dtype=object)
-        labels = np.array([p.parts[0] if p.parts[1:] else "" for p, _ in chunk], dtype=object)
-        pixels = np.stack([values for _, values in chunk], axis=1)
-        yield Table(folder, names, [files, labels, *pixels], files, pixel_row=count // shape.height)
+        files = [path.as_posix() for path, _ in chunk]
+        labels = text_of([path.parts[0] if path.parts[1:] else "" for path, _ in chunk])
+        columns = [text_of(files), labels, *np.stack([values for _, values in chunk], axis=1)]
+        rows, pixel_row = np.array(files, object), count // shape.height
+        yield Table(folder, names, columns, rows, pixel_row=pixel_row, has_images=True)
     if broken:
         warnings.warn(f"Skipped {len(broken)} unreadable images: {listing(broken)}.", stacklevel=2)
+    if odd:
+        warnings.warn(
+            f"{len(odd)} images seem to have another bit depth than the model's first batch, so "
+            f"their brightness is off its scale: {listing(odd)}. Convert them to that depth.",
+            stacklevel=2,
+        )
+
+
+def _is_off_scale(picture: Picture, pixels: np.ndarray, shape: ImageShape) -> bool:
+    if not is_deep(picture):
+        return shape.levels is not None and shape.levels not in [(0, white) for white in WHITES]
+    if shape.levels is None:
+        return bool(pixels.max() < 16) and np.nanmax(np.asarray(picture[0])) > 255
+    return bool(np.abs(pixels).max() > 8 * 255)

@@ -1,41 +1,93 @@
 """Choosing the reader for a path."""
 
-from collections.abc import Iterator, Sequence
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ...errors import InputError
-from .binary import read_npz, read_parquet, read_xlsx
 from .delimited import read_delimited
 from .images import ImageShape, read_images
-from .table import Table
+from .json_lines import read_json_lines
+from .npz import read_npz
+from .packing import ZIP, Source
+from .parquet import SUFFIXES, parquet_parts, read_parquet
+from .request import Request
+from .table import Table, require_unpacked
+from .xlsx import read_xlsx
 
-READERS = {
-    ".parquet": read_parquet,
-    ".pq": read_parquet,
-    ".xlsx": read_xlsx,
-    ".xlsm": read_xlsx,
+Reader = Callable[[Source, Request], Iterator[Table]]
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(SUFFIXES, read_parquet),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_xlsx),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
     ".npz": read_npz,
 }
+STDIN = Path("-")
 
 
-def read_chunks(path: Path, expected: Sequence[str], images: ImageShape | None) -> Iterator[Table]:
-    """The rows of a file or an image folder. `expected` names help to find the header."""
-    if not path.exists():
+def shown(path: Path) -> Path:
+    return Path("standard input") if path == STDIN else path
+
+
+def holds_images(path: Path) -> bool:
+    return path.is_dir() and not parquet_parts(path)
+
+
+def read_chunks(path: Path, request: Request, images: ImageShape | None) -> Iterator[Table]:
+    """The rows of a file, a pipe, or a folder of images or of Parquet parts."""
+    if path != STDIN and not path.exists():
         raise InputError(f"There is no file or folder at {path}. Check the path.")
-    if path.is_dir() != (images is not None):
+    if not path.is_dir() if images else holds_images(path):
         kind = "a folder of images" if images else "a table"
-        raise InputError(f"This model learned from {kind}, and {path} is not one.")
-    if images:
-        chunks = read_images(path, images)
-    elif path.is_file():
-        chunks = READERS.get(path.suffix.lower(), read_delimited)(path, expected)
-    else:
-        raise InputError(f"{path} is a pipe or a device. Save the data in a file first.")
+        raise InputError(f"This model learned from {kind}, and {shown(path)} is not one.")
     is_empty = True
-    for chunk in filter(len, chunks):
-        is_empty = False
-        yield chunk
+    with _on_disk(path) as source:
+        chunks = read_images(path, images) if images else _reader(source)(source, request)
+        for chunk in filter(len, chunks):
+            is_empty = False
+            yield chunk
+    if is_empty and images:
+        raise InputError(f"{path} holds no readable images. Give tables one file at a time.")
     if is_empty:
-        if images:
-            raise InputError(f"{path} holds no readable images. Give tables one file at a time.")
-        raise InputError(f"{path} is empty. It needs a header, and at least one row below it.")
+        raise InputError(
+            f"{source.name} is empty. It needs a header, and at least one row below it."
+        )
+
+
+@contextmanager
+def _on_disk(path: Path) -> Iterator[Source]:
+    """A pipe is copied to a private folder, since readers go over a file's start several times."""
+    if path != STDIN and (path.is_file() or path.is_dir()):
+        yield Source(path, path)
+        return
+    if not sys.stdin or sys.stdin.isatty() if path == STDIN else not path.is_fifo():
+        raise InputError(f"{shown(path)} is a terminal or a device. Give a file, or pipe one in.")
+    with tempfile.TemporaryDirectory() as folder:
+        stream = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+        with stream as pipe, (copy := Path(folder, "data")).open("wb") as file:
+            while block := pipe.read(2**20):
+                require_unpacked(shown(path), file.tell())
+                file.write(block)
+        yield Source(copy, shown(path))
+
+
+def _reader(source: Source) -> Reader:
+    """By the name's ending, or else by the first bytes."""
+    if source.file.is_dir():
+        return read_parquet
+    if reader := READERS.get(source.file.suffix.lower()):
+        return reader
+    if (start := source.start()).startswith(b"PAR1\x15"):
+        return read_parquet
+    if start.startswith(ZIP):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(source.file) as archive:
+            if "xl/workbook.xml" in archive.namelist():
+                return read_xlsx
+            if all(name.endswith(".npy") for name in archive.namelist()):
+                return read_npz
+    with source.unpacked() as stream:
+        start = b"".join(stream.read(64).split()).removeprefix(b"\xef\xbb\xbf")
+    return read_json_lines if start.startswith((b'{"', b'[{"')) else read_delimited

@@ -1,0 +1,37 @@
+"""The rows that the exact head is given. It only ever asks for some of them at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+CHUNK_ROWS = 2048
+
+
+class Matrix(Protocol):
+    """A tensor, or anything that makes its rows on demand."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice | Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rearranged:
+    """Some of a matrix's rows, or some of its columns."""
+
+    x: Matrix
+    rows: Tensor | None = None
+    columns: list[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.x if self.rows is None else self.rows)
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        x = self.x[rows if self.rows is None else self.rows[rows]]
+        return x if self.columns is None else x[:, self.columns]
+
+
+def chunks_of(x: Matrix) -> Iterator[Tensor]:
+    return (x[at : at + CHUNK_ROWS] for at in range(0, len(x), CHUNK_ROWS))

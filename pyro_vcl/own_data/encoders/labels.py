@@ -1,0 +1,159 @@
+"""Reading a table's labels and weights."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ...errors import InputError, listing
+from ..readers.cells import Cells
+from ..readers.columns import Text, as_text, matches, strings_of
+from ..readers.numbers import INFINITE
+from ..readers.table import MAX_CLASSES, Table, name_key
+from ..readers.totals import without_totals
+from .features import Values, is_nearly_unique, merged_numbers
+from .targets import Target
+
+MIN_ROWS_TO_SPOT_AN_OUTLIER, WILD = 30, 100
+LEAST_WEIGHT = 1e-100  # below it, a square would underflow
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The rows that have a label, and a weight above zero.
+
+    Attributes:
+        target: With any classes that these rows are the first to have.
+        y: Class numbers, or quantities in the label's own units.
+        labels: As they were read, whatever classes the model already has.
+    """
+
+    table: Table
+    target: Target
+    y: np.ndarray
+    labels: Values
+    weights: np.ndarray
+
+
+def labelled(
+    table: Table, target: Target, cells: Cells, regression: bool, keeps_totals: bool = False
+) -> Labelled:
+    table.require([target.label])
+    table = table if keeps_totals else without_totals(table)
+    [column] = table.select([target.label])
+    if regression:
+        remedy, is_new = "Correct it, or learn it as a class.", target.scaling is None
+        [y] = cells.numbers(table, {target.label: column}, remedy, is_new).values()
+        is_missing = np.isnan(y)
+    else:
+        text = as_text(column)
+        if len(text.cells) > 10 * MAX_CLASSES:  # before each is parsed
+            raise _too_many(table, target, len(text.cells))
+        y, keys, spellings = cells.names(table, text)
+        is_missing = np.array([not key for key in keys])[y]
+    if is_missing.any():
+        _report_missing(table, target, is_missing)
+        table, y = table.take(~is_missing), y[~is_missing]
+    if not (weights := _weights(table, target, cells)).all():
+        table, y, weights = table.take(weights > 0), y[weights > 0], weights[weights > 0]
+    if regression:
+        _check_numbers(table, target, y)
+        return Labelled(table, target.scaled_to(y), y, y, weights)
+
+    codes, used = pd.factorize(y)
+    # One gap turns a column of whole numbers into floats.
+    suffix = "" if isinstance(column, Text) else ".0"
+    keys, spellings = [keys[at] for at in used], [spellings[at].removesuffix(suffix) for at in used]
+    target = _with_classes(table, target, codes, keys, spellings)
+    return Labelled(table, target, target.class_numbers(keys)[codes], (codes, keys), weights)
+
+
+def _report_missing(table: Table, target: Target, is_missing: np.ndarray) -> None:
+    [column] = table.select([target.label])
+    why = "An image's label is the subfolder that it is in." if table.has_images else ""
+    if words := {cell.strip() for cell in as_text(column[is_missing]).distinct()} - {""}:
+        why = (
+            f"{listing(sorted(words))} counts as missing. If it is a label, say what is missing "
+            'with --missing WORDS, or --missing "" for empty cells alone.'
+        )
+    if is_missing.all():
+        raise InputError(f"No row of {table.path} has a label in {target.label!r}. {why}".strip())
+    warnings.warn(
+        f"Skipped {is_missing.sum():,} of {len(table):,} rows of {table.path} for having no label, "
+        f"from row {table.rows[is_missing][0]}. {why}".strip(),
+        stacklevel=2,
+    )
+
+
+def _weights(table: Table, target: Target, cells: Cells) -> np.ndarray:
+    if (name := target.weight) is None:
+        return np.ones(len(table))
+    table.require([name], " The model takes its weights from it, so add it.")
+    if name_key(name) == name_key(target.label):
+        raise InputError(f"{target.label!r} is the label. Give --weight another column.")
+    [column] = table.select([name])
+    [weights] = cells.numbers(table, {name: column}, "Correct it.", are_new=True).values()
+    if (is_wrong := ~(weights >= 0)).any():
+        problem = "a weight must be a number, zero or above. Correct it, or delete the row."
+        raise table.error(int(is_wrong.argmax()), name, problem)
+    if not (weights > LEAST_WEIGHT).any():
+        raise InputError(f"Every weight in {table.path} is zero. Check --weight.")
+    return np.where(weights > LEAST_WEIGHT, weights, 0)
+
+
+def _with_classes(
+    table: Table, target: Target, codes: np.ndarray, keys: list[str], spellings: list[str]
+) -> Target:
+    first = dict(zip(keys[::-1], spellings[::-1], strict=True))
+    new = {key: first[key] for key in sorted(first, key=_natural) if key not in target.classes}
+    grown = target.with_classes(new)
+    if is_nearly_unique(len(new), len(table)) or len(grown.classes) > MAX_CLASSES:
+        raise _too_many(table, target, len(new))
+    are_numbers = all(_natural(key)[0] == 0 for key in grown.classes)
+    is_infinite = matches(strings_of([key * (key in new) for key in keys]), INFINITE)
+    if are_numbers and is_infinite.any():
+        index = int(is_infinite[codes].argmax())
+        problem = f"{spellings[codes[index]]!r} is infinite. Correct it, or leave the cell empty."
+        raise table.error(index, target.label, problem)
+    if ways := merged_numbers(keys, spellings):
+        warnings.warn(f"The labels {listing(ways)} count as one number.", stacklevel=2)
+    if not target.classes and are_numbers and len(new) > max(10, len(table) / 4):
+        warnings.warn(
+            f"{target.label!r} has {len(new)} different numbers, each learned as a class. "
+            "If it is a quantity, start a model with --regression.",
+            stacklevel=2,
+        )
+    return grown
+
+
+def _too_many(table: Table, target: Target, count: int) -> InputError:
+    return InputError(
+        f"{table.path}, column {target.label!r}: {count:,} new classes in rows {table.rows[0]} to "
+        f"{table.rows[-1]} are too many to learn (the limit is {MAX_CLASSES:,}, and rows must "
+        "share them). For a quantity, start a model with --regression; otherwise check --label."
+    )
+
+
+def _check_numbers(table: Table, target: Target, values: np.ndarray) -> None:
+    if target.is_count and (is_wrong := (values < 0) | (values != values.round())).any():
+        problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
+        raise table.error(int(is_wrong.argmax()), target.label, problem)
+    gaps = np.abs(values - np.median(values))
+    usual = np.quantile(gaps, 0.99, method="lower")
+    if len(values) >= MIN_ROWS_TO_SPOT_AN_OUTLIER and 0 < WILD * usual < gaps.max():
+        row, label = table.rows[gaps.argmax()], values[gaps.argmax()]
+        warnings.warn(
+            f"{table.path}, row {row}: the label {label:g} is far from all the rest, and will "
+            "sway the model. If it is a mistake, correct it, and `restore` the model.",
+            stacklevel=2,
+        )
+
+
+def _natural(key: str) -> tuple[int, float, str]:
+    """Numbers in their order, then names in theirs."""
+    try:
+        number = float(key)
+    except ValueError:
+        return 1, 0.0, key
+    return (0, number, key) if number == number else (1, 0.0, key)

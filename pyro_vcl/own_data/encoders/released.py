@@ -1,0 +1,64 @@
+"""How the first release encoded a run's file. Its folders store no schema, so they need this."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..readers.cells import Cells
+from ..readers.columns import Text
+from ..readers.images import ImageShape, choose_shape
+from ..readers.numbers import Amounts
+from ..readers.sources import holds_images, read_chunks
+from ..readers.table import Table, joined
+from .batches import USUAL_LABELS, Reading, first_schema
+from .features import Feature
+from .schema import Columns, Schema
+from .targets import Target
+
+MAX_CATEGORIES, MIN_SHARED_COLUMNS = 1000, 32
+
+
+def read_as_released(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
+    images = replace(choose_shape(path), levels=None) if holds_images(path) else None
+    labels = [reading.label] if reading.label else USUAL_LABELS
+    return joined(read_chunks(path, reading.request(labels, labels), images)), images
+
+
+def released_schema(
+    table: Table, blank: Schema, target: Target, reading: Reading, cells: Cells
+) -> tuple[Schema, Columns]:
+    """Dates and numbers with units are categories, and there is another rule for pixels."""
+    pairs = zip(table.names, table.columns, strict=True)
+    names = [name for name, column in pairs if name and _has_names(column, cells)]
+    reading = replace(reading, categorical=[*reading.categorical, *names])
+    with warnings.catch_warnings(action="ignore"):
+        schema, _ = first_schema(table, blank, target, reading, cells)
+    kinds = [Feature(f.name, None if f.categories is None else []) for f in schema.features]
+    columns, features, numbers = replace(schema, features=kinds).read(table, cells), {}, {}
+    for feature in kinds:
+        name, values = feature.name, columns[feature.name]
+        features[name] = feature.fitted(values)
+        if not isinstance(values, tuple):
+            numbers[name] = values
+        elif len(categories := sorted(set(values[1]))) <= MAX_CATEGORIES:
+            features[name] = Feature(name, categories)
+    if numbers:  # many non-negative columns that reach one maximum share a scale
+        low = float(min(map(np.nanmin, numbers.values())))
+        highs = np.array([np.nanmax(values) for values in numbers.values()])
+        is_shared = len(highs) >= MIN_SHARED_COLUMNS and low >= 0
+        is_shared &= bool(np.mean(highs >= 0.98 * highs.max()) > 0.2)
+        if (table.pixel_row or is_shared) and highs.max() > low:
+            shared: Any = {"offset": low, "scale": highs.max() - low, "is_constant": False}
+            features |= {name: replace(features[name], **shared) for name in numbers}
+    return replace(schema, features=list(features.values())), columns
+
+
+def _has_names(column: Any, cells: Cells) -> bool:
+    if not isinstance(column, Text):
+        return False
+    amounts = Amounts(column)
+    counts = column.counts * ~cells.is_gap(amounts.cells)
+    return 2 * counts[amounts.is_number & (amounts.units == "")].sum() < counts.sum()

@@ -1,0 +1,80 @@
+"""Decoding one image, upright and at its full depth."""
+
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from ...errors import InputError
+from .table import MAX_IMAGE_PIXELS
+
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # none runs another program
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270")
+UPRIGHT = dict(enumerate((*_TURNS, "TRANSVERSE", "ROTATE_90"), 2))  # for each EXIF orientation
+
+Picture = list[Image.Image]
+"""One RGB image, or for more than 8 bits a plane of floats for each colour, as they were stored."""
+
+
+def open_picture(path: Path, side: int) -> Picture | None:
+    """On white where it is transparent; or `None` if it is broken. `side` pixels are enough."""
+    too_large = InputError(f"{path} has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
+    Image.init()
+    formats = [name for name in FORMATS if name in Image.OPEN]
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as file:
+            if file.width * file.height > MAX_IMAGE_PIXELS:
+                raise too_large
+            file.draft(None, (side, side))  # decodes a large JPEG far faster
+            planes = _planes(path, file)
+            turn = _turn(file)
+            return [plane.transpose(Image.Transpose[turn]) for plane in planes] if turn else planes
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Exception:  # Pillow's decoders raise errors of every kind
+        return None
+
+
+def is_deep(picture: Picture) -> bool:
+    return picture[0].mode == "F"
+
+
+def _planes(path: Path, file: Image.Image) -> Picture:
+    if file.mode.startswith(("I", "F")):
+        return [Image.fromarray(np.asarray(file).astype(np.float32))]
+    if (low := _low_bytes(path, file)) is not None:
+        colours = 256 * np.asarray(file, np.float32)[..., :3] + low[..., :3]
+        return [Image.fromarray(np.ascontiguousarray(colours[..., at])) for at in range(3)]
+    if file.mode in ("RGB", "L") and "transparency" not in file.info:
+        return [file.convert("RGB")]
+    white = Image.new("RGBA", file.size, "white")
+    return [Image.alpha_composite(white, file.convert("RGBA")).convert("RGB")]
+
+
+def _low_bytes(path: Path, file: Image.Image) -> np.ndarray | None:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    tiles: list[Any] = []
+    for tile in getattr(file, "tile", ()):
+        mode, *rest = tile[3] if isinstance(tile[3], tuple) and tile[3] else (tile[3],)
+        if mode not in ("RGB;16B", "RGB;16L", "RGB;16N"):
+            return None
+        other = "RGB;16L" if mode == "RGB;16B" else "RGB;16B"
+        swapped = (*tile[:3], (other, *rest) if rest else other)
+        tiles.append(tile._make(swapped) if hasattr(tile, "_make") else swapped)
+    if not tiles:
+        return None
+    with Image.open(path, formats=[str(file.format)]) as again:
+        again.tile = tiles
+        return np.asarray(again)
+
+
+def _turn(file: Image.Image) -> str | None:
+    """Pillow's own exif_transpose rewrites every tag, and so fails on any malformed one."""
+    with suppress(Exception):
+        return UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    return None

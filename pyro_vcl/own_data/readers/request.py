@@ -1,0 +1,86 @@
+"""What a reader is told before it opens a file."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...errors import InputError, unknown
+from .table import name_key
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a file may fail to show about how it is written. `None` leaves it to be inferred.
+
+    Attributes:
+        dates: The order of the day, the month and the year.
+        missing: The words for a missing value, separated by commas.
+    """
+
+    decimal: str | None = None
+    dates: str | None = None
+    missing: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise unknown("decimal mark", self.decimal, ".,")
+        if self.dates not in (None, *DATE_ORDERS):
+            raise unknown("order of dates", self.dates, DATE_ORDERS)
+        if self.encoding is not None:
+            try:
+                codecs.lookup(self.encoding)
+                "a".encode(self.encoding)  # refuses a codec that is not for text
+            except (LookupError, ValueError):
+                raise InputError(
+                    f"Unknown encoding {self.encoding!r}. Give --encoding a name such as cp1251, "
+                    "cp1250, gb18030 or shift_jis."
+                ) from None
+
+    def over(self, other: "Dialect") -> "Dialect":
+        """With `other`'s answers where this has none."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Dialect(*(theirs if mine is None else mine for mine, theirs in pairs))
+
+    @property
+    def missing_words(self) -> frozenset[str]:
+        if self.missing is None:
+            return MISSING
+        return frozenset(word.strip().casefold() for word in ["", *self.missing.split(",")])
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which columns are wanted, and how.
+
+    Attributes:
+        expected: Names that help to find the header.
+        verbatim: Columns that stay text even if every cell is a number, such as labels and ids.
+        skipped: Columns whose cells are not needed. They arrive empty.
+        is_batch: Whether every row will be held at once, so that the limits on a batch apply.
+    """
+
+    expected: Sequence[str] = ()
+    verbatim: Sequence[str] = ()
+    skipped: Sequence[str] = ()
+    dialect: Dialect = Dialect()
+    is_batch: bool = True
+
+    def keeps_text(self, name: str) -> bool:
+        return name_key(name) in self._verbatim
+
+    def skips(self, name: str) -> bool:
+        return name_key(name) in self._skipped
+
+    @cached_property
+    def _verbatim(self) -> set[str]:
+        return set(map(name_key, self.verbatim))
+
+    @cached_property
+    def _skipped(self) -> set[str]:
+        return set(map(name_key, self.skipped)) - set(map(name_key, self.expected)) - self._verbatim

@@ -1,0 +1,88 @@
+"""Excel workbooks."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any
+from xml.etree import ElementTree
+
+from ...errors import InputError
+from .columns import spelled
+from .header import HEADER_SEARCH_ROWS, find_header, is_blank
+from .layout import Layout
+from .packing import Source
+from .request import Request
+from .table import Table
+
+# A cell that has a formula and no value. An empty result is marked as a string.
+_UNCALCULATED = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+)
+
+
+class _WithoutLooks(zipfile.ZipFile):
+    """Of the styles only number formats matter, which mark dates. openpyxl rejects many others."""
+
+    def read(self, name: Any, pwd: bytes | None = None) -> bytes:
+        content = super().read(name, pwd)
+        if name != "xl/styles.xml":
+            return content
+        styles = ElementTree.fromstring(content)
+        styles[:] = [part for part in styles if part.tag.endswith(("numFmts", "cellXfs"))]
+        for style in styles.iterfind("{*}cellXfs/*"):
+            number_format = style.get("numFmtId", "0")
+            style.clear()
+            style.set("numFmtId", number_format)
+        return ElementTree.tostring(styles)
+
+
+def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
+    """The first visible sheet that has the expected columns, with formulas' last values."""
+    with source.explained("xlsx", TypeError, AttributeError), source.file.open("rb") as file:
+        source.require_small_archive()
+        sheets = []
+        for sheet in _workbook(source, file).worksheets:
+            sheet.reset_dimensions()  # some programs record a wrong size
+            texts = enumerate(([spelled(value) for value in row] for row in sheet.values), 1)
+            rows = (row for row in texts if not is_blank(row[1]))
+            if sheet.sheet_state == "visible" and (top := list(islice(rows, HEADER_SEARCH_ROWS))):
+                sheets.append((find_header(top, request.expected).matches, sheet, top, rows))
+        if not sheets:
+            return
+        matches, sheet, top, rows = max(sheets, key=lambda found: found[0])
+        if matches and sum(found[0] == matches for found in sheets) > 1:
+            warnings.warn(f"Only the sheet {sheet.title!r} of {source.name} is read.", stacklevel=1)
+        _warn_of_uncalculated(source, sheet)
+        layout = Layout.found(source.name, top, request, None)
+        yield from layout.tables(chain(top[layout.first :], rows))
+
+
+def _workbook(source: Source, file: IO[bytes]) -> Any:
+    try:
+        from openpyxl.reader.excel import ExcelReader
+    except ImportError:
+        raise InputError(
+            f"Reading {source.name} needs pyro-vcl's extra `xlsx`. Install it."
+        ) from None
+    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+    reader.archive = _WithoutLooks(file)
+    with warnings.catch_warnings(action="ignore"):  # about styles
+        reader.read()
+    return reader.wb
+
+
+def _warn_of_uncalculated(source: Source, sheet: Any) -> None:
+    """openpyxl gives such a cell as empty, so only the sheet's XML shows it."""
+    with sheet._get_source() as xml:  # noqa: SLF001
+        block = b""
+        while more := xml.read(2**20):
+            if found := _UNCALCULATED.search(block := block[-10_000:] + more):
+                warnings.warn(
+                    f"{source.name} has formulas with no saved value, from cell "
+                    f"{found[1].decode()}. They count as empty. To calculate them, open the file "
+                    "in a spreadsheet and save it.",
+                    stacklevel=1,
+                )
+                return

@@ -1,0 +1,147 @@
+"""Where a table's rows are: titles, headers, totals and quotes. And how its text is encoded."""
+
+import numpy as np
+import pytest
+from tables import as_csv, labels_of, later, read, save, values_of
+
+from pyro_vcl import InputError
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+BODY = [[n + 0.5, n % 5, "ab"[n % 2]] for n in range(12)]
+HEADER = ["v", "b", "label"]
+
+
+def assert_whole(batch):
+    assert values_of(batch, "v") == [row[0] for row in BODY]
+    assert labels_of(batch) == [row[2] for row in BODY]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [[72, 21, "Total"]],
+        [[72, 21, ""]],
+        [[], [72, "", "Grand total"], [6, 1.75, "Average"]],
+        [["Total", 21, ""]],
+        [["TOTAL", "", ""]],
+        [["$72.00", "", "Summe"]],
+    ],
+)
+def test_totals_are_left_out(ending):
+    with pytest.warns(UserWarning, match="Left out the totals in row 1[45]"):
+        assert_whole(read(save(as_csv([HEADER, *BODY, *ending])), None))
+
+
+def test_totals_and_subtotals_do_not_sway_a_regression():
+    north, south = ([[name, n, 2 * n] for n in range(1, 7)] for name in ("north", "south"))
+    rows = [*north, ["north total", 21, 42], *south, ["south total", 21, 42], ["Total", 42, 84]]
+    with pytest.warns(UserWarning, match="totals in row 8, 15, 16"):
+        batch = read(save(as_csv([["shop", "x", "y"], *rows])), "y", regression=True)
+    assert batch.y.tolist() == [2, 4, 6, 8, 10, 12] * 2
+
+
+def test_a_class_named_total_is_kept():
+    assert labels_of(read(save(as_csv([HEADER, *BODY, [3, 1, "Total"]])), None))[-1] == "Total"
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Class,Year 5\nTeacher,Smith\n\n",
+        "Class,Year 5\n",
+        "Class,Year 5,\nYear,2024,\n",
+        "Label,Room,Teacher\n\n",
+        "Target: b\n\n",
+    ],
+)
+def test_a_title_that_holds_a_columns_name_is_not_the_header(title):
+    assert_whole(read(save(title + as_csv([HEADER, *BODY])), None))
+
+
+@pytest.mark.parametrize("label", [None, "species", "a"])
+def test_a_missing_header_is_noticed_and_no_row_is_lost(label):
+    path = save(as_csv(BODY))
+    with pytest.raises(InputError, match=r"seems to have no header.*--no-header.*column3"):
+        read(path, label)
+    first = read(path, "column3", header=False)
+    assert len(first.y) == len(later(first, path).y) == 12
+    assert len(later(first, save(as_csv([["column1", "column2", "column3"], *BODY]))).y) == 12
+
+
+def test_numbers_may_be_names():
+    assert len(read(save(as_csv([[2023, 2024, "label"], *BODY])), None).y) == 12
+    assert len(read(save(as_csv([[0, 1, 2], *BODY])), "2").y) == 12
+
+
+@pytest.mark.parametrize("delimiter", ",\t ")
+def test_row_names_as_r_writes_them(delimiter):
+    rows = [[f"row {n}", *row] for n, row in enumerate(BODY)]
+    with pytest.warns(UserWarning, match="one more cell than its header|has no name"):
+        assert_whole(read(save(as_csv([HEADER, *rows], delimiter, quoting=2)), None))
+
+
+@pytest.mark.parametrize(
+    "notes", [{2: '"big', 8: 'small"'}, {2: '"big', 3: 'small"'}, {2: '"big'}, {2: '"big" one'}]
+)
+@pytest.mark.parametrize("place", [0, 3])
+def test_stray_quotes_swallow_no_rows(notes, place):
+    rows = [[*HEADER, "note"], *([*map(str, r), notes.get(n, "ok")] for n, r in enumerate(BODY))]
+    lines = (",".join([*row[:place], row[3], *row[place:3]]) + "\n" for row in rows)
+    with pytest.warns(UserWarning, match="row 4: a stray quote"):
+        assert_whole(read(save("".join(lines)), None))
+
+
+def test_cells_with_line_breaks_keep_later_rows_numbers_right(monkeypatch):
+    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 200)
+    notes = ["ok", '5" nail', "1 Main St, Apt 2, x, y\nSpringfield, IL, USA, z", "ok", "ok"]
+    rows = [[n, notes[2 if n % 50 == 0 else n % 2], n % 3, "ab"[n % 2]] for n in range(300)]
+    batch = read(save(as_csv([["v", "note", "b", "label"], *rows])), None)
+    assert values_of(batch, "v") == list(range(300))
+    rows[280][0] = "oops"
+    with pytest.raises(InputError, match="row 288, column 'v'"):
+        read(save(as_csv([["v", "note", "b", "label"], *rows])), None)
+
+
+@pytest.mark.parametrize("row", [0, 11])
+def test_a_very_long_cell_in_an_ignored_column(row):
+    rows = [[*cells, "a,b " * 3_000_000 * (n == row)] for n, cells in enumerate(BODY)]
+    assert_whole(read(save(as_csv([[*HEADER, "blob"], *rows])), None, ignore=["blob"]))
+
+
+def test_a_column_may_change_its_spelling_from_block_to_block(monkeypatch):
+    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 100)
+    cells = ["0.5"] * 120 + ["1.025"] * 100 + ["?", "$1,200.50"] + ["7"] * 100
+    batch = read(save(as_csv([["v", "label"], *([cell, "a"] for cell in cells)])), None)
+    expected = [0.5] * 120 + [1.025] * 100 + [np.nan, 1200.5] + [7] * 100
+    np.testing.assert_equal(values_of(batch, "v"), expected)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", ["кошка", "собака"]),
+        ("koi8_r", ["да", "нет"]),
+        ("cp1250", ["Łódź", "Gdańsk"]),
+        ("cp1250", ["Plzeň", "Třebíč"]),
+        ("cp1250", ["Győr", "Pécs"]),
+        ("gb18030", ["是", "否"]),
+        ("big5", ["台北", "高雄"]),
+        ("shift_jis", ["ねこ", "犬"]),
+        ("euc_jp", ["東京", "大阪"]),
+    ],
+)
+def test_a_code_page_gets_a_message_that_names_the_flag(encoding, names):
+    rows = [["v", "label"], *([n, names[n % 2]] for n in range(6))]
+    path = save(as_csv(rows).encode(encoding))
+    with pytest.raises((InputError, UserWarning), match="--encoding"):
+        read(path, None)
+    first = read(path, None, encoding=encoding)
+    for batch in (first, later(first, path), later(first, save(as_csv(rows), "unicode.csv"))):
+        assert labels_of(batch) == names * 3
+
+
+def test_western_text_needs_no_flag():
+    names = ["Müller", "café", "£5", "5 m³", "été"]
+    path = save(as_csv([["v", "label"], *enumerate(names)]).encode("cp1252"))
+    assert labels_of(read(path, None)) == names
