@@ -45,8 +45,7 @@ def values_of(batch, name):
 
 
 def is_same(batch, other):
-    stored = {"fingerprint": other.fingerprint.digest, "residue": other.fingerprint.residue}
-    return batch.fingerprint.matches(stored)
+    return batch.fingerprint.matches(other.fingerprint.to_json())
 
 
 def labels_of(batch):

@@ -200,4 +200,5 @@ def test_the_flags_are_remembered_in_the_models_file(cli):
     assert len(output) == 17 and "probability_NA,probability_Юг" in output[0]
     cli("learn other data.csv --encoding klingon", fails="Unknown encoding")
     assert not Path("other").exists()
-    assert "NA/Юг" in cli("train --tasks data.csv --epochs 1 --width 2", flags).stdout
+    with warnings.catch_warnings(action="ignore"):  # one epoch learns nothing
+        assert "NA/Юг" in cli("train --tasks data.csv --epochs 1 --width 2", flags).stdout

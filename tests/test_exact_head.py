@@ -129,7 +129,7 @@ def test_however_the_schema_grows_the_sums_are_those_of_the_final_features(seed,
             encoded.append(pd.DataFrame(x, columns=[source.name for source in schema.inputs]))
     head = model._model.learner.heads["default"]
     x = pd.concat(encoded).reindex(columns=[source.name for source in schema.inputs]).fillna(0)
-    features = head.basis(head.basis.aligned(torch.tensor(x.to_numpy(float)), schema.inputs))
+    features = head.basis(head.basis.aligned(torch.tensor(x.to_numpy(float)), schema.inputs)[:])
     torch.testing.assert_close(head.sums.gram, features.T @ features, rtol=1e-9, atol=1e-9)
     assert np.isfinite(model.predict(frame).to_numpy()).all()
 

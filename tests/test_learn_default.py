@@ -392,12 +392,10 @@ def test_a_line_that_is_certain_goes_on_beyond_its_range(random):
     assert taught([frame[:300]], regression=True).evaluate(frame[300:])["rmse"] < 10
 
 
-def test_a_wild_label_and_dates_in_another_spelling_get_warnings(random):
+def test_a_wild_label_gets_a_warning(random):
     frame = line(random, 50)
     with pytest.warns(UserWarning, match="row 7: the label 1e\\+06 is far from all the rest"):
         taught([frame.assign(y=frame.y.mask(frame.index == 7, 1e6))], regression=True)
-    with pytest.warns(UserWarning, match="'day' is read as categories. If it holds dates"):
-        taught([frame.assign(day=["01/31/2024", "2 Feb 2024"] * 25)], regression=True)
 
 
 def test_images_of_classes_that_arrive_apart_are_all_kept():

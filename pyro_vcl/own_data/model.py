@@ -179,8 +179,7 @@ class TableModel:
             "task": task,
             "rows": len(batch.y),
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "fingerprint": batch.fingerprint.digest,
-            "residue": batch.fingerprint.residue,
+            **batch.fingerprint.to_json(),
         }
         model = self.learn(batch, task, progress)
         model.warn_of_one_label(task)

@@ -15,7 +15,7 @@ from ..readers.request import Dialect, Request
 from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined, name_key
 from .features import Values
-from .fingerprints import Fingerprint, fingerprint
+from .fingerprints import Fingerprint
 from .labels import Labelled
 from .matrix import Encoded
 from .schema import Columns, Schema, column_list, warn_of_nameless
@@ -66,7 +66,7 @@ class Batch:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return fingerprint(self.schema, self.columns, self.labels)
+        return Fingerprint(self.schema, self.columns, self.labels)
 
 
 def read_first(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:

@@ -145,10 +145,11 @@ class Feature:
         if self.categories is not None:
             out[values[values >= 0], np.flatnonzero(values >= 0)] = 1
             return
-        z = np.nan_to_num(self._gaps(values) / self.scale, copy=False)
-        out[0] = z.clip(-LARGEST_SINGLE, LARGEST_SINGLE)
+        z, is_missing = self._gaps(values) / self.scale, np.isnan(values)
+        z[is_missing] = 0
+        np.minimum(np.maximum(z, -LARGEST_SINGLE, out=z), LARGEST_SINGLE, out=out[0])
         if self.flags_missing:
-            out[1] = np.isnan(values) != self.is_late
+            out[1] = is_missing != self.is_late
         if self.clock:
             cycles = out[1 + self.flags_missing :]
             cycles[:] = cycles_of(values)[: len(cycles)]

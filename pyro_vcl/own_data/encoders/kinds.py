@@ -22,13 +22,16 @@ def blank_feature(table: Table, name: str, column: Column, cells: Cells) -> Feat
     `None` if the column has no value.
     """
     if not isinstance(column, Text):
-        if not len(values := cells.without_codes(column)[column == column]):
+        values = cells.without_codes(column)
+        if not len(values := values[values == values]):
             return None
         return Feature(name, clock="date" if _are_compact_dates(values) else None)
     for sample in (column[:: len(column) // TYPE_SAMPLE + 1], column):
         amounts = Amounts(sample)
         if not (counts := sample.counts * ~cells.is_gap(amounts.cells)).any():
             continue
+        if not matches(sample.cells, r"(?is:.*(?:[\d０-９∞-]|inf).*)").any():  # spares the parsers
+            return Feature(name, [])
         is_plain = amounts.is_number & ~amounts.has_word | matches(amounts.cells, INFINITE)
         if 2 * counts[is_plain].sum() >= counts.sum():
             is_date = _are_compact_dates(amounts.values(".")[counts > 0])

@@ -28,17 +28,18 @@ class Encoded:
         return self.rows
 
     def __getitem__(self, rows: slice | Tensor | np.ndarray) -> Tensor:
-        places = (
-            np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else np.asarray(rows)
-        )
+        places = range(self.rows)[rows] if isinstance(rows, slice) else np.asarray(rows)
         x = np.empty((len(places), width := len(self.schema.inputs)), np.float32)
         size = max(CHUNK_INPUTS // width, MIN_CHUNK_ROWS)
         for at in range(0, len(places), size):
             x[at : at + size] = self._encode(places[at : at + size]).T
         return torch.from_numpy(x)
 
-    def _encode(self, places: np.ndarray) -> np.ndarray:
+    def _encode(self, places: range | np.ndarray) -> np.ndarray:
         x = np.zeros((len(self.schema.inputs), len(places)), np.float32)
+        rows = (
+            slice(places.start, places.stop, places.step) if isinstance(places, range) else places
+        )
         for feature, values, span in self.parts:
-            feature.encode(values[places], x[span])
+            feature.encode(values[rows], x[span])
         return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.schema.grows else squashed(x)

@@ -15,10 +15,11 @@ MIN_EXTRA_LIKENESS = 0.15
 
 def fit_scaling(values: np.ndarray) -> tuple[float, float, bool]:
     """A column's offset and scale, and whether it is constant. NaN means missing."""
-    offset, deviation = float(np.nanmean(values)), float(np.nanstd(values))
+    values = values[~is_missing] if (is_missing := np.isnan(values)).any() else values
+    offset, deviation = float(values.mean()), float(values.std())
     if deviation > ROUNDING * abs(offset):
         return offset, deviation, False
-    value = float(np.nanmax(values))  # exactly, which the mean need not be
+    value = float(values.max())  # exactly, which the mean need not be
     return value, abs(value) or 1.0, True
 
 

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from .columns import bytes_of
 from .decoding import open_text, read_line
 from .header import HEADER_SEARCH_ROWS, NumberedRow, find_header, is_blank
 from .layout import Layout
 from .packing import Source
 from .quotes import END_OF_FILE, Records, has_ordinary_quotes, long_cells
 from .request import Request
-from .table import MIN_CHUNK_ROWS, Table
+from .table import MIN_CHUNK_ROWS, Table, name_key
 
 DELIMITERS = "\t;|,"  # the first wins a tie, so a single column keeps its decimal commas
 BLOCK_CHARACTERS, MAX_BLOCK_CHARACTERS = 2**21, 2**25
@@ -36,11 +37,18 @@ def read_delimited(source: Source, request: Request) -> Iterator[Table]:
         records = Records(source.name, file, head[number - 1 :], number, delimiter, examples, width)
         line_length = sum(map(len, head)) // len(head)
         size = min(max(BLOCK_CHARACTERS, MIN_CHUNK_ROWS * line_length), MAX_BLOCK_CHARACTERS)
+        decimals: list[int] = []  # columns that have shown decimal points, which Arrow may convert
+        is_clean = True
         while block := records.block(size):
-            if strings := _parsed(block.encode(), delimiter, width):
-                rows = np.arange(len(strings[0])) + records.number
+            arrays = _parsed(data := block.encode(), delimiter, width, decimals)
+            if not arrays and decimals:
+                arrays, decimals, is_clean = _parsed(data, delimiter, width, []), [], False
+            if arrays:
+                rows = np.arange(len(arrays[0])) + records.number
                 records.number += len(rows)
-                yield layout.table(strings, rows)
+                yield (table := layout.table(arrays, rows))
+                keys = list(map(name_key, table.names)) if is_clean else []
+                decimals = [at for at, k in enumerate(keys) if k in table.points and k]
             else:
                 yield from layout.tables(records.rows(block))
 
@@ -79,24 +87,29 @@ def _sample(head: list[str], delimiter: str) -> list[NumberedRow]:
     return rows[:HEADER_SEARCH_ROWS]
 
 
-def _parsed(block: bytes, delimiter: str, width: int) -> list[pa.Array] | None:
+def _parsed(block: bytes, delimiter: str, width: int, decimals: list[int]) -> list[pa.Array] | None:
     """Each column, if every line is one whole row. Only then are the rows' numbers known."""
     if delimiter == " " or not has_ordinary_quotes(block, delimiter):
         return None
-    lines = block.count(b"\n") + (not block.endswith((b"\n", b"\r")))
+    lines = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))  # faster than count
+    lines += not block.endswith((b"\n", b"\r"))
     if b"\r" in block:
         lines += block.count(b"\r") - block.count(b"\r\n")
     names = [str(place) for place in range(width)]
+    types = dict.fromkeys(names, pa.string()) | {names[at]: pa.float64() for at in decimals}
     try:
         table = pa.csv.read_csv(
             pa.py_buffer(block),
             pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1, use_threads=False),
             pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+            pa.csv.ConvertOptions(column_types=types, null_values=[""], check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
     if len(table) != lines:
         return None
-    strings = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-    return [pc.utf8_ltrim(c, " ") for c in strings] if b" " in block else strings
+    arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    return [
+        pc.utf8_ltrim(c, " ") if c.type == pa.string() and b" " in bytes_of(c) else c
+        for c in arrays
+    ]

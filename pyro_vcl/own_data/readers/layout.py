@@ -71,7 +71,10 @@ class Layout:
             yield self.table(list(map(strings_of, zip(*grid, strict=True))), np.array(numbers))
 
     def table(self, strings: list[pa.Array], rows: np.ndarray) -> Table:
-        """Without its blank rows. Columns of plain numbers are parsed now, which saves memory."""
+        """Without its blank rows. Columns of plain numbers are parsed now, which saves memory.
+
+        Any that are already parsed had decimal points.
+        """
         if len(blank := _rows_like(strings, [""] * len(strings))):
             kept = np.delete(np.arange(len(rows)), blank)
             strings, rows = [column.take(kept) for column in strings], rows[kept]
@@ -83,6 +86,9 @@ class Layout:
         for name, column in zip(self.names, strings, strict=True):
             if self.request.skips(name):
                 columns.append(blank_column(len(rows)))
+            elif column.type == pa.float64():
+                columns.append(np.array(column.to_numpy(zero_copy_only=False)))
+                points.add(name_key(name))
             elif self.request.keeps_text(name) or not (parsed := self._parse(column)):
                 columns.append(Text.of(column))
             else:
@@ -123,8 +129,11 @@ def _rows_like(strings: Sequence[pa.Array], cells: Sequence[str]) -> np.ndarray:
     """The places of the rows that are `cells`, apart from spaces."""
     places = None
     for column, cell in zip(strings, strings_of(cells), strict=True):
-        column = pc.utf8_trim_whitespace(column if places is None else column.take(places))
-        found = np.flatnonzero(mask(pc.equal(column, cell)))
+        column = column if places is None else column.take(places)
+        if column.type == pa.float64():
+            found = np.flatnonzero(mask(column.is_null()) & (cell.as_py() == ""))
+        else:
+            found = np.flatnonzero(mask(pc.equal(pc.utf8_trim_whitespace(column), cell)))
         if not len(places := found if places is None else places[found]):
             break
     return np.zeros(0, int) if places is None else places

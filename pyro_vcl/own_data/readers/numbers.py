@@ -67,12 +67,15 @@ def plain_numbers(strings: pa.Array, gaps: pa.Array) -> tuple[np.ndarray, bool] 
     except pa.ArrowInvalid:
         return None
     has_point = b"." in data
-    if has_point and not any(map(_proves_a_point, (part[:32], part))):
+    if has_point and not _proves_a_point(part):
         return None
-    return values.to_numpy(zero_copy_only=False), has_point
+    # A copy, since Arrow's allocator would keep the memory after the pieces are joined.
+    return np.array(values.to_numpy(zero_copy_only=False)), has_point
 
 
 def _proves_a_point(cells: pa.Array) -> bool:
+    if any("." in c and not re.fullmatch(_DOUBTFUL, c) for c in cells[:8].drop_null().to_pylist()):
+        return True
     return bool((mask(pc.match_substring(cells, ".")) & ~matches(cells, _DOUBTFUL)).any())
 
 

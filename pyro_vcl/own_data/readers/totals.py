@@ -1,5 +1,6 @@
 """A spreadsheet's rows of totals, which are no observations."""
 
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -53,8 +54,7 @@ def _adds_up(table: Table, index: int, is_data: np.ndarray, is_named: bool) -> b
     sums = 0
     for column in table.columns:
         for values in _readings(column, index):
-            terms = values[is_data]
-            terms, total = terms[~np.isnan(terms)], values[index]
+            terms, total = values[is_data & (values == values)], values[index]
             if np.count_nonzero(terms) < (2 if is_named else MIN_TERMS) or not total:
                 continue
             is_mean = is_named and total not in terms and _is_close(total, terms.mean(), True)
@@ -73,7 +73,7 @@ def _readings(column: Column, index: int) -> Iterator[np.ndarray]:
     """The column's values under each decimal mark, if the row has a number in it."""
     if not isinstance(column, Text):
         yield column.astype(np.float64, copy=False)
-    elif Amounts(column[index : index + 1]).is_number.any():
+    elif re.match(r"\D{0,5}\d", column[index : index + 1].tolist()[0].strip()):
         amounts = Amounts(column)
         yield from (amounts.values(mark)[column.codes] for mark in ".,")
 
