@@ -32,9 +32,11 @@ class Results:
 
     folder: Path
 
-    def over_seeds(self, name: str, measure: Callable[[int], Any]) -> Any:
+    def over_seeds(
+        self, name: str, measure: Callable[[int], Any], seeds: Sequence[int] = SEEDS
+    ) -> Any:
         values = []
-        for seed in SEEDS:
+        for seed in seeds:
             if not (file := self.folder / f"{name} {seed}.json").exists():
                 file.write_text(json.dumps(measure(seed)))
             values.append(json.loads(file.read_text()))
@@ -58,9 +60,15 @@ def in_batches(table: RealTable, train: pd.DataFrame, order: str) -> list[pd.Dat
 
 
 def ours(
-    table: RealTable, batches: peers.Batches, test: pd.DataFrame, seed: int, **settings: Any
+    table: RealTable,
+    batches: peers.Batches,
+    test: pd.DataFrame,
+    seed: int,
+    forget: str | None = None,
+    **settings: Any,
 ) -> dict[str, float]:
-    model = vcl.Model(table.label, regression=table.regression, config={"seed": seed, **settings})
+    config = {"seed": seed, **settings}
+    model = vcl.Model(table.label, regression=table.regression, forget=forget, config=config)
     for batch in batches:
         model.learn(batch)
     scores = model.evaluate(test)
@@ -188,18 +196,22 @@ def mnist(results: Results) -> None:
     print_table("MNIST, two classes at a time", list(scores), [[spread(scores[c]) for c in scores]])
 
 
-PARTS = {part.__name__: part for part in (tables, intervals, batching, flights, mnist, networks)}
+def command(description: str, measurements: Sequence[Callable[[Results], None]]) -> click.Command:
+    named = {part.__name__: part for part in measurements}
 
+    @click.command(help=description)
+    @click.argument("parts", nargs=-1, type=click.Choice(list(named)))
+    @click.option(
+        "--out", type=click.Path(path_type=Path), help="Keep the results, and reuse them."
+    )
+    def main(parts: tuple[str, ...], out: Path | None) -> None:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            (out := out or Path(folder)).mkdir(parents=True, exist_ok=True)
+            for part in parts or named:
+                named[part](Results(out))
 
-@click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--out", type=click.Path(path_type=Path), help="Keep the results, and reuse them.")
-def main(parts: tuple[str, ...], out: Path | None) -> None:
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        (out := out or Path(folder)).mkdir(parents=True, exist_ok=True)
-        for part in parts or PARTS:
-            PARTS[part](Results(out))
+    return main
 
 
 if __name__ == "__main__":
-    main()
+    command(__doc__, [tables, intervals, batching, flights, mnist, networks])()

@@ -45,10 +45,9 @@ def ours(path: str) -> None:
 
 
 def learn(path: str) -> None:
-    from pyro_vcl.own_data import update
-    from pyro_vcl.own_data.encoders.batches import Reading
+    import pyro_vcl as vcl
 
-    update.learn(Path(f"{path}.model"), Path(path), Reading(), force=True)
+    vcl.Model().learn(path).save(f"{path}.model")
 
 
 def peak() -> int:

@@ -1,5 +1,6 @@
 """Jobs that each run in a process of their own, for their peak memory. Each prints JSON."""
 
+import contextlib
 import json
 import os
 import sys
@@ -85,12 +86,13 @@ def draws(device: str, count: str) -> None:
 
 def predict_file(device: str, model: str, data: str) -> float:
     """Seconds, after start-up."""
-    from pyro_vcl.own_data.model import TableModel
-    from pyro_vcl.own_data.output import write_predictions
+    from pyro_vcl_cli.main import main
 
-    loaded, began = TableModel.load(Path(model), device), time.perf_counter()
-    with Path(os.devnull).open("w") as nowhere:
-        write_predictions(loaded, Path(data), nowhere)
+    import pyro_vcl.own_data.output  # noqa: F401
+
+    began = time.perf_counter()
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+        main(["predict", model, data, "--device", device], standalone_mode=False)
     return time.perf_counter() - began
 
 

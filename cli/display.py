@@ -1,10 +1,12 @@
 """Progress bars on stderr, and tables on stdout."""
 
+import io
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import click
 from rich import box
@@ -101,6 +103,14 @@ class Bars(Monitor):
         self.say(f"Learned task {self.number} ({results['tasks'][-1]}){scored}")
 
 
+@contextmanager
+def csv_output() -> Iterator[TextIO]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the same bytes under every locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    yield sys.stdout
+    sys.stdout.flush()
+
+
 def print_json(document: Any) -> None:
     click.echo(json.dumps(document))
 
@@ -165,6 +175,10 @@ def print_results(results: Results) -> None:
         print_lines(f"Not the exact VCL objective: {', '.join(results['departures'])}.")
     if not results["complete"]:
         print_lines("This run is unfinished. Continue it with train --resume.")
+
+
+def counted_rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
 
 
 def describe_scores(scores: dict[str, Any]) -> str:

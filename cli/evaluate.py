@@ -42,15 +42,10 @@ def evaluate(
     from . import display
 
     if data is not None:
-        from pyro_vcl.own_data.encoders.batches import Reading
-        from pyro_vcl.own_data.model import TableModel
-        from pyro_vcl.own_data.readers.request import Dialect
+        from pyro_vcl.own_data.api import Model
 
-        model = TableModel.load(source, device)
-        reading = Reading(
-            model.known_task(task), dialect=Dialect(**dialect), allow_missing=allow_missing
-        )
-        scores = model.evaluate(model.read(data, reading), reading, refine)
+        model = Model.load(source, dialect=dialect, device=device)
+        scores = model.evaluate(data, task=task, allow_missing=allow_missing, refine=refine)
         (display.print_json if as_json else display.print_evaluation)(scores)
         return
 

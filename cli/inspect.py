@@ -35,11 +35,11 @@ def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
 @options.as_json
 def inspect(model: Path, as_json: bool) -> None:
     """Show a model's tasks, classes, columns and updates."""
-    from pyro_vcl.own_data.model import TableModel
+    from pyro_vcl.own_data.api import Model
 
     from . import display
 
-    summary = TableModel.load(model, "cpu").summary()
+    summary = Model.load(model).summary()
     if as_json:
         display.print_json(summary)
         return
@@ -51,6 +51,8 @@ def inspect(model: Path, as_json: bool) -> None:
     display.print_lines(
         f"{model}: {summary['kind']}, with {learner}.",
         f"It holds {stored:,} raw rows, as its coreset." if stored else "It holds no raw rows.",
+        *[f"It forgets old evidence, with --forget {summary['forget']}."]
+        * (summary["forget"] != 1),
         *[f"Not the exact VCL objective: {', '.join(summary['departures'])}."]
         * any(summary["departures"]),
         "",
@@ -71,7 +73,13 @@ def inspect(model: Path, as_json: bool) -> None:
         display.print_table("Columns", ["Column", "Kind", "Encoding"], rows, text_columns=3)
     updates = (
         [
-            *(number, u["time"][:16].replace("T", " "), u["file"], u["task"], f"{u['rows']:,}"),
+            *(
+                number,
+                u["time"][:16].replace("T", " "),
+                u["file"] + " (unlearned)" * ("unlearned" in u),
+                u["task"],
+                f"{u['rows']:,}",
+            ),
             display.describe_scores(u["score_before"]).split(",")[0] if u["score_before"] else "–",
         ]
         for number, u in enumerate(summary["updates"], 1)

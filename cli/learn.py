@@ -1,5 +1,7 @@
 """`pyro-vcl learn`"""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from . import options
 
 SECTIONS = {
     "categorical": "Reading DATA",
+    "forget": "Drift",
     "task": "Other options",
     "coreset": "Network: stored rows (any option from here on makes the model a network)",
     "shared_layers": "Network: layers, likelihood, guide and prior",
@@ -19,6 +22,7 @@ SECTIONS = {
     "refine_epochs": "Network: refinement and prediction",
     "seed": "Other options",
 }
+OF_THE_BATCH = ("task", "add_columns", "allow_missing", "force", "min_score")
 
 
 @click.command(cls=options.Sectioned, sections=SECTIONS)
@@ -32,6 +36,16 @@ SECTIONS = {
 @click.option("--add-columns", is_flag=True, help="Take in columns that the model has not met.")
 @options.allow_missing
 @options.dialect
+@click.option(
+    "--forget",
+    metavar="RATE|auto",
+    help="The share of the old evidence to keep at each batch, or auto to let recent scores "
+    "choose. By default 1. The model remembers it.",
+)
+@click.option("--dry-run", is_flag=True, help="Only check and score the batch.")
+@click.option(
+    "--min-score", type=float, metavar="X", help="Refuse a batch of lower accuracy, or lower R²."
+)
 @click.option("--task", metavar="NAME", help="The head to update. A new name adds one.")
 @click.option("--force", is_flag=True, help="Learn a batch that the model has seen before.")
 @options.config
@@ -41,11 +55,9 @@ SECTIONS = {
 def learn(
     model: Path,
     data: Path,
-    force: bool,
+    dry_run: bool,
     config: str | None,
-    device: str,
     as_json: bool,
-    dialect: dict[str, Any],
     **flags: Any,
 ) -> None:
     """Create MODEL from a batch of your own DATA, or continue it.
@@ -63,36 +75,42 @@ def learn(
     if not model.exists():
         recipes.resolve_for_tables(layers)  # so that a mistake is reported before torch loads
 
-    from pyro_vcl.own_data import update
-    from pyro_vcl.own_data.encoders.batches import Reading
-    from pyro_vcl.own_data.readers.request import Dialect
+    from pyro_vcl.own_data.update import opened, updating
 
     from . import display
 
-    with display.Bars() as bars:
+    choices, scored = {key: flags.pop(key) for key in OF_THE_BATCH}, []
+    flags |= {"config": layers, "may_create": True}
+    access = nullcontext(opened(model, **flags)) if dry_run else updating(model, **flags)
+    with display.Bars() as bars, access as learner:
 
         def on_score(scores: dict[str, Any]) -> None:
+            scored.append(scores)
             with bars.paused():
                 say = bars.say if as_json else display.print_lines
                 say(f"Before learning, on this batch: {display.describe_scores(scores)}")
                 say(display.describe_baseline(scores))
 
-        learned = update.learn(
-            model,
-            data,
-            Reading(**flags, dialect=Dialect(**dialect)),
-            layers,
-            force=force,
-            device=device,
-            on_score=on_score,
-            progress=bars.step,
-        )
-    last = learned.updates[-1]
-    if as_json:
-        display.print_json({"update": len(learned.updates), **last})
-        return
+        learner.learn(data, **choices, dry_run=dry_run, on_score=on_score, progress=bars.step)
+    if dry_run and as_json:
+        display.print_json({"update": None, "score_before": scored[0] if scored else None})
+    elif dry_run:
+        unscored = " It would be the first batch, so it has no score." * (not scored)
+        display.print_lines(f"The batch can be learned.{unscored} Nothing was written.")
+    elif as_json:
+        updates = learner.summary()["updates"]
+        display.print_json({"update": len(updates), **updates[-1]})
+    else:
+        display.print_lines(*_outcome(model, learner.summary(), bool(choices["task"])))
+
+
+def _outcome(model: Path, summary: dict[str, Any], names_task: bool) -> Iterator[str]:
+    from .display import counted_rows
+
+    last, number = summary["updates"][-1], len(summary["updates"])
     new = f", and the new classes {listing(last['new_classes'])}" if last["new_classes"] else ""
-    task = f" for task {last['task']!r}" if len(learned.targets) > 1 or flags["task"] else ""
-    display.print_lines(
-        f"Learned {last['rows']:,} rows{task}{new}. {model} is at update {len(learned.updates)}."
-    )
+    task = f" for task {last['task']!r}" if len(summary["tasks"]) > 1 or names_task else ""
+    yield f"Learned {counted_rows(last['rows'])}{task}{new}. {model} is at update {number}."
+    if last["forget"] == "auto" and last["score_before"]:
+        used = [f"{rate:g} (weight {weight:.0%})" for rate, weight in last["rates"] if weight]
+        yield f"Share of the old evidence kept, as recent scores chose: {', '.join(used)}."

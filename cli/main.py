@@ -14,12 +14,15 @@ from pyro_vcl.text import printable
 from .evaluate import evaluate
 from .inspect import inspect
 from .learn import learn
+from .merge import merge
 from .predict import predict
 from .refine import refine
 from .report import report
 from .restore import restore
+from .suggest import suggest
 from .sweep import reproduce, sweep
 from .train import train
+from .unlearn import unlearn
 
 ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -61,7 +64,10 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[train, evaluate, refine, sweep, reproduce, report, learn, predict, inspect, restore],
+    commands=[
+        *(train, evaluate, refine, sweep, reproduce, report),
+        *(learn, predict, inspect, restore, unlearn, merge, suggest),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="pyro-vcl")

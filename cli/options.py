@@ -102,6 +102,9 @@ config = click.option(
 allow_missing = click.option(
     "--allow-missing", is_flag=True, help="Count a column that DATA lacks as empty."
 )
+id_column = click.option(
+    "--id", "id_column", metavar="COLUMN", help="A column to copy into the output."
+)
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
 DIALECT = {
     "decimal": click.option(

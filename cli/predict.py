@@ -1,7 +1,5 @@
 """`pyro-vcl predict`"""
 
-import io
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from . import options
 @click.argument("model", type=options.PATH)
 @click.argument("data", type=options.PATH)
 @options.task
-@click.option("--id", "id_column", metavar="COLUMN", help="A column to copy into the output.")
+@options.id_column
 @click.option(
     "--min-confidence",
     type=click.FloatRange(0, 1),
@@ -23,7 +21,6 @@ from . import options
 )
 @click.option(
     "--interval",
-    "level",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     metavar="P",
     help="The probability that a regression's interval covers. By default 0.9.",
@@ -31,23 +28,11 @@ from . import options
 @options.allow_missing
 @options.dialect
 @options.device
-def predict(
-    model: Path,
-    data: Path,
-    device: str,
-    task: str | None,
-    allow_missing: bool,
-    dialect: dict[str, Any],
-    **choices: Any,
-) -> None:
+def predict(model: Path, data: Path, device: str, dialect: dict[str, Any], **choices: Any) -> None:
     """Write a model's predictions for DATA to stdout, as CSV."""
-    from pyro_vcl.own_data.encoders.batches import Reading
-    from pyro_vcl.own_data.model import TableModel
-    from pyro_vcl.own_data.output import write_predictions
-    from pyro_vcl.own_data.readers.request import Dialect
+    from pyro_vcl.own_data.api import Model
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the same bytes under every locale
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    reading = Reading(task, dialect=Dialect(**dialect), allow_missing=allow_missing)
-    write_predictions(TableModel.load(model, device), data, sys.stdout, reading, **choices)
-    sys.stdout.flush()
+    from . import display
+
+    with display.csv_output() as stream:
+        Model.load(model, dialect=dialect, device=device).write_predictions(data, stream, **choices)

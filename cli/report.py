@@ -19,7 +19,26 @@ def write_and_print(folder: Path) -> None:
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=options.PATH)
-def report(folder: Path) -> None:
-    """Write a page, figures and a table for a run or a sweep."""
-    write_and_print(folder)
+@click.argument("source", metavar="DIR|MODEL", type=options.PATH)
+@click.option(
+    "--out", type=options.PATH, metavar="FILE", help="A model's page. By default beside it."
+)
+def report(source: Path, out: Path | None) -> None:
+    """Write a page on a run, a sweep, or a model's life.
+
+    A run or a sweep also gets figures and a table. A model's page has its score before each batch,
+    its calibration, and when classes and columns arrived.
+    """
+    if source.is_dir() and out:
+        raise click.UsageError("--out is for a model. A folder's report is written into it.")
+    if source.is_dir() or not (source.suffix == ".safetensors" or out or source.exists()):
+        write_and_print(source)
+        return
+
+    from pyro_vcl.own_data.api import Model
+
+    from . import display
+
+    page = out or source.with_name(f"{source.name.removesuffix('.safetensors')}.html")
+    Model.load(source).report(page)
+    display.print_lines(f"Wrote {page}.")

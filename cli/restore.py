@@ -10,10 +10,12 @@ from . import options
 @click.command()
 @click.argument("model", type=options.PATH)
 def restore(model: Path) -> None:
-    """Undo a model's last update. Running it again redoes the update."""
-    from pyro_vcl.own_data import update
+    """Undo a model's last learn, unlearn or merge. Running it again redoes that."""
+    from pyro_vcl.own_data import versions
 
     from . import display
 
-    updates = update.restore(model).updates
-    display.print_lines(f"{model} is at update {len(updates)} ({updates[-1]['file']}).")
+    updates = versions.restore(model).updates
+    gone = [str(number) for number, update in enumerate(updates, 1) if "unlearned" in update]
+    without = f", with {', '.join(gone)} unlearned" * bool(gone)
+    display.print_lines(f"{model} is at update {len(updates)} ({updates[-1]['file']}){without}.")

@@ -20,15 +20,17 @@ from .core.history import History
 from .core.mean_field import AutoMeanField
 from .core.posterior import Posterior
 from .core.posterior_guide import PosteriorGuide
+from .core.priors import moments
 from .core.projection import Loss, exclusive, isolated
 from .core.schedule import Schedule
+from .core.tempering import tempered
 from .coresets import Coreset, TaskRows
 from .data.tasks import DEFAULT_HEAD, Rows
 from .devices import derive_seed, resolve_device
 from .diagnosis import diagnosed
 from .errors import DivergenceError, InputError, listing, require_count, unknown
 from .files import write_atomically
-from .networks.arrays import checked_inputs, checked_targets
+from .networks.arrays import checked_inputs, checked_targets, column_names, in_order
 from .networks.as_pyro import HeadModel
 from .networks.batches import group_by_head
 from .networks.likelihoods.base import Function, Likelihood
@@ -177,6 +179,7 @@ class VCL:
 
         Args:
             x: One row for each example, as a tensor or an array. Bytes count as pixels / 255.
+                If the first task's is a DataFrame, later ones are matched by their columns' names.
             y: Class numbers from 0, or whatever targets the likelihood takes.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
@@ -187,12 +190,13 @@ class VCL:
         """
         with exclusive():
             before, (task, outputs) = self._state, self._checked_task(x, y, head, classes)
+            named = before if before.memory else replace(before, columns=column_names(x))
             name = f"Task {len(before.memory) + 1} ({task.head!r})"
             watch = partial(self._watch, callback, task.head)
             try:
                 with self._isolated("observe"):
                     after = recursion.observe(
-                        self._spec, before, task, outputs, progress or _silent, watch
+                        self._spec, named, task, outputs, progress or _silent, watch
                     )
                     after = diagnosed(after, task, name, self._spec.method.is_point)
             except DivergenceError as error:
@@ -250,7 +254,7 @@ class VCL:
         require_count("draws", draws, least=0)
         with exclusive():
             architecture = self._state.architecture
-            x = checked_inputs(x, architecture.input_shape)
+            x = checked_inputs(in_order(x, self._state.columns), architecture.input_shape)
             posterior = self.refine(head) if refine else self.posterior
             seed = derive_seed(self.seed, "predict")
             return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
@@ -342,6 +346,7 @@ class VCL:
 
     def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
         architecture, head = self._state.architecture, str(head)
+        x = in_order(x, self._state.columns)
         x = checked_inputs(x, architecture.input_shape).to(self.device)
         known = architecture.heads.get(head)
         y, outputs = checked_targets(
@@ -378,6 +383,19 @@ def untaught(learner: VCL) -> VCL:
     """A learner with the same settings, which has seen no data."""
     settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
     return VCL(**settings, device=learner.device)
+
+
+def forgetful(learner: VCL, rate: float, head: str) -> VCL:
+    """A copy that keeps this share of the evidence about the trunk and about `head`."""
+    twin, state = copy.copy(learner), learner._state
+    if rate < 1 and state.memory:
+        network = state.architecture
+        with learner._isolated("forget"):
+            sites = network.sites([head] if head in network.heads else []).items()
+            first = {name: moments(network.initial_prior(name, site), name) for name, site in sites}
+        state = replace(state, posterior=tempered(state.posterior, first, rate))
+        vars(twin).update(_state=state, _refined={})
+    return twin
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:

@@ -40,7 +40,7 @@ def observe(
 
     # 3. Project: qₜ = proj(qₜ₋₁ · p(Dₜ ∪ Cₜ₋₁ \ Cₜ | θ)).
     def after(posterior: Posterior, history: History) -> State:
-        return State(network, posterior, tuple(memory), (*state.history, history))
+        return State(network, posterior, tuple(memory), (*state.history, history), state.columns)
 
     def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
         return watch(history, lambda: after(posterior(), history))

@@ -88,12 +88,14 @@ class State:
         posterior: The next task's prior.
         memory: The coreset: for each task, the rows kept from it, which may be none.
         history: Each task's fit.
+        columns: The inputs' names, if the first task was a DataFrame.
     """
 
     architecture: Architecture
     posterior: Posterior = field(default_factory=Posterior)
     memory: tuple[TaskRows, ...] = ()
     history: tuple[History, ...] = ()
+    columns: tuple[str, ...] | None = None
 
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:

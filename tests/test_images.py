@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, features
-from tables import is_same, labels_of, later, read
+from tables import labels_of, later, read
 
 from pyro_vcl import InputError
 from pyro_vcl.config.settings import RunConfig
@@ -128,7 +128,8 @@ def test_an_image_folder_gives_the_result_of_its_arrays(monkeypatch):
     x = np.array(list(shades.values()), np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2)
     np.savez("arrays.npz", x=x, y=[name.split("/")[0] for name in shades])
     np.testing.assert_allclose(batch.x[:], x.reshape(5, -1) / 255)
-    assert is_same(batch, read(Path("arrays.npz"), None))
+    arrays = read(Path("arrays.npz"), None)
+    assert arrays.x[:].equal(batch.x[:]) and labels_of(arrays) == labels_of(batch)
 
     monkeypatch.setattr("pyro_vcl.own_data.readers.pictures.MAX_IMAGE_PIXELS", 60)
     with pytest.raises(InputError, match=r"b\.bmp has over 60 pixels"):

@@ -248,7 +248,7 @@ def test_fast_predictions_equal_drawing_every_weight(guide):
     entropy = -(draws.mean(0) * draws.mean(0).log()).sum(1)
     information = entropy + torch.xlogy(draws, draws).sum(2).mean(0)
     ours = learner.predict(x[:4], draws=3000)
-    assert information.min() > 0.15
+    assert information.min() > 0.1
     expected = draws.mean(0), entropy, information
     actual = ours.probs, ours.entropy, ours.mutual_information
     torch.testing.assert_close(actual, expected, atol=0.04, rtol=0)

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 from pyro_vcl.config.settings import RunConfig
 from pyro_vcl.files import locked
 from pyro_vcl.own_data import update
-from pyro_vcl.own_data.encoders.batches import Reading
 from pyro_vcl.own_data.model import TableModel
 from pyro_vcl.own_data.tasks import own_tasks
 
@@ -254,9 +253,8 @@ def learn_until_killed(step, operation):
     Path.write_bytes = write_in_halves
     os.fsync, os.replace = interrupted(os.fsync), interrupted(os.replace)
     progress = lambda phase, done, *_: die_at(done, step)  # noqa: E731
-    update.learn(
-        MODEL, Path("february.csv"), Reading(), force=True, device="cpu", progress=progress
-    )
+    with update.updating(MODEL) as model:
+        model.learn("february.csv", force=True, progress=progress)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")

@@ -59,7 +59,7 @@ def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(cli):
         process.kill()
     assert len(vcl.VCL.load("killed/model.safetensors").heads) < 3
     cli("train --out killed --resume --device cpu")
-    cli("train --out whole --resume", flags)  # with nothing to resume, from the beginning
+    cli("train --out whole", flags)
     assert contents("killed") == contents("whole")
 
 

@@ -181,7 +181,7 @@ def _search_round(
         ours, *theirs = torch.autograd.grad(rise, [steps, *params], materialize_grads=True)
         gradient = torch.cat([ours[: 2 * len(loc)], *(g.flatten().to(ours) for g in theirs)])
         if rise.isfinite() and gradient.isfinite().all():
-            return rise.item(), gradient.numpy()
+            return rise.item(), gradient.detach().numpy()
         return 100.0, np.zeros_like(point)
 
     origin = loc.new_zeros(sum(sizes))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..predictions import ClassPrediction
-from .head import MAX_RECORDS, Head, Rows
+from .head import MAX_RECORDS, ROUNDING, Head, Rows
 from .inputs import Input
 from .link import Link
 from .matrix import Matrix
@@ -51,22 +51,59 @@ class ClassHead(Head):
         return replace(data, squares=data.squares * (1 + LEAST_NOISE))
 
     def learn(
-        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, classes: int
+        self,
+        x: Matrix,
+        inputs: Sequence[Input],
+        y: Tensor,
+        weights: Tensor,
+        classes: int,
+        source: int = 0,
     ) -> Self:
-        head, rows = self.counted(x, inputs, F.one_hot(y, classes).double(), weights)
-        head = head.tuned()
-        leverage = (float(head.solution.determined.trace()) + 1) / head.solution.data.rows
-        records = self._records_for(classes)
-        head = head.changed(mean_leverage=min(leverage, 0.99), records=records)
-        return head.with_records(rows, y).calibrated()
+        head = self.with_classes(range(len(self.sums.squares)), classes)
+        head, rows = head.counted(x, inputs, head.targets(y), weights, source)
+        return head.fitted().with_records(rows, y).calibrated()
 
-    def _records_for(self, classes: int) -> Tensor:
-        if not len(self.records):
-            return self.records.new_zeros(0, 2 + 2 * classes)
-        known = len(self.sums.squares)
-        weights, y, *outputs = self.records.split([1, 1, known, known], 1)
-        weights = weights * (known / classes) ** 2  # they never met the new classes
-        return torch.cat([weights, y, *(F.pad(part, (0, classes - known)) for part in outputs)], 1)
+    def unlearn(
+        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
+    ) -> Self:
+        classes, is_later = len(self.sums.squares), self.recorded_after(source)
+        head = self.uncounted(Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source))
+        is_left = head.sums.squares > ROUNDING * self.sums.squares
+        cross, squares = head.sums.cross * is_left, head.sums.squares * is_left
+        head = replace(head, sums=replace(head.sums, cross=cross, squares=squares)).fitted(2)
+        # The batch swayed later rows' outputs, but hardly their distance from their class's mean.
+        records, is_later = head.records.clone(), is_later[self.sources != source]
+        if is_later.any():
+            means, spread = head.class_moments
+            restated = means[records[is_later, 1].long()] + spread * records[is_later, -classes:]
+            records[is_later, 2 : 2 + classes] = restated
+        return head.changed(records=records).calibrated()
+
+    def targets(self, y: Tensor) -> Tensor:
+        return (y[:, None] == torch.arange(len(self.sums.squares), device="cpu")).double()
+
+    def fitted(self, rounds: int = 1) -> Self:
+        """A search from afar needs more `rounds`."""
+        head = self
+        for _ in range(rounds):
+            head = head.tuned()
+        leverage = (float(head.solution.determined.trace()) + 1) / head.solution.data.rows
+        return head.changed(mean_leverage=min(leverage, 0.99))
+
+    def with_classes(self, places: Sequence[int | None], count: int) -> Self:
+        """With each class moved to its place among `count`, or dropped. It must be fitted again."""
+        move = self.sums.gram.new_zeros(known := len(places), count)
+        for old, new in enumerate(places):
+            if new is not None:
+                move[old, new] = 1
+        sums = replace(self.sums, cross=self.sums.cross @ move, squares=self.sums.squares @ move)
+        weights, y, *outputs = self.records.reshape(-1, 2 + 2 * known).split(
+            [1, 1, known, known], 1
+        )
+        weights = weights * min(known / count, 1) ** 2  # they never met the new classes
+        moved = move[y[:, 0].long()]
+        records = torch.column_stack([weights, moved.argmax(1), *(part @ move for part in outputs)])
+        return replace(self, sums=sums, records=records).only_records(moved.any(1))
 
     def with_records(self, rows: Rows, y: Tensor) -> Self:
         if (self._shares > 0).sum() < 2:
@@ -76,12 +113,14 @@ class ClassHead(Head):
         residuals, leverages = self.left_out(
             targets - self.solution.mean(phi), self.solution.leverage(phi), rows.weights[chosen]
         )
-        means, spread = self._class_moments
+        means, spread = self.class_moments
         outputs = self._moderated(targets - residuals, leverages)
         errors = (outputs - means[y[chosen]]) / spread
-        records = torch.cat([self.records, self.as_records(weight, y[chosen], outputs, errors)])
-        chosen, weight = self._thinned_by_class(records[:, 0], records[:, 1].long())
-        return self.changed(records=torch.column_stack([weight, records[chosen, 1:]]))
+        records = self.as_records(weight, y[chosen], outputs, errors)
+        return self.recorded(records, torch.full_like(chosen, rows.source))
+
+    def thinned_records(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        return self._thinned_by_class(records[:, 0], records[:, 1].long())
 
     def calibrated(self) -> Self:
         return self.changed(link=self._link.fit(*self._examples()))
@@ -102,14 +141,14 @@ class ClassHead(Head):
 
     @cached_property
     def _link(self) -> Link:
-        return Link(self._shares, self._class_moments[1], doubt=1 / (self.sums.rows + 2))
+        return Link(self._shares, self.class_moments[1], doubt=1 / (self.sums.rows + 2))
 
     def _moderated(self, outputs: Tensor, leverage: Tensor) -> Tensor:
         """Uncertain outputs shrink towards the classes' shares."""
         return self._shares + (outputs - self._shares) / (1 + leverage[:, None]).sqrt()
 
     @cached_property
-    def _class_moments(self) -> tuple[Tensor, float]:
+    def class_moments(self) -> tuple[Tensor, float]:
         """Each class's mean left-out outputs, and the deviation around those means.
 
         Every row is given the mean leverage, as in generalised cross-validation.
@@ -126,7 +165,7 @@ class ClassHead(Head):
 
     def _thinned_by_class(self, weights: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """A rare class keeps more of its rows."""
-        most = min(MAX_RECORDS, max(MAX_RECORD_CELLS // len(self._shares), MIN_RECORDS))
+        most = min(MAX_RECORDS, max(MAX_RECORD_CELLS // len(self.sums.squares), MIN_RECORDS))
         return self.thinned(weights, weights / y.bincount(weights)[y].sqrt(), most)
 
     def _examples(self) -> Examples:
@@ -165,5 +204,5 @@ class ClassHead(Head):
         weights = weights * self._shares[y] / y.bincount(weights)[y].clamp_min(1e-300)
         # If the records spread less than the sums say, the rows that they miss spread more.
         size = (weights @ errors.square().mean(1) / weights.sum()).sqrt().clamp(0.1, 1)
-        means, spread = self._class_moments
+        means, spread = self.class_moments
         return means[y] + errors * spread / size, y, weights

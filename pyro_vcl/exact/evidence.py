@@ -20,6 +20,7 @@ KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 MAX_SIGNAL = 1e5
 MAX_RETRIES = 20
 MAX_TRIALS, MAX_STEP, TOLERANCE = 12, 2.0, 0.5  # the last in nats
+DESCENT_STEP, SIZE_DECAY, MAX_DESCENT = 0.4, 0.9, 6.0
 
 Scales = dict[str, float]
 """Each group's log-scale, as an offset from the hyperprior's mean."""
@@ -68,9 +69,12 @@ class Solution:
 
     def leverage(self, features: Tensor) -> Tensor:
         """The variance of each row's mean, in units of the noise's."""
+        return self.whitened_rows(features).square_().sum(0).double() + 1 / self.data.rows
+
+    def whitened_rows(self, features: Tensor) -> Tensor:
+        """A column for each row. Their products are the covariances of the rows' means."""
         z = (features - self.data.feature_mean.to(features)).mul_(self.scale.to(features))
-        z = torch.linalg.solve_triangular(self.root.to(z), z.T, upper=False)
-        return z.square_().sum(0).double() + 1 / self.data.rows
+        return torch.linalg.solve_triangular(self.root.to(z), z.T, upper=False)
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,25 @@ class Prior:
                 theta, step, best, (solution, chosen) = theta + step, None, evidence, trial
             else:
                 step, gain = step / 2, gain / 4
-        return dict(zip(self._names, theta.tolist(), strict=True)), solution
+        return self._named(theta), solution
+
+    def descend(
+        self, solution: Solution, start: Scales, sizes: Scales, pull: Tensor, targets: slice
+    ) -> tuple[Scales, Scales]:
+        """One step of RMSprop on the squared errors of rows that `solution` has not seen.
+
+        `pull` is their centred features times their errors. `sizes` are the running means of the
+        squared gradients, which are returned too.
+        """
+        whitened = torch.cholesky_solve(pull * solution.scale[:, None], solution.root)
+        slope = self._design.T @ (whitened * solution.whitened[:, targets]).sum(1)
+        squares = self._vector(sizes)
+        squares = squares.where(squares > 0, slope**2).lerp(slope**2, 1 - SIZE_DECAY)
+        theta = self._vector(start) + DESCENT_STEP * slope / squares.sqrt().clamp_min(1e-300)
+        return self._named(theta.clamp(-MAX_DESCENT, MAX_DESCENT)), self._named(squares)
+
+    def _named(self, vector: Tensor) -> Scales:
+        return dict(zip(self._names, vector.tolist(), strict=True))
 
     def _evidence(self, data: Centred, theta: Tensor, choose: Choice) -> tuple:
         solution = Solution(data, self._variances(data, theta))

@@ -1,7 +1,7 @@
 """What the exact heads for classes and for quantities share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .basis import DAMPING, Basis
 from .evidence import Choice, Prior, Scales, Solution, every_target
 from .inputs import Input
@@ -21,19 +22,26 @@ MAX_DOUBLE_ROWS = 8192
 MAX_RECORDS = 3000
 # Passing events can explain this much variance beside the noise's, so no weaker trend is trusted.
 LEAST_TREND = 0.05
+ROUNDING = 1e-11  # a difference of sums is noise, if it is less than this share of them
+LEAST_RECORD_WEIGHT = 1e-6
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A batch: `x` is aligned with the basis."""
+    """A batch: `x` is aligned with the basis, and `source` tells it from all others."""
 
     x: Matrix
     targets: Tensor
     weights: Tensor
+    source: int
 
     def chunks(self, basis: Basis) -> Iterator[Chunk]:
         parts = (tensor.split(CHUNK_ROWS) for tensor in (self.targets, self.weights))
         return zip(map(basis, _in_chunks(self.x)), *parts, strict=True)
+
+
+class NothingLeftError(InputError):
+    """Without a batch, the sums would hold no more than rounding errors."""
 
 
 def _in_chunks(x: Matrix) -> Iterator[Tensor]:
@@ -48,12 +56,18 @@ class Head:
     Attributes:
         records: A bounded sample of leave-one-out errors, which calibrates the predictions. Each
             row has a weight, and then the error. It holds no inputs.
+        sources: The batch of each record.
+        ledger: Each batch in turn, and the share of its evidence that has not been forgotten.
+        gradients: For a head whose prior is `validated`, the recent sizes of its gradients.
     """
 
     basis: Basis
     sums: Sums = field(default_factory=Sums.empty)
     scales: Scales = field(default_factory=dict)
     records: Tensor = field(default_factory=lambda: Sums.empty().gram)
+    sources: Tensor = field(default_factory=lambda: Sums.empty().squares.long())
+    ledger: Mapping[int, float] = field(default_factory=dict)
+    gradients: Scales | None = None
 
     @cached_property
     def solution(self) -> Solution:
@@ -65,25 +79,92 @@ class Head:
         raise NotImplementedError
 
     def counted(
-        self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor
+        self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor, source: int
     ) -> tuple[Self, Rows]:
         """This head with a batch in its sums, and the batch as its new basis takes it."""
         basis = self.basis.grown(x, inputs, self.sums.rows)
-        rows = Rows(basis.aligned(x, inputs), targets, weights)
+        rows = Rows(basis.aligned(x, inputs), targets, weights, source)
         sums = self.sums.padded(len(basis), targets.shape[1]).plus_rows(rows.chunks(basis))
-        return replace(self, basis=basis, sums=sums), rows
+        return replace(self, basis=basis, sums=sums, ledger={**self.ledger, source: 1.0}), rows
+
+    def uncounted(self, rows: Rows) -> Self:
+        """With a batch out of its sums and its records. Its features stay, with no evidence."""
+        blank = Sums.empty().padded(*self.sums.cross.shape)
+        sums = self.sums - blank.plus_rows(rows.chunks(self.basis)).times(self.ledger[rows.source])
+        if not (is_left := sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal())[0]:
+            raise NothingLeftError("The model has forgotten all of its other batches.")
+        sums.gram.mul_(is_left).mul_(is_left[:, None])
+        sums.cross.mul_(is_left[:, None])
+        ledger = {source: share for source, share in self.ledger.items() if source != rows.source}
+        scales = self.scales if self.gradients else {}  # the evidence must not start from there
+        head = replace(self, sums=sums, ledger=ledger, scales=scales)
+        return head.only_records(self.sources != rows.source)
+
+    def discounted(self, rate: float) -> Self:
+        """With the likelihood of every row so far raised to the power `rate`."""
+        ledger = {source: rate * share for source, share in self.ledger.items()}
+        records = torch.cat([rate * self.records[:, :1], self.records[:, 1:]], 1)
+        head = replace(self, sums=self.sums.times(rate), records=records, ledger=ledger)
+        return head.only_records(records[:, :1].sum(1) > LEAST_RECORD_WEIGHT)
+
+    def only_records(self, is_kept: Tensor) -> Self:
+        return replace(self, records=self.records[is_kept], sources=self.sources[is_kept])
+
+    def recorded(self, records: Tensor, sources: Tensor) -> Self:
+        """With these records too, as far as there is room."""
+        records = torch.cat([self.records.reshape(-1, records.shape[1]), records])
+        chosen, weights = self.thinned_records(records)
+        # As a file stores them, so that saving changes no prediction.
+        records = torch.column_stack([weights, records[chosen, 1:]]).float().double()
+        return self.changed(records=records, sources=torch.cat([self.sources, sources])[chosen])
+
+    def thinned_records(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        return self.thinned(records[:, 0], records[:, 0], MAX_RECORDS)
+
+    def recorded_after(self, source: int) -> Tensor:
+        """Which records were made by a posterior that held this batch."""
+        order = list(self.ledger)
+        return torch.isin(self.sources, self.sources.new_tensor(order[order.index(source) + 1 :]))
 
     def tuned(self, choose: Choice = every_target) -> Self:
+        if self.gradients is not None:
+            return self
         data = self.centred()
         scales, solution = prior_of(self.basis.groups, data).tune(data, self.scales, choose)
         head = replace(self, scales=scales)
         vars(head)["solution"] = solution
         return head
 
+    def validated(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
+        """With its prior moved towards one that would have predicted these unseen rows better.
+
+        In a drifting stream, neighbouring rows share passing events. The evidence takes those
+        for structure, and the next batch does not.
+        """
+        if self.gradients is None:
+            return self
+        solution, pull, error = self.solution, self.sums.gram.new_zeros(()), 1e-300
+        rows = Rows(self.basis.aligned(x, inputs), self.targets(y), torch.ones_like(y), 0)
+        for phi, targets, _ in rows.chunks(self.basis):
+            errors = targets[:, self.predicted] - solution.mean(phi[:, 1:])[:, self.predicted]
+            pull = pull + (phi[:, 1:] - solution.data.feature_mean).T @ errors
+            error += float(errors.square().sum())
+        prior, start = (
+            prior_of(self.basis.groups, solution.data),
+            self.scales if self.gradients else {},
+        )
+        scales, sizes = prior.descend(solution, start, self.gradients, pull / error, self.predicted)
+        return replace(self, scales=scales, gradients=sizes)
+
+    def targets(self, y: Tensor) -> Tensor:
+        """A column for each of the sums' targets."""
+        raise NotImplementedError
+
     def changed(self, **changes: Any) -> Self:
         """A copy with changes that leave the posterior as it is, so it need not be found again."""
         head = replace(self, **changes)
-        vars(head)["solution"] = self.solution
+        if "solution" in vars(self):
+            vars(head)["solution"] = self.solution
         return head
 
     @property

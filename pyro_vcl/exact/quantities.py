@@ -1,19 +1,20 @@
 """Quantities: a power transform and a noise model that the data choose, and their intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import InputError
 from ..predictions import QuantilePrediction
 from .evidence import Scales, Solution
-from .head import MAX_RECORDS, Head, Rows, prior_of
+from .head import MAX_RECORDS, ROUNDING, Head, Rows, prior_of
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, Rearranged, chunks_of
 from .sums import Centred
@@ -28,6 +29,7 @@ MIN_DISTINCT_ROWS = 20  # with fewer, repeats are the natural state of a table
 PLAIN_ODDS = 3.0  # nats in favour of no transform
 LEAST_NOISE = 0.4  # the noise model's output, as a share of its mean
 MOST_NOISE = 5.0  # in deviations above that mean
+NORMAL_SIZE, NORMAL_ROOT = 0.798, 0.822  # the means of |z| and of √|z|, for a standard Normal
 
 
 def _powers_of(y: Tensor) -> Tensor:
@@ -79,6 +81,7 @@ class QuantityHead(Head):
     Attributes:
         origin: A value of y that is subtracted, so that large targets keep their digits.
         least, greatest, least_positive: Of the values seen.
+        ranges: Those three for each batch, so that a batch can be taken back.
         log_sum, zeros: The weighted sum of log y, and the weight of rows where it is undefined.
         power: The place in `POWERS` of the transform that the evidence prefers.
         misses: The left-out squared errors of the plain fit's means, and of the transformed fit's.
@@ -93,6 +96,7 @@ class QuantityHead(Head):
     power: int = 0
     misses: Sequence[float] = (0.0, 0.0)
     noise_scales: Scales = field(default_factory=dict)
+    ranges: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
     def centred(self) -> Centred:
         return self.sums.centred(slice(1, None), slice(len(POWERS)))
@@ -101,20 +105,80 @@ class QuantityHead(Head):
     def predicted(self) -> slice:
         return slice(self.power, self.power + 1)
 
-    def learn(self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor) -> Self:
+    def learn(
+        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int = 0
+    ) -> Self:
         x, y, weights = _without_copies(x, y, weights)
-        head = self._with_range(y, weights)
-        targets = _powers_of(y) - head.origins
-        head, rows = head.counted(x, inputs, F.pad(targets, (0, len(POWERS))), weights)
-        head = head.tuned(head.choose_power)
-        head = head.changed(power=head.choose_power(head.solution.misfit)[0].start)
+        head = replace(self, origin=self.origin if self.sums.rows else float(y.median()))
+        ends = float(y.min()), float(y.max()), float(y.where(y > 0, 1e300).min())
+        head = head.with_ranges({**self.ranges, source: ends}).plus_logs(y, weights)
+        head, rows = head.counted(x, inputs, head.targets(y), weights, source)
+        head = head.fitted()
         return head.with_errors(rows, y) if head.solution.misfit[0] else head
+
+    def unlearn(
+        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
+    ) -> Self:
+        x, y, weights = _without_copies(x, y, weights)
+        head = self.uncounted(Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source))
+        head = head.with_ranges({key: ends for key, ends in self.ranges.items() if key != source})
+        if head.least < head.greatest and head.sums.squares[0] < ROUNDING * self.sums.squares[0]:
+            raise InputError(
+                "That batch's labels were so large that rounding has erased the others'. Go back "
+                "to a copy of the model from before it, or learn the other batches again."
+            )
+        head = head.plus_logs(y, -self.ledger[source] * weights).fitted(2)
+        return head.with_noise_like(self, self.recorded_after(source)[self.sources != source])
+
+    def discounted(self, rate: float) -> Self:
+        parts: Any = {"log_sum": rate * self.log_sum, "zeros": rate * self.zeros}
+        return replace(super().discounted(rate), **parts, misses=[rate * m for m in self.misses])
+
+    def fitted(self, rounds: int = 1) -> Self:
+        """A search from afar needs more `rounds`."""
+        head = self
+        for _ in range(rounds):
+            head = head.tuned(head.choose_power)
+        return head.changed(power=head.choose_power(head.solution.misfit)[0].start)
+
+    def calibrated(self) -> Self:
+        data = self._noise_data
+        scales, _ = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
+        return self.changed(noise_scales=scales)
+
+    def targets(self, y: Tensor) -> Tensor:
+        """With zeros for the noise model's, which follow from the fit."""
+        return F.pad(_powers_of(y) - self.origins, (0, len(POWERS)))
+
+    def with_noise_like(self, old: Self, is_later: Tensor) -> Self:
+        """After a batch has left. The errors that it added, and that it caused, are not known.
+
+        So the noise model's sums are made anew. They follow the `old` noise model as far as the
+        residuals have kept their size, and otherwise those of Normal errors of one size.
+        """
+        count, gram = len(POWERS), self.sums.gram
+        before, now = (head.solution.misfit / head.solution.data.rows for head in (old, self))
+        ratio = float((now / before)[self.power].nan_to_num(posinf=0))
+        trust = min(ratio, 1 / (ratio or 1)) ** 4
+        noise, level = old.noise, old.sums.cross[0, count:] / old.sums.gram[0, 0]
+        slopes = noise.weights[:, 0] / float(noise.data.target_mean.clamp_min(1e-300))
+        shape = gram[:, self._terms] @ slopes + gram[0] * (1 - noise.data.feature_mean @ slopes)
+        cross, squares = self.sums.cross.clone(), self.sums.squares.clone()
+        cross[:, count:] = torch.outer(gram[0], NORMAL_ROOT * now**0.25).lerp(
+            torch.outer(shape, level), trust
+        )
+        sizes = old.sums.squares[count:] / old.sums.gram[0, 0]
+        squares[count:] = gram[0, 0] * (NORMAL_SIZE * now.sqrt()).lerp(sizes, trust)
+        head = self.changed(sums=replace(self.sums, cross=cross, squares=squares))
+        if trust < 0.5:
+            head = replace(head.only_records(~is_later), misses=(0.0, 0.0))
+        return head
 
     def predict(self, x: Matrix, inputs: Sequence[Input]) -> QuantilePrediction:
         parts = []
         for phi, leverage in self.to_predict(x, inputs):
             outputs = self._reined_in(self.solution.mean(phi[:, 1:]) + self.origins, leverage)
-            noise = _error_size(self._noise, self._noise.mean(phi[:, self._terms]))
+            noise = _error_size(self.noise, self.noise.mean(phi[:, self._terms]))
             centre, size = outputs[:, self.predicted], (noise * (1 + leverage).sqrt())[:, None]
             plain, mean = self.means(outputs, noise[:, None])
             stddev = self._quantiles(centre, size, _midpoints(NODES)).std(1, keepdim=True)
@@ -143,14 +207,15 @@ class QuantityHead(Head):
         leeway = PLAIN_LEEWAY * nodes.std(1, keepdim=True)
         return plain, mean + (plain - mean).clamp(-leeway, leeway) / 2
 
-    def _with_range(self, y: Tensor, weights: Tensor) -> Self:
+    def with_ranges(self, ranges: Mapping[int, Sequence[float]]) -> Self:
+        least, greatest, positive = zip(*ranges.values(), strict=True)
+        ends: Any = {"least": min(least), "greatest": max(greatest)}
+        return replace(self, ranges=ranges, **ends, least_positive=min(positive))
+
+    def plus_logs(self, y: Tensor, weights: Tensor) -> Self:
         is_positive = y > 0
         return replace(
             self,
-            origin=self.origin if self.sums.rows else float(y.median()),
-            least=min(self.least, float(y.min())),
-            greatest=max(self.greatest, float(y.max())),
-            least_positive=float(y.where(is_positive, 1e300).min().clamp_max(self.least_positive)),
             log_sum=self.log_sum + float(weights[is_positive] @ y[is_positive].log()),
             zeros=self.zeros + float(weights[~is_positive].sum()),
         )
@@ -194,28 +259,23 @@ class QuantityHead(Head):
         errors, widening = (torch.cat(part)[chosen] for part in zip(*parts, strict=True))
 
         even = errors[:, self.predicted] / widening
-        head, noise = self.changed(sums=sums).with_records(phi, even, rows.weights[chosen], weight)
+        head, noise = self.changed(sums=sums).with_noise_tuned(phi, even, rows.weights[chosen])
+        head = head.recorded(
+            self.as_records(weight, even / noise), torch.full_like(chosen, rows.source)
+        )
         outputs = rows.targets[chosen, :count] - errors + self.origins
         outputs = self._reined_in(outputs, widening[:, 0].square() - 1)
         squares = (torch.cat(head.means(outputs, noise), 1) - y[chosen, None]).square()
         misses = self.as_records(weight)[:, 0] @ squares + squares.new_tensor(self.misses)
         return head.changed(misses=misses.tolist())
 
-    def with_records(
-        self, phi: Tensor, errors: Tensor, weights: Tensor, sampled: Tensor
-    ) -> tuple[Self, Tensor]:
-        """With the noise model tuned and these rows recorded, and their errors' predicted sizes.
-
-        `sampled` are their weights as records, which make up for the rows that were not chosen.
-        """
+    def with_noise_tuned(self, phi: Tensor, errors: Tensor, weights: Tensor) -> tuple[Self, Tensor]:
+        """With the noise model tuned, and the sizes that it predicts for these left-out rows."""
         data, phi, roots = self._noise_data, phi[:, self._terms], errors.abs().sqrt()
         scales, noise = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
         misses, _ = self.left_out(roots - noise.mean(phi), noise.leverage(phi), weights)
         sizes = _error_size(noise, roots - misses).clamp_min(1e-300)[:, None]
-        records = torch.cat([self.records.reshape(-1, 2), self.as_records(sampled, errors / sizes)])
-        chosen, weight = self.thinned(records[:, 0], records[:, 0], MAX_RECORDS)
-        records = torch.column_stack([weight, records[chosen, 1]])
-        return self.changed(records=records, noise_scales=scales), sizes
+        return self.changed(noise_scales=scales), sizes
 
     @property
     def _terms(self) -> slice:
@@ -232,7 +292,7 @@ class QuantityHead(Head):
         return self.sums.centred(self._terms, slice(target, target + 1))
 
     @cached_property
-    def _noise(self) -> Solution:
+    def noise(self) -> Solution:
         data = self._noise_data
         return prior_of(self._noise_groups, data).solve(data, self.noise_scales)
 

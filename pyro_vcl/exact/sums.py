@@ -1,5 +1,6 @@
 """All that the exact head keeps of its rows. Sums do not depend on the order of their terms."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -51,6 +52,22 @@ class Sums:
         more, further = features - len(self.gram), targets - len(self.squares)
         gram, cross = F.pad(self.gram, (0, more, 0, more)), F.pad(self.cross, (0, further, 0, more))
         return replace(self, gram=gram, cross=cross, squares=F.pad(self.squares, (0, further)))
+
+    def times(self, rate: float) -> Self:
+        """Every row's evidence is raised to this power. `rows` still counts each one."""
+        parts = (self.squared_weights, self.gram, self.cross, self.squares)
+        return type(self)(self.rows, *(rate * part for part in parts))  # type: ignore[arg-type]
+
+    def __add__(self, other: "Sums") -> Self:
+        return type(self)(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __sub__(self, other: "Sums") -> Self:
+        return type(self)(*map(operator.sub, vars(self).values(), vars(other).values()))
+
+    def mapped(self, matrix: Tensor) -> Self:
+        """The sums of the features `matrix @ φ`, for a sparse matrix."""
+        gram = matrix @ (matrix @ self.gram).T.contiguous()
+        return replace(self, gram=symmetric(gram), cross=matrix @ self.cross)
 
     def plus_rows(self, chunks: Iterable[Chunk]) -> Self:
         upper, sums = torch.zeros_like(self.gram), self

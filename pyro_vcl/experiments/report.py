@@ -1,17 +1,15 @@
 """A report on a run or a sweep: one HTML page, its figures, and a tidy table."""
 
-import base64
 import csv
 import io
 from collections.abc import Iterator
-from html import escape
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from .. import plots
+from .. import pages, plots
 from ..files import write_atomically
 from ..text import spreadsheet_safe
 from .results import UNCHECKED, Cell, Study, predates_checks, read_studies
@@ -21,13 +19,6 @@ MAX_LINES = 12  # more settings than this in one figure cannot be told apart
 COLUMNS = ("Setting", "Accuracy, %", "Forgetting, points", "NLL", "Calibration error, %", "Seeds")
 PREVIEW = "This is only a preview, on the small embedded digits. It does not reproduce the poster."
 MARKS = {"departures": "*", "stopped_early": "†", "not_learned": "‡"}
-STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse } td, th { padding: .2rem .8rem; text-align: right }
-td:first-child, th:first-child { text-align: left } tr { border-bottom: 1px solid #ddd }
-img { max-width: 100%; max-height: 44rem } figure { margin: 1.5rem 0 }
-figcaption, .note { color: #555 } .preview { background: #fff3cd; padding: .6rem 1rem }
-"""
 
 
 def _spread(cell: Cell, key: str, scale: float, digits: int) -> str:
@@ -166,37 +157,28 @@ def _csv(studies: list[Study]) -> str:
 
 
 def _section(study: Study, figures: Path) -> Iterator[str]:
-    yield f"<h2>{escape(study.title)}</h2>"
+    yield pages.element("h2", study.title)
     if study.preview:
-        yield f'<p class="preview">{PREVIEW}</p>'
-    yield f"<p>{escape(study.description)}</p><table>"
-    for tag, row in [("th", COLUMNS), *(("td", row) for row in summary_rows(study))]:
-        yield "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in row) + "</tr>"
-    yield f'</table><p class="note">{escape(" ".join(notes(study)))}</p>'
+        yield pages.element("p", PREVIEW, "preview")
+    yield pages.element("p", " ".join(study.description.split()))
+    yield pages.table(COLUMNS, summary_rows(study))
+    yield pages.element("p", " ".join(notes(study)), "note")
     for name, caption, figure in _figures(study):
         png = plots.render(figure, "png")
         write_atomically(figures / f"{name}.png", png)
         write_atomically(figures / f"{name}.pdf", plots.render(figure, "pdf"))
-        yield (
-            f'<figure><img alt="{escape(caption)}" width="{figure.get_figwidth() * 100:.0f}" '
-            f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-            f"<figcaption>{escape(caption)}</figcaption></figure>"
-        )
+        yield pages.picture(png, figure.get_figwidth(), caption)
 
 
 def write_report(folder: Path) -> list[Study]:
     """Write report.html, results.csv and figures/ into `folder`."""
     studies = read_studies(folder)
     (folder / "figures").mkdir(exist_ok=True)
-    page = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>pyro-vcl report</title><style>{STYLE}</style>",
+    parts = [
         "<h1>Variational Continual Learning</h1>",
         "<p>Bands and bars show one standard deviation over seeds.</p>",
         *(part for study in studies for part in _section(study, folder / "figures")),
-        "</html>",
     ]
     write_atomically(folder / "results.csv", _csv(studies))
-    write_atomically(folder / "report.html", "\n".join(page) + "\n")
+    write_atomically(folder / "report.html", pages.page("pyro-vcl report", parts))
     return studies

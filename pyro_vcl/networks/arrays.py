@@ -7,23 +7,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, require_count
+from ..errors import InputError, listing, require_count
 from .likelihoods.base import Likelihood
 from .substitute import Substitute
 
 
-def finite_tensor(values: Any, name: str) -> Tensor:
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """A DataFrame's, if they tell its columns apart."""
+    names = tuple(map(str, getattr(x, "columns", ())))
+    return names if 0 < len(set(names)) == len(names) else None
+
+
+def in_order(x: Any, known: tuple[str, ...] | None) -> Any:
+    """A DataFrame's columns that are `known`, in that order. Anything else stays as it is."""
+    if known is None or (names := column_names(x)) in (None, known):
+        return x
+    labels = dict(zip(map(str, x.columns), x.columns, strict=True))
+    if not (missing := [name for name in known if name not in labels]):
+        return x[[labels[name] for name in known]]
+    pairs = zip(labels, known, strict=False)
+    if len(names or ()) != len(known) or any(new != old and new in known for new, old in pairs):
+        raise InputError(f"x lacks the columns {listing(missing)}, which the learner was taught.")
+    message = f"x has other names in the places of {listing(missing)}. They are taken by place."
+    warnings.warn(message, stacklevel=4)
+    return x
+
+
+def _as_numbers(frame: Any) -> np.ndarray:
+    """From pandas' mixed or nullable types. Text that looks like numbers is still text."""
+    kinds = frame.dtypes if frame.ndim == 2 else [frame.dtype]
+    if any(kind.kind not in "biuf" for kind in kinds):
+        raise TypeError("A column is not numeric.")
+    return frame.to_numpy(np.float64, na_value=np.nan)
+
+
+def _as_tensor(values: Any, name: str) -> Tensor:
+    if hasattr(values, "toarray") or getattr(values, "layout", torch.strided) != torch.strided:
+        way = "to_dense" if isinstance(values, Tensor) else "toarray"
+        raise InputError(
+            f"{name} is sparse, and the learner takes dense rows. Pass {name}.{way}()."
+        )
+    if isinstance(values, Tensor):
+        return values.detach()
     try:
+        if hasattr(values, "dtypes") and np.asarray(values[:1]).dtype == object:
+            values = _as_numbers(values)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            is_tensor = isinstance(values, Tensor)
-            tensor = (
-                values.detach() if is_tensor else torch.from_numpy(np.ascontiguousarray(values))
-            )
+            return torch.from_numpy(np.ascontiguousarray(values))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{name} must be an array of numbers. For text labels, use VCLClassifier."
-        ) from error
+        remedy = "For text labels, use VCLClassifier."
+        if name == "x":
+            remedy = "For a table with text or dates, use pyro_vcl.Model, which encodes them."
+        raise InputError(f"{name} must be an array of numbers. {remedy}") from error
+
+
+def finite_tensor(values: Any, name: str) -> Tensor:
+    tensor = _as_tensor(values, name)
     if tensor.is_inference():  # autograd cannot use it
         tensor = tensor.clone()
     if tensor.is_complex() or tensor.ndim == 0 or tensor.numel() == 0:

@@ -1,27 +1,27 @@
-"""scikit-learn estimators over the same learner, with the defaults of `pyro-vcl learn`."""
+"""scikit-learn estimators over `Model`, with the defaults of `pyro-vcl learn`."""
 
 import inspect
 import warnings
+from dataclasses import replace
+from os import PathLike
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
 from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, listing
-from .api import settings_of
-from .encoders.batches import Batch, Reading, first_schema
-from .encoders.schema import Schema
-from .encoders.targets import Target
-from .learners import NetworkLearner
-from .model import TableModel, new_target
+from .api import Model, settings_of
+from .array_batches import GivenLabels, checked_labels, checked_table, checked_weights, label_name
+from .encoders.batches import Reading
+from .learners.network import NetworkLearner
 from .readers.cells import Cells
-from .readers.frames import from_array
+from .readers.table import Table
 
 Estimator = TypeVar("Estimator")
 PARAMETERS = """
@@ -29,9 +29,13 @@ PARAMETERS = """
     or `config="network"`, makes it a Bayesian network. An argument that is `None` then takes its
     value from `config`, or else from the defaults of `pyro-vcl learn`.
 
+    `X` may have missing values. A DataFrame may also have text, dates and nullable types. The
+    fitted `Model` is `model_`.
+
     Args:
         config: A recipe's name, a TOML file, or a dict of any of `learn`'s settings.
 {settings}
+        forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
         random_state: Fixes every random draw.
         device: A network's: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 """
@@ -47,12 +51,13 @@ def _documented(estimator: type[Estimator]) -> type[Estimator]:
 
 
 class _VCLEstimator(BaseEstimator):
-    model_: TableModel
+    model_: Model
+    _layers_in_use: list[Any]
 
     def __init__(
         self,
         *,
-        config: str | dict[str, Any] | None = None,
+        config: str | PathLike[str] | dict[str, Any] | None = None,
         width: int | None = None,
         shared_layers: int | None = None,
         guide: str | None = None,
@@ -64,6 +69,7 @@ class _VCLEstimator(BaseEstimator):
         lr: float | None = None,
         coreset: str | None = None,
         size: int | None = None,
+        forget: float | str | None = None,
         random_state: Any = None,
         device: str = "cpu",
     ) -> None:
@@ -71,90 +77,100 @@ class _VCLEstimator(BaseEstimator):
         self.width, self.shared_layers = width, shared_layers
         self.guide, self.prior, self.prior_scale = guide, prior, prior_scale
         self.kl_weight, self.epochs, self.batch_size, self.lr = kl_weight, epochs, batch_size, lr
-        self.coreset, self.size = coreset, size
+        self.coreset, self.size, self.forget = coreset, size, forget
         self.random_state, self.device = random_state, device
 
     @property
     def learner_(self) -> Any:
         """A network's `VCL`, or else the exact head."""
-        learner = self.model_.learner
+        learner = self.model_._learned.learner
         if isinstance(learner, NetworkLearner):
             return learner.vcl
-        return learner.heads[DEFAULT_HEAD]
+        return learner.blends[DEFAULT_HEAD].leader
 
     @property
     def config_(self) -> ModelConfig:
         """The settings, resolved."""
-        return self.model_.learner.config
+        return self.model_._learned.learner.config
 
     @property
     def scaling_(self) -> tuple[np.ndarray, ...]:
         """The offsets and the scales that standardise the inputs."""
-        return tuple(np.array([(f.offset, f.scale) for f in self.model_.schema.features]).T)
+        return tuple(
+            np.array([(f.offset, f.scale) for f in self.model_._learned.schema.features]).T
+        )
 
-    @property
-    def _target(self) -> Target:
-        return self.model_.targets[DEFAULT_HEAD]
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
 
+    def _table(self, x: Any) -> Table:
+        if not self.__sklearn_is_fitted__():
+            return checked_table(self, x, reset=True)
+        has_text = not all(feature.is_numeric for feature in self.model_._learned.schema.features)
+        return checked_table(self, x, reset=False, has_text=has_text)
+
     def _layers(self) -> list[Any]:
+        """With a seed only if `random_state` is one."""
         given = self.get_params().items()
         flags = {k: v for k, v in given if v is not None and k in ModelConfig.model_fields}
         if isinstance(self.random_state, int | np.integer):
             flags["seed"] = int(self.random_state)
-        else:
-            flags["seed"] = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return [settings_of(self.config), flags]
+        return [dict(settings_of(self.config)), flags]
 
-    def _learn(self, x: np.ndarray, y: np.ndarray, weights: Any, labels: Any = None) -> None:
-        """`labels` are the classes to have outputs for, or `None` in a regression."""
-        weights, regression = _checked_weights(weights, len(y)), labels is None
-        x, y, weights = (array[weights > 0] for array in (x, y, weights))
-        table, cells = from_array(x), Cells()
+    def _changes(self, layers: list[Any]) -> list[Any]:
+        """What `set_params` asks of the next batch. An argument set to `None` counts too."""
+        if layers == self._layers_in_use:
+            return []
+        model = self.model_._learned
+        changes = [{"seed": model.learner.config.seed}, *layers]
+        if needs_network(layers) or not model.schema.grows:
+            changes += [{"learner": "network"}]
+            changes = [resolve_for_tables(changes, model.schema.regression).model_dump()]
+        try:
+            model.configured(changes)
+        except InputError as error:
+            message = f"The new parameters have no effect until `fit` starts again. {error}"
+            warnings.warn(message, stacklevel=4)
+            return []
+        return changes
+
+    def _learn(self, table: Table, label: str, given: GivenLabels) -> None:
+        layers, forget = self._layers(), 1 if self.forget is None else self.forget
         if self.__sklearn_is_fitted__():
-            model, target = self.model_, self._target
-            columns = model.schema.read(table, cells)
-            schema = model.schema.grown(columns)
+            model, reading = self.model_, Reading(DEFAULT_HEAD)
+            model._move(self.device)
+            model._configure(self._changes(layers), forget)
         else:
-            config = resolve_for_tables(layers := self._layers(), regression)
-            target = new_target("y", config)
-            blank = Schema([], regression, grows=not needs_network(layers))
-            schema, columns = first_schema(table, blank, target, Reading(), cells)
-            model = TableModel.create(config, schema, self.device)
-        if regression:
-            target = target.scaled_to(y)
-        else:
-            target = target.with_classes({label: label for label in labels.tolist()})
-            y = target.class_numbers(y.tolist())
-        batch = Batch(schema, columns, target, y, y, weights)
-        self.model_ = model.learn(batch, DEFAULT_HEAD)
+            seed = layers[1].get("seed")
+            seed = (
+                int(check_random_state(self.random_state).randint(2**31 - 1))
+                if seed is None
+                else seed
+            )
+            model = Model(config=[*layers, {"seed": seed}], forget=forget, device=self.device)
+            reading = Reading(label=label, regression=not given.classes)
+            table = replace(
+                table, names=[*table.names, label], columns=[*table.columns, table.rows]
+            )
+        state, task, batch = model._batch(table, reading, given)
+        model._become(state.updated(batch, state.checked(batch, task, table.path, force=True)))
+        self.model_, self._layers_in_use = model, layers
 
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
-        x = validate_data(self, x, reset=False, dtype=np.float64)
-        return self.model_.predict(from_array(x), DEFAULT_HEAD, Cells())
+        return self.model_._learned.predict(self._table(x), DEFAULT_HEAD, Cells())
 
 
 _SHARED = inspect.signature(_VCLEstimator).parameters
-
-
-def _checked_weights(weights: Any, rows: int) -> np.ndarray:
-    if weights is None:
-        return np.ones(rows)
-    if np.isscalar(weights):
-        weights = np.full(rows, weights)
-    weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weights.shape != (rows,):
-        raise InputError(f"sample_weight has the shape {weights.shape}, for {rows} rows of X.")
-    if weights.min() < 0 or not weights.any():
-        raise InputError("A sample_weight cannot be negative, and they cannot all be zero.")
-    return weights
 
 
 @_documented
@@ -173,11 +189,13 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
 
     classes_: np.ndarray
     class_count_: np.ndarray
+    output_classes_: np.ndarray
+    """The classes in order of arrival, which is that of the learner's outputs."""
 
     def __init__(
         self,
         *,
-        config: str | dict[str, Any] | None = None,
+        config: str | PathLike[str] | dict[str, Any] | None = None,
         width: int | None = None,
         shared_layers: int | None = None,
         guide: str | None = None,
@@ -189,6 +207,7 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         lr: float | None = None,
         coreset: str | None = None,
         size: int | None = None,
+        forget: float | str | None = None,
         random_state: Any = None,
         device: str = "cpu",
         class_weight: dict[Any, float] | str | None = None,
@@ -198,14 +217,9 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         super().__init__(**shared)
         self.class_weight = class_weight
 
-    @property
-    def output_classes_(self) -> np.ndarray:
-        """The classes in order of arrival, which is that of the learner's outputs."""
-        return np.array(list(self._target.classes), self.classes_.dtype)
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forget everything, and learn the rows `X`, their labels `y` and any `sample_weight`."""
-        self._forget()
+        self._reset()
         self.partial_fit(X, y, sample_weight=sample_weight)
         named = self.class_weight if isinstance(self.class_weight, dict) else {}
         if absent := named.keys() - self.classes_.tolist():
@@ -218,19 +232,20 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         `classes` may name further classes that the model should have outputs for. Each row's
         `sample_weight` is relative to the others'.
         """
-        is_first = not self.__sklearn_is_fitted__()
-        x, y = validate_data(self, X, y, reset=is_first, dtype=np.float64)
+        table = self._table(X)
+        name, y = label_name(y, table), checked_labels(self, y, len(table), numeric=False)
         check_classification_targets(y)
         labels = unique_labels(y) if classes is None else unique_labels(y, np.asarray(classes))
-        counts = {}
-        if not is_first:
-            labels = unique_labels(self.classes_, labels)
+        counts, known = {}, []
+        if self.__sklearn_is_fitted__():
+            labels, known = unique_labels(self.classes_, labels), self.output_classes_.tolist()
             counts = dict(zip(self.classes_.tolist(), self.class_count_, strict=True))
         self._class_weights(labels, np.ones(len(labels)))  # refuses bad ones before the fit
-        self._learn(x, y, sample_weight, labels)
-        weights = _checked_weights(sample_weight, len(y))
+        weights, outputs = checked_weights(sample_weight, len(y)), [*known, *labels.tolist()]
+        self._learn(table, name, GivenLabels(y, weights, outputs := list(dict.fromkeys(outputs))))
         totals = [counts.get(label, 0) + weights[y == label].sum() for label in labels.tolist()]
         self.classes_, self.class_count_ = labels, np.array(totals)
+        self.output_classes_ = np.array(outputs, labels.dtype)
         return self
 
     def _class_weights(self, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -246,7 +261,7 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """For each row of `X`, the probability of each of `classes_`."""
         probs = self._predict(X).probs.numpy().astype(np.float64)
-        probs = probs[:, self._target.class_numbers(self.classes_.tolist())]
+        probs = probs[:, self.output_classes_.argsort()]
         probs = probs * self._class_weights(self.classes_, self.class_count_)
         return probs / probs.sum(1, keepdims=True)
 
@@ -271,11 +286,13 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
     @property
     def target_scaling_(self) -> tuple[np.ndarray, ...]:
         """The offset and the scale that standardise the targets."""
-        return tuple(np.array([value]) for value in self._target.scaling or ())
+        return tuple(
+            np.array([value]) for value in self.model_._learned.targets[DEFAULT_HEAD].scaling or ()
+        )
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forget everything, and learn the rows `X`, their targets `y` and any `sample_weight`."""
-        self._forget()
+        self._reset()
         return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -283,9 +300,10 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
 
         Each row's `sample_weight` is relative to the others'.
         """
-        is_first = not self.__sklearn_is_fitted__()
-        x, y = validate_data(self, X, y, reset=is_first, dtype=np.float64, y_numeric=True)
-        self._learn(x, y.astype(np.float64), sample_weight)
+        table = self._table(X)
+        values = checked_labels(self, y, len(table), numeric=True).astype(np.float64)
+        given = GivenLabels(values, checked_weights(sample_weight, len(table)))
+        self._learn(table, label_name(y, table), given)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:

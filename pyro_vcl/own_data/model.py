@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +18,7 @@ from ..predictions import ClassPrediction, RealPrediction
 from ..recursion import Progress
 from ..storage import exact_file, vcl_file
 from ..storage.container import TABLE_NOTE, ModelFile
+from .drift import Forget, calibration, checked_forget, require_score, surprise
 from .encoders.batches import (
     Batch,
     Reading,
@@ -25,20 +26,24 @@ from .encoders.batches import (
     first_schema,
     later_schema,
     read_later,
+    require_not_an_input,
     to_batch,
 )
-from .encoders.labels import labelled
+from .encoders.labels import Labeller, labelled
 from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
-from .learners import ExactLearner, Learner, NetworkLearner
+from .journal import Update, described, new_update, standing
+from .learners.exact import ExactLearner
+from .learners.network import NetworkLearner
 from .readers.cells import Cells
 from .readers.images import ImageShape
-from .readers.sources import STDIN, shown
+from .readers.sources import shown
 from .readers.table import Table, joined, name_key
 from .scores import scores_beside_baseline, scores_by_class
 
 FORMAT = 5
+Learner = ExactLearner | NetworkLearner
 
 
 def new_target(label: str, config: ModelConfig) -> Target:
@@ -54,7 +59,8 @@ class TableNote:
     config: ModelConfig
     schema: Schema
     targets: Mapping[str, Target]
-    updates: Sequence[dict[str, Any]]
+    updates: Sequence[Update]
+    forget: Forget
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -63,6 +69,7 @@ class TableNote:
             "schema": self.schema.to_json(),
             "targets": {task: asdict(target) for task, target in self.targets.items()},
             "updates": self.updates,
+            "forget": self.forget,
         }
 
     @classmethod
@@ -70,8 +77,8 @@ class TableNote:
         require_format("its table", stored["format"], FORMAT)
         settings = from_format_1(stored["config"]) if stored["format"] == 1 else stored["config"]
         targets = {task: Target(**target) for task, target in stored["targets"].items()}
-        schema = Schema.from_json(stored["schema"])
-        return cls(ModelConfig.checked(settings), schema, targets, list(stored["updates"]))
+        schema, forget = Schema.from_json(stored["schema"]), checked_forget(stored.get("forget", 1))
+        return cls(ModelConfig.checked(settings), schema, targets, list(stored["updates"]), forget)
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class TableModel:
     learner: Learner
     schema: Schema
     targets: Mapping[str, Target] = field(default_factory=dict)
-    updates: Sequence[dict[str, Any]] = ()
+    updates: Sequence[Update] = ()
+    forget: Forget = 1.0
 
     @classmethod
     def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
@@ -92,10 +100,11 @@ class TableModel:
         return cls(NetworkLearner.create(config, schema, device), schema)
 
     @classmethod
-    def load(cls, path: Path, device: str) -> Self:
-        if path.is_dir():
+    def load(cls, path: Path, device: str, content: bytes | None = None) -> Self:
+        """With `content`, the path is only its name."""
+        if content is None and path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
-        file = ModelFile.read(path, vcl_file.KIND, exact_file.KIND)
+        file = ModelFile.read(path, vcl_file.KIND, exact_file.KIND, content=content)
         if (note := file.note(TableNote)) is None:
             raise InputError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
@@ -106,10 +115,10 @@ class TableModel:
             learner = ExactLearner(note.config, exact_file.restore(file))
         else:
             learner = NetworkLearner(note.config, from_file(file, device))
-        return cls(learner, note.schema, note.targets, note.updates)
+        return cls(learner, note.schema, note.targets, note.updates, note.forget)
 
     def serialise(self) -> bytes:
-        note = TableNote(self.learner.config, self.schema, self.targets, self.updates)
+        note = TableNote(self.learner.config, self.schema, self.targets, self.updates, self.forget)
         return self.learner.serialise(note)
 
     def configured(self, layers: Sequence[Layer]) -> Self:
@@ -150,46 +159,59 @@ class TableModel:
     def cells(self, reading: Reading) -> Cells:
         return Cells(reading.dialect, self.schema.habits)
 
-    def later_batch(self, table: Table, reading: Reading) -> tuple[str, Batch]:
+    def later_batch(
+        self, table: Table, reading: Reading, labeller: Labeller = labelled
+    ) -> tuple[str, Batch]:
         (task, target), cells = self.target_for(reading), self.cells(reading)
-        rows = labelled(table, target, cells, self.schema.regression)
+        require_not_an_input(target, self.schema)
+        rows = labeller(table, target, cells, self.schema.regression)
         spoken_for = [name for t in (target, *self.targets.values()) for name in t.columns]
         schema, columns = later_schema(rows.table, self.schema, spoken_for, reading, cells)
         return task, to_batch(rows, schema, columns, cells)
 
-    def update(
+    def checked(
         self,
         batch: Batch,
         task: str,
         source: Path,
         force: bool = False,
+        min_score: float | None = None,
         on_score: Callable[[dict[str, Any]], None] | None = None,
-        progress: Progress | None = None,
-    ) -> Self:
-        """Check a batch, score it, learn it, and record that."""
+    ) -> Update:
+        """Check a batch and score it. The result is the record that learning it would add."""
         if not force:
             self._require_unseen(batch, source)
-        scores = self.score(batch, task) if task in self.targets else None
-        if scores and on_score:
-            on_score(scores)
-        record = {
-            "file": (shown(source) if source == STDIN else source.resolve()).name,
+        scores, bins = None, None
+        if task in self.targets:
+            prediction = self._predict(batch.x, task)
+            scores, bins = (
+                scores_beside_baseline(prediction, batch.y),
+                calibration(prediction, batch.y),
+            )
+            if on_score:
+                on_score(scores)
+            require_score(scores, min_score)
+            if message := surprise(bins, self.schema.regression, self.forget):
+                warnings.warn(message, stacklevel=3)
+        return new_update(source, task, len(batch.y)) | {
             "new_classes": self._new_classes(batch, task),
+            "late_columns": batch.schema.late_columns,
+            "weight": batch.target.weight,
+            "forget": self.forget,
             "score_before": scores,
-            "task": task,
-            "rows": len(batch.y),
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "calibration": bins,
             **batch.fingerprint.to_json(),
         }
-        model = self.learn(batch, task, progress)
-        model.warn_of_one_label(task)
-        return replace(model, updates=[*self.updates, record])
 
-    def learn(self, batch: Batch, task: str, progress: Progress | None = None) -> Self:
+    def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:
+        task = update["task"]
         known = self.targets.get(task) or Target(batch.target.label)
-        learner = self.learner.learn(batch, task, known, progress)
-        targets = {**self.targets, task: batch.target}
-        return replace(self, learner=learner, schema=batch.schema, targets=targets)
+        learner, rates = self.learner.learn(batch, update, known, progress)
+        targets, updates = (
+            {**self.targets, task: batch.target},
+            [*self.updates, {**update, "rates": rates}],
+        )
+        return replace(self, learner=learner, schema=batch.schema, targets=targets, updates=updates)
 
     def warn_of_one_label(self, task: str) -> None:
         if len(classes := self.targets[task].classes) == 1:
@@ -208,17 +230,16 @@ class TableModel:
     def predict(
         self, table: Table, task: str, cells: Cells, allow_missing: bool = False
     ) -> ClassPrediction | RealPrediction:
+        return self._predict(self.encoded(table, cells, allow_missing), task)
+
+    def encoded(self, table: Table, cells: Cells, allow_missing: bool) -> Encoded:
         columns = self.schema.read(table, cells, allow_missing)
-        schema = self.schema.grown(columns, to_learn=False)
-        return self._predict(Encoded(schema, columns, len(table)), task)
+        return Encoded(self.schema.grown(columns, to_learn=False), columns, len(table))
 
     def _predict(
         self, x: Encoded, task: str, refine: bool = True
     ) -> ClassPrediction | RealPrediction:
         return self.learner.predict(x, task, self.targets[task], refine)
-
-    def score(self, batch: Batch, task: str) -> dict[str, Any]:
-        return scores_beside_baseline(self._predict(batch.x, task), batch.y)
 
     def evaluate(self, table: Table, reading: Reading, refine: bool = True) -> dict[str, Any]:
         task, schema, cells = self.known_task(reading.task), self.schema, self.cells(reading)
@@ -257,16 +278,17 @@ class TableModel:
             "dialect": asdict(self.schema.habits.dialect),
             "units": {name: units[name_key(name)] for name in names if name_key(name) in units},
             "images": self.schema.images and asdict(self.schema.images),
-            "updates": self.updates,
+            "updates": deepcopy(list(self.updates)),
+            "forget": self.forget,
             "config": {"seed": config.seed} if is_exact else config.model_dump(),
             "departures": [] if is_exact else config.departures(),
         }
 
     def _require_unseen(self, batch: Batch, source: Path) -> None:
-        for number, update in enumerate(self.updates, 1):
+        for number, update in standing(self.updates):
             if batch.fingerprint.matches(update):
                 raise InputError(
-                    f"{shown(source)} has the same rows as update {number} ({update['file']}), and "
+                    f"{shown(source)} has the same rows as {described(number, update)}, and "
                     "would count their evidence twice. To learn it anyway, add --force."
                 )
 
@@ -282,14 +304,19 @@ class TableModel:
 
 
 def first_batch(
-    table: Table, images: ImageShape | None, reading: Reading, layers: Sequence[Layer], device: str
+    table: Table,
+    images: ImageShape | None,
+    reading: Reading,
+    layers: Sequence[Layer],
+    device: str,
+    labeller: Labeller = labelled,
 ) -> tuple[TableModel, Batch]:
     """A model that has learned nothing yet, and `table` as its first batch."""
     config, cells = resolve_for_tables(layers, reading.regression), Cells(reading.dialect)
     regression = reading.regression or config.predicts_numbers
     target = new_target(find_label(table, reading.label, images), config)
     target = replace(target, weight=reading.weight)
-    rows = labelled(table, target, cells, regression)
+    rows = labeller(table, target, cells, regression)
     blank = Schema([], regression, images=images, grows=not needs_network(layers))
     schema, columns = first_schema(rows.table, blank, target, reading, cells)
     batch = to_batch(rows, schema, columns, cells)

@@ -1,56 +1,21 @@
-"""Updating a model file: locked, atomic, and with the previous version kept."""
+"""Changing a model file under its lock, from reading it to replacing it."""
 
-import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..config.recipes import Layer
-from ..data.tasks import DEFAULT_HEAD
-from ..errors import InputError, VCLError
-from ..files import copy_access, locked, replacing
-from ..recursion import Progress
+from ..errors import InputError
 from ..storage.container import DamagedModelError
-from .encoders.batches import Reading, read_first
-from .model import TableModel, first_batch
+from .api import Model
+from .journal import Update, described, identity
+from .versions import only_writer, previous_version, replace_model
 
 
-def previous_version(path: Path) -> Path:
-    path = path.resolve()
-    return path.with_name(f"{path.name}.previous")
-
-
-def learn(
-    path: Path,
-    data: Path,
-    reading: Reading,
-    layers: Sequence[Layer] = (),
-    *,
-    force: bool = False,
-    device: str = "auto",
-    on_score: Callable[[dict[str, Any]], None] | None = None,
-    progress: Progress | None = None,
-) -> TableModel:
-    """Create the model at `path`, or continue it. `layers` are settings, as for `resolve`."""
-    if not path.parent.is_dir():
-        raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
-    with locked(path):
-        if path.exists():
-            copy_access(path, previous_version(path))  # also if this batch is then refused
-            model = _load_to_update(path, device).configured(layers)
-            task, batch = model.later_batch(model.read(data, reading), reading)
-        else:
-            model, batch = first_batch(*read_first(data, reading), reading, layers, device)
-            task = reading.task or DEFAULT_HEAD
-        model = model.update(batch, task, data, force, on_score, progress)
-        _replace(path, model.serialise())
-    return model
-
-
-def _load_to_update(path: Path, device: str) -> TableModel:
+def opened(path: Path, may_create: bool = False, **options: Any) -> Model:
+    """`options` are those of `Model`."""
     try:
-        return TableModel.load(path, device)
+        return Model(**options) if may_create and not path.exists() else Model.load(path, **options)
     except DamagedModelError as error:
         hint = "The model comes first, then the data."
         if previous_version(path).is_file():
@@ -58,32 +23,26 @@ def _load_to_update(path: Path, device: str) -> TableModel:
         raise InputError(f"{error} {hint}") from error
 
 
-def _replace(path: Path, content: bytes, like: Path | None = None) -> None:
-    """The new model is written whole before anything moves, so a full disk changes nothing."""
-    try:
-        with replacing(path, None if path.exists() else like) as new:
-            new.write_bytes(content)
-            if path.exists():
-                with replacing(previous_version(path), like=path) as old:
-                    shutil.copyfile(path, old)
-    except OSError as error:
-        raise VCLError(
-            f"Cannot write {path}: {error.strerror or error}. The model is as it was; free some "
-            "space or check the folder's permissions, and run this again."
-        ) from error
+@contextmanager
+def updating(path: Path, may_create: bool = False, **options: Any) -> Iterator[Model]:
+    """The model at `path`, which is written back if the block succeeds."""
+    with only_writer(path):
+        yield (model := opened(path, may_create, **options))
+        replace_model(path, bytes(model))
 
 
-def restore(path: Path) -> TableModel:
-    """Swap the model with its previous version, so that a second call undoes the first."""
-    previous = previous_version(path)
-    if not previous.is_file():
-        raise InputError(f"{path} has no previous version. One is kept from its second update on.")
-    with locked(path):
-        model = TableModel.load(previous, "cpu")
-        with suppress(DamagedModelError):
-            if path.exists() and TableModel.load(path, "cpu").updates[0] != model.updates[0]:
+def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = False) -> list[Update]:
+    """`out` may be one of the others, or any model whose batches are among those returned."""
+    with only_writer(out):
+        copies = [Model.load(path) for path in paths]
+        model = Model.merge(copies, base=Model.load(base), approximate=approximate)
+        kept = set(map(identity, updates := model.summary()["updates"]))
+        replaced = Model.load(out).summary()["updates"] if out.exists() else []
+        for number, update in enumerate(replaced, 1):
+            if identity(update) not in kept:
                 raise InputError(
-                    f"{previous} belongs to an earlier model of the same name. Rename it to use it."
+                    f"{out} exists, and its {described(number, update)} would be lost. Merge it "
+                    "too, or choose another --out."
                 )
-        _replace(path, previous.read_bytes(), like=previous)
-    return model
+        replace_model(out, bytes(model), like=base)
+    return updates

@@ -72,6 +72,20 @@ def _checksum(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str
     return digest.hexdigest()
 
 
+def _opened(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    with safe_open(path, "pt") as file:
+        # Copies: tensors that are mapped from the file would change if it were rewritten.
+        return file.metadata() or {}, {n: file.get_tensor(n).clone() for n in file.keys()}  # noqa: SIM118
+
+
+def _parsed(content: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """safetensors reads metadata only from a file. Its header is a length, and then JSON."""
+    tensors = safetensors.torch.load(content)
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])[
+        "__metadata__"
+    ], tensors
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """A file's contents, in the newest format."""
@@ -82,15 +96,13 @@ class ModelFile:
 
     @classmethod
     @torch.inference_mode(False)  # or autograd could not use the tensors
-    def read(cls, path: Path, *kinds: str) -> Self:
-        """`kinds` name the classes whose files the caller can use."""
-        if not path.is_file():
+    def read(cls, path: Path, *kinds: str, content: bytes | None = None) -> Self:
+        """`kinds` name the classes whose files the caller can use. `content` spares the reading."""
+        if content is None and not path.is_file():
             raise InputError(f"There is no model file at {path}. Check the path.")
         try:
-            with safe_open(path, "pt") as file:
-                document = json.loads((file.metadata() or {})[METADATA_KEY])
-                # Copies: tensors that are mapped from the file would change if it were rewritten.
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            metadata, tensors = _opened(path) if content is None else _parsed(content)
+            document = json.loads(metadata[METADATA_KEY])
             if CHECKSUM in document and document.pop(CHECKSUM) != _checksum(document, tensors):
                 raise _damaged(path, "its checksum does not match")
             require_format(path, document["format"], FORMAT)

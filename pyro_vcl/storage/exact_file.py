@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from typing import Any
 
 import torch
 
 from ..exact.basis import Basis
+from ..exact.blend import RATES, Blend
 from ..exact.classes import ClassHead
 from ..exact.quantities import QuantityHead
 from ..exact.sums import Sums, symmetric
@@ -14,47 +16,66 @@ from .container import ModelFile, Note
 
 KIND = "Model"
 HEADS: dict[str, type[ClassHead | QuantityHead]] = {"classes": ClassHead, "quantity": QuantityHead}
-Heads = Mapping[str, ClassHead | QuantityHead]
 
 
-def serialise(heads: Heads, note: Note) -> bytes:
+def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
-    described = []
-    for number, (task, head) in enumerate(heads.items()):
-        values = {field.name: getattr(head, field.name) for field in fields(head)}
-        sums, basis = values.pop("sums"), values.pop("basis")
-        own = {
-            "gram": sums.gram[_upper(len(basis))],
-            "cross": sums.cross,
-            "squares": sums.squares,
-            "records": values.pop("records").float(),
-        }
-        tensors |= {f"exact/{number}/{name}": tensor for name, tensor in own.items()}
-        kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
-        counts = {"rows": sums.rows, "squared_weights": sums.squared_weights}
-        described.append({"task": task, "kind": kind, "basis": basis.to_json(), **counts, **values})
+    described: list[dict[str, Any]] = []
+    for task, blend in blends.items():
+        for head, votes in zip(blend.heads, blend.votes, strict=True):
+            values = {field.name: getattr(head, field.name) for field in fields(head)}
+            sums, basis = values.pop("sums"), values.pop("basis")
+            own = {
+                "gram": sums.gram[_upper(len(basis))],
+                "cross": sums.cross,
+                "squares": sums.squares,
+                "records": values.pop("records").float(),
+                "sources": values.pop("sources"),
+            }
+            tensors |= {f"exact/{len(described)}/{name}": tensor for name, tensor in own.items()}
+            kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
+            values |= {"rows": sums.rows, "squared_weights": sums.squared_weights, "votes": votes}
+            described.append({"task": task, "kind": kind, "basis": basis.to_json(), **values})
     return container.serialise(KIND, {"heads": described}, tensors, note)
 
 
-def restore(file: ModelFile) -> Heads:
-    heads = {}
+def restore(file: ModelFile) -> dict[str, Blend]:
+    blends: dict[str, Blend] = {}
     with file.explained():
         for number, stored in enumerate(file.document["heads"]):
-            values, names = dict(stored), ("gram", "cross", "squares", "records")
-            packed, cross, squares, records = own = [
-                file.tensors[f"exact/{number}/{name}"].double() for name in names
-            ]
-            basis = Basis.from_json(values.pop("basis"))
-            size = len(basis)
-            if len(packed) != size * (size + 1) // 2 or cross.shape != (size, len(squares)):
-                raise ValueError("its sums do not fit its features")
-            if not all(tensor.isfinite().all() for tensor in own):
-                raise ValueError("its sums are not finite")
-            gram = symmetric(packed.new_zeros(size, size).masked_scatter_(_upper(size), packed))
-            sums = Sums(values.pop("rows"), values.pop("squared_weights"), gram, cross, squares)
-            task, kind = values.pop("task"), HEADS[values.pop("kind")]
-            heads[task] = kind(basis, sums, records=records, **values)
-    return heads
+            values = dict(stored)
+            task, votes = values.pop("task"), values.pop("votes", 0.0)
+            blend, head = blends.get(task, Blend([], [])), _head(values, file, f"exact/{number}")
+            blends[task] = Blend([*blend.heads, head], [*blend.votes, votes])
+        if any(len(blend.heads) not in (1, len(RATES)) for blend in blends.values()):
+            raise ValueError("its heads do not fit its rates")
+    return blends
+
+
+def _head(values: dict[str, Any], file: ModelFile, prefix: str) -> ClassHead | QuantityHead:
+    packed, cross, squares, records = own = [
+        file.tensors[f"{prefix}/{name}"].double()
+        for name in ("gram", "cross", "squares", "records")
+    ]
+    basis = Basis.from_json(values.pop("basis"))
+    size = len(basis)
+    if len(packed) != size * (size + 1) // 2 or cross.shape != (size, len(squares)):
+        raise ValueError("its sums do not fit its features")
+    if not all(tensor.isfinite().all() for tensor in own):
+        raise ValueError("its sums are not finite")
+    gram = symmetric(packed.new_zeros(size, size).masked_scatter_(_upper(size), packed))
+    sums = Sums(values.pop("rows"), values.pop("squared_weights"), gram, cross, squares)
+
+    # Format 4 did not tell batches apart. All of its own count as the source 0.
+    sources = file.tensors.get(f"{prefix}/sources", records.new_zeros(len(records)).long())
+    values.setdefault("ledger", {0: 1.0})
+    if "least" in values:
+        values.setdefault(
+            "ranges", {0: [values[k] for k in ("least", "greatest", "least_positive")]}
+        )
+    for name in values.keys() & {"ledger", "ranges"}:  # JSON's keys are text
+        values[name] = {int(source): value for source, value in values[name].items()}
+    return HEADS[values.pop("kind")](basis, sums, records=records, sources=sources, **values)
 
 
 def _upper(size: int) -> torch.Tensor:

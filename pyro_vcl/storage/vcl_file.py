@@ -26,6 +26,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
     document = {
         "settings": parts.describe(spec),
         "input_shape": architecture.input_shape,
+        "columns": state.columns,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
         "history": [
@@ -75,7 +76,8 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         _restore_history(stored, file.tensors.get(f"history/{number}"))
         for number, stored in enumerate(document["history"])
     )
-    return State(architecture, posterior, memory, history), refined
+    columns = tuple(document.get("columns") or ()) or None
+    return State(architecture, posterior, memory, history, columns), refined
 
 
 def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:

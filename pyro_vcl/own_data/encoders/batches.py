@@ -66,7 +66,7 @@ class Batch:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.schema, self.columns, self.labels)
+        return Fingerprint(self.schema, self.columns, self.labels, self.weights)
 
 
 def read_first(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
@@ -163,13 +163,16 @@ def _kinds(names: Sequence[str], table: Table, reading: Reading) -> dict[str, bo
     return {name: name_key(name) in forced for name in names}
 
 
-def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
+def require_not_an_input(target: Target, schema: Schema) -> None:
     inputs = {name_key(feature.name) for feature in schema.features}
-    if clashing := [name for name in rows.target.columns if name_key(name) in inputs]:
+    if clashing := [name for name in target.columns if name_key(name) in inputs]:
         raise InputError(
             f"{clashing[0]!r} is one of the model's inputs, so it cannot be a label or a weight. "
             "Start a new model that lists it in --ignore."
         )
+
+
+def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
     schema.require_room(rows.table)
     schema = replace(schema, habits=cells.habits)
     return Batch(schema, columns, rows.target, rows.y, rows.labels, rows.weights)

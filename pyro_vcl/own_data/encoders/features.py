@@ -95,11 +95,11 @@ class Feature:
             counts[key] += count
         if self.is_late:
             del counts[""]
-        new, room = sorted(counts.keys() - set(known)), MAX_NAMED_CATEGORIES - len(known)
+        new, room = sorted(counts.keys() - set(known)), max(MAX_NAMED_CATEGORIES - len(known), 0)
         if len(new) <= room:
             return replace(self, categories=known + new)
         common = sorted((key for key in new if counts[key] > 1), key=lambda key: -counts[key])
-        return replace(self, categories=known + sorted(common[: max(room, 0)]), buckets=BUCKETS)
+        return replace(self, categories=known + sorted(common[:room]), buckets=BUCKETS)
 
     def lacks_some_of(self, values: Values) -> bool:
         """Whether there are categories that would be encoded as all zeros."""
@@ -137,7 +137,8 @@ class Feature:
         (codes, keys), named = values, {key: at for at, key in enumerate(self.categories or ())}
         places = np.array([named.get(key, -1) for key in keys])
         if self.buckets:
-            places = np.where(places < 0, len(named) + name_identities(keys) % self.buckets, places)
+            is_hashed = (places < 0) & [bool(key) or not self.is_late for key in keys]
+            places = np.where(is_hashed, len(named) + name_identities(keys) % self.buckets, places)
         return places.astype(np.int16)[codes]
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:

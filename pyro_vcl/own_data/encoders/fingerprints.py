@@ -29,16 +29,20 @@ class Fingerprint:
     schema: Schema
     columns: Columns
     labels: Values
+    weights: np.ndarray
 
     def to_json(self) -> dict[str, Any]:
-        digest, residue, _ = self._sums
-        return {"fingerprint": digest, "residue": residue}
+        return dict(zip(("fingerprint", "residue", "slack", "weighing"), self._sums, strict=True))
 
     def matches(self, update: Mapping[str, Any]) -> bool:
         if "residue" not in update:
             return update["rows"] == self._rows and update["fingerprint"] == self._older_digest
-        digest, residue, slack = self._sums
-        return update["fingerprint"] == digest and abs(update["residue"] - residue) <= slack
+        return have_same_rows(self.to_json(), update)
+
+    def weighs_like(self, update: Mapping[str, Any]) -> bool:
+        """Whether each row has the weight that it had then."""
+        own = self.to_json()["weighing"]
+        return math.isclose(own, update.get("weighing", own), rel_tol=1e-11)
 
     @property
     def _rows(self) -> int:
@@ -52,12 +56,12 @@ class Fingerprint:
         return used | {-1: (Feature(""), self.labels)}
 
     @cached_property
-    def _sums(self) -> tuple[str, float, float]:
-        """The digest, the residue, and how far rounding could move the residue."""
+    def _sums(self) -> tuple[str, float, float, float]:
+        """The digest, the residue, how far rounding could move it, and a random sum of weights."""
         parts = list(self._parts.values())
         salts = _mixed(name_identities([name_key(f.name) for f, _ in parts]).astype(np.uint64))
         names = [name_identities(v[1]) if isinstance(v, tuple) else None for _, v in parts]
-        digest, residue, squares = 0, 0.0, 0.0
+        digest, residue, squares, weighing = 0, 0.0, 0.0, 0.0
         for at in range(0, self._rows, CHUNK_ROWS):
             rows = slice(at, at + CHUNK_ROWS)
             keys, dropped = np.zeros(min(CHUNK_ROWS, self._rows - at), np.uint64), []
@@ -71,6 +75,7 @@ class Fingerprint:
                     dropped.append((salt, numbers))
             keys = _mixed(keys)
             digest = (digest + int(keys.sum())) % 2**64
+            weighing += float(self.weights[rows] @ (keys >> np.uint64(1)).view(np.int64)) / 2**63
             for salt, numbers in dropped:
                 with np.errstate(invalid="ignore"):
                     lost = 1 - numbers.astype(np.float32) / numbers
@@ -80,7 +85,7 @@ class Fingerprint:
                 distinct = len(np.unique(keys))
                 copies = len(keys) / distinct if 2 * distinct > len(keys) else self._rows / distinct
                 squares = len(dropped) * self._rows * copies
-        return f"{digest:016x}", residue, 3 * RELATIVE_ERROR * math.sqrt(squares)
+        return f"{digest:016x}", residue, 3 * RELATIVE_ERROR * math.sqrt(squares), weighing
 
     @cached_property
     def _older_digest(self) -> str:
@@ -93,6 +98,11 @@ class Fingerprint:
         if self.schema.grows:
             digest.update(str(list(self._parts)[:-1]).encode())
         return digest.hexdigest()
+
+
+def have_same_rows(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    gap = abs(one["residue"] - other["residue"])
+    return one["fingerprint"] == other["fingerprint"] and gap <= one["slack"]
 
 
 def _identities(feature: Feature, values: Values) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reading a table's labels and weights."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,10 @@ class Labelled:
     weights: np.ndarray
 
 
+Labeller = Callable[[Table, Target, Cells, bool], Labelled]
+"""`labelled`, or a stand-in for a caller whose labels are not in the table."""
+
+
 def labelled(
     table: Table, target: Target, cells: Cells, regression: bool, keeps_totals: bool = False
 ) -> Labelled:
@@ -58,7 +63,7 @@ def labelled(
     if not (weights := _weights(table, target, cells)).all():
         table, y, weights = table.take(weights > 0), y[weights > 0], weights[weights > 0]
     if regression:
-        _check_numbers(table, target, y)
+        _check_numbers(table, target, y := y.copy())  # torch wants it writable
         return Labelled(table, target.scaled_to(y), y, y, weights)
 
     codes, used = pd.factorize(y)

@@ -37,9 +37,8 @@ class Encoded:
 
     def _encode(self, places: range | np.ndarray) -> np.ndarray:
         x = np.zeros((len(self.schema.inputs), len(places)), np.float32)
-        rows = (
-            slice(places.start, places.stop, places.step) if isinstance(places, range) else places
-        )
+        is_run = isinstance(places, range) and places.step == 1
+        rows = slice(places[0], places[-1] + 1) if is_run else np.asarray(places)
         for feature, values, span in self.parts:
             feature.encode(values[rows], x[span])
         return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.schema.grows else squashed(x)

@@ -60,6 +60,10 @@ class Schema:
         }
         return [list(feature.inputs(places.get(feature.name))) for feature in self.features]
 
+    @property
+    def late_columns(self) -> list[str]:
+        return [feature.name for feature in self.features if feature.is_late]
+
     def read(self, table: Table, cells: Cells, allow_missing: bool = False) -> Columns:
         """With `allow_missing`, a column that the table lacks counts as empty."""
         names, keys = [f.name for f in self.features], set(map(name_key, table.names))
@@ -94,7 +98,7 @@ class Schema:
     ) -> tuple[Self, Columns]:
         """With a feature for each column in `new`, whose value says if it is categorical."""
         # Sorted, so that the order of the columns changes nothing.
-        names = sorted(new, key=name_key)
+        names = list(new) if table.is_ordered else sorted(new, key=name_key)
         kinds = {
             name: Feature(name, [], is_verbatim=True)
             if new[name]

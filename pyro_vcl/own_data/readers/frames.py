@@ -14,22 +14,30 @@ from .table import Table, require_width
 FRAME = Path("the DataFrame")  # what messages call it
 
 
-def from_frame(frame: pd.DataFrame) -> Table:
+def from_frame(frame: pd.DataFrame, flags_as_numbers: bool = False) -> Table:
     """Rows are numbered from 0, as `iloc` numbers them."""
     if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"Give a pandas DataFrame, not a {type(frame).__name__}.")
+        way = next((f"data.{m}()" for m in ("to_frame", "to_pandas") if hasattr(frame, m)), None)
+        way = (
+            way or f"pandas.DataFrame({'data.toarray()' if hasattr(frame, 'toarray') else 'data'})"
+        )
+        raise InputError(
+            f"Give a pandas DataFrame or a path, not a {type(frame).__name__}. Try {way}."
+        )
     if frame.empty:
         raise InputError("The DataFrame is empty. It needs columns, and at least one row.")
     require_width(FRAME, frame.shape[1])
-    columns = [_column(column) for _, column in frame.items()]
+    columns = [_column(column, flags_as_numbers) for _, column in frame.items()]
     return Table(FRAME, [str(name).strip() for name in frame], columns, np.arange(len(frame)))
 
 
-def _column(column: pd.Series) -> Column:
+def _column(column: pd.Series, flags_as_numbers: bool) -> Column:
     kind = column.dtype
     if isinstance(kind, np.dtype) and kind.kind in "iuf":
         return column.to_numpy()
-    if kind.kind == "f":
+    if isinstance(kind, pd.SparseDtype):
+        return _column(column.sparse.to_dense(), flags_as_numbers)
+    if kind.kind == "f" or (kind.kind == "b" and flags_as_numbers):
         return column.to_numpy(np.float64, na_value=np.nan)
     if kind.kind in "iuM" or getattr(kind, "storage", None) == "pyarrow":
         array = pa.array(column)
@@ -42,7 +50,6 @@ def _column(column: pd.Series) -> Column:
 
 
 def from_array(x: np.ndarray) -> Table:
-    """The columns are named by their places, padded so that they sort in that order."""
+    """The caller names the columns."""
     require_width(Path("X"), x.shape[1])
-    names = [f"x{place:05}" for place in range(x.shape[1])]
-    return Table(Path("X"), names, list(x.T), np.arange(len(x)))
+    return Table(Path("X"), [""] * x.shape[1], list(x.T), np.arange(len(x)))

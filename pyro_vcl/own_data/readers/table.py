@@ -43,6 +43,7 @@ class Table:
         pixel_row: If the numeric columns are one image, how many of them make a row of it.
         points: The numeric columns that were parsed from text with decimal points.
         has_images: Whether the rows are the files of a folder.
+        is_ordered: Whether the columns' order counts, as it does in scikit-learn.
     """
 
     path: Path
@@ -53,6 +54,7 @@ class Table:
     pixel_row: int = 0
     points: frozenset[str] = frozenset()
     has_images: bool = False
+    is_ordered: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -81,6 +83,12 @@ class Table:
 
     def take(self, rows: np.ndarray | slice) -> "Table":
         return replace(self, columns=[c[rows] for c in self.columns], rows=self.rows[rows])
+
+    def without(self, unwanted: Iterable[str]) -> "Table":
+        keys = set(map(name_key, unwanted))
+        kept = [at for at, name in enumerate(self.names) if name_key(name) not in keys]
+        names, columns = [self.names[at] for at in kept], [self.columns[at] for at in kept]
+        return replace(self, names=names, columns=columns)
 
     def split(self) -> Iterator["Table"]:
         if len(self) <= (size := chunk_rows(len(self.names))):

@@ -1,0 +1,38 @@
+"""`pyro-vcl unlearn`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import options
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.argument("data", type=options.PATH)
+@options.task
+@options.dialect
+def unlearn(model: Path, data: Path, task: str | None, dialect: dict[str, Any]) -> None:
+    """Take back any earlier batch, given its DATA.
+
+    The posterior becomes that of never having learned it. This needs the exact head.
+    """
+    from pyro_vcl.own_data.journal import described, standing
+    from pyro_vcl.own_data.update import updating
+    from pyro_vcl.own_data.versions import previous_version
+
+    from . import display
+
+    with updating(model, dialect=dialect) as opened:
+        before = dict(standing(opened.summary()["updates"]))
+        after = dict(standing(opened.unlearn(data, task=task).summary()["updates"]))
+    [number] = before.keys() - after.keys()
+    rows = display.counted_rows(before[number]["rows"])
+    display.print_lines(
+        f"Unlearned {described(number, before[number])}: {rows}.",
+        "What remains of it: any column and category names, scales and ranges that it brought, "
+        "its line in the list of updates, and a trace in the calibration.",
+        f"{previous_version(model)} still holds the whole batch's evidence, for `restore`. To "
+        "erase the batch, delete that file and any other copies.",
+    )

@@ -1,0 +1,63 @@
+"""One schema for copies of a model that have met different categories and columns."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from ...errors import InputError
+from ..readers.cells import Habits
+from ..readers.request import Dialect
+from ..readers.table import name_key
+from .features import Feature
+from .schema import Schema
+
+
+def merged_schema(schemas: Sequence[Schema]) -> tuple[Schema, list[str]]:
+    """The base's comes first. Also the columns whose values some copy has encoded otherwise."""
+    versions: dict[str, list[Feature]] = defaultdict(list)
+    for feature in (feature for schema in schemas for feature in schema.features):
+        versions[name_key(feature.name)].append(feature)
+    features = [_merged(each) for each in versions.values()]
+    pairs = zip(features, versions.values(), strict=True)
+    conflicts = [merged.name for merged, each in pairs if not all(_agree(f, merged) for f in each)]
+
+    def unused(names: list[str]) -> list[str]:
+        return list({name_key(n): n for n in names if name_key(n) not in versions}.values())
+
+    ignored = unused([name for schema in schemas for name in schema.ignored])
+    awaited = unused([name for schema in schemas for name in schema.awaited if name not in ignored])
+    habits = _habits([schema.habits for schema in schemas])
+    schema = replace(schemas[0], features=features, ignored=ignored, awaited=awaited, habits=habits)
+    return schema, conflicts
+
+
+def _merged(versions: Sequence[Feature]) -> Feature:
+    first = next((feature for feature in versions if not feature.is_constant), versions[0])
+    if len({(f.categories is None, f.clock, f.is_verbatim) for f in versions}) > 1:
+        raise InputError(
+            f"The copies read {first.name!r} as different kinds of column. Let the base learn a "
+            "batch that has it, and start the copies from there."
+        )
+    if first.categories is None:
+        return replace(first, flags_missing=any(feature.flags_missing for feature in versions))
+    categories = dict.fromkeys(name for feature in versions for name in feature.categories or ())
+    return replace(first, categories=list(categories), buckets=max(f.buckets for f in versions))
+
+
+def _agree(own: Feature, merged: Feature) -> bool:
+    """Whether `merged` encodes the rows that `own` has seen as `own` did."""
+    if own.categories is not None:
+        return not own.buckets or len(own.categories) == len(merged.categories or ())
+    return own.offset == merged.offset and (own.is_constant or own.scale == merged.scale)
+
+
+def _habits(habits: Sequence[Habits]) -> Habits:
+    units: dict[str, str] = {}
+    for name, unit in (item for each in habits for item in each.units.items()):
+        if units.setdefault(name, unit) != unit:
+            raise InputError(
+                f"The copies learned {name!r} in {units[name]!r} and in {unit!r}. Convert one "
+                "copy's batches, and learn them again."
+            )
+    return Habits(reduce(Dialect.over, (each.dialect for each in habits)), units)

@@ -1,0 +1,37 @@
+"""A model's record of its updates. docs/formats.md lists the fields."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from .readers.sources import STDIN, shown
+
+Update = Mapping[str, Any]
+Rates = list[tuple[float, float]]
+"""The rates of forgetting in use after an update, each with its weight."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def new_update(source: Path, task: str, rows: int) -> dict[str, Any]:
+    """Its id tells it from every update of every copy of the model, and fits in a double."""
+    name = (shown(source) if source == STDIN else source.resolve()).name
+    return {"id": 1 + secrets.randbits(52), "file": name, "task": task, "rows": rows, "time": now()}
+
+
+def identity(update: Update) -> tuple[Any, ...]:
+    """Updates from before format 5 have no id."""
+    return update.get("id"), update["time"], update["fingerprint"]
+
+
+def standing(updates: Sequence[Update]) -> Iterator[tuple[int, Update]]:
+    """The updates that have not been unlearned, with their numbers."""
+    return ((at, update) for at, update in enumerate(updates, 1) if "unlearned" not in update)
+
+
+def described(number: int, update: Update) -> str:
+    return f"update {number} ({update['file']})"

@@ -1,0 +1,149 @@
+"""A page of a model's life, drawn from the record of its updates."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from .. import pages, plots
+from ..errors import InputError, listing
+from ..files import write_atomically
+from .drift import is_surprising, totals
+from .journal import Update
+
+Numbered = Sequence[tuple[int, Update]]
+BLUE, RED, GREEN, *_ = plots.COLOURS
+RECENT_UPDATES = 10
+COLUMNS = ("#", "When (UTC)", "File", "What happened", "Rows", "Score before", "Baseline")
+
+
+def write_report(summary: Mapping[str, Any], name: str, path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):  # so that no model or batch is overwritten
+        raise InputError(
+            f"The report is a web page, and {path} is not. Give a name ending in .html."
+        )
+    regression, numbered = summary["kind"] == "regression", list(enumerate(summary["updates"], 1))
+    parts = [pages.element("h1", name), pages.element("p", _overview(summary))]
+    events = dict(_events(numbered, regression))
+    for task in dict.fromkeys(update["task"] for _, update in numbered):
+        own = [(number, update) for number, update in numbered if update["task"] == task]
+        if len(own) < len(numbered):
+            parts.append(pages.element("h2", f"Task {task}"))
+        parts += _section(own, events, regression)
+    write_atomically(path, pages.page(f"{name}: pyro-vcl report", parts))
+
+
+def _overview(summary: Mapping[str, Any]) -> str:
+    kept = [update for update in summary["updates"] if "unlearned" not in update]
+    learner = (
+        "An exact Bayesian head" if summary["learner"] == "exact-head" else "A Bayesian network"
+    )
+    labels = listing(dict.fromkeys(task["label"] for task in summary["tasks"].values()))
+    forgetting = {1: "It forgets nothing.", "auto": "Recent scores choose how much it forgets."}
+    rate = summary["forget"]
+    return (
+        f"{learner} that predicts {labels}. Batches learned: {len(kept):,}. Rows: "
+        f"{sum(update['rows'] for update in kept):,}. "
+        f"{forgetting.get(rate, f'At each batch it keeps {rate} of its old evidence.')}"
+    )
+
+
+def _events(updates: Numbered, regression: bool) -> Iterator[tuple[int, dict[str, str]]]:
+    """For each update, what was special about it, by kind."""
+    columns: set[str] = set()
+    forget = 1
+    for number, update in updates:
+        found = {}
+        if classes := update["new_classes"]:
+            found["arrival"] = f"New classes: {listing(classes, 12)}."
+        if new := [name for name in update.get("late_columns", ()) if name not in columns]:
+            found["arrival"] = (
+                f"{found.get('arrival', '')} New columns: {listing(new, 12)}.".strip()
+            )
+            columns.update(new)
+        if forget != (forget := update.get("forget", 1)):
+            found["forget"] = f"Forgetting set to {forget}."
+        if update.get("calibration") and is_surprising(update["calibration"], regression):
+            found["surprise"] = "Far worse than expected."
+        if update.get("approximate"):
+            found["merge"] = "Merged approximately."
+        if "unlearned" in update:
+            found["unlearned"] = f"Unlearned on {update['unlearned'][:10]}."
+        yield number, found
+
+
+def _section(
+    updates: Numbered, events: Mapping[int, dict[str, str]], regression: bool
+) -> list[str]:
+    key, shown = ("rmse", "{:.4g}") if regression else ("accuracy", "{:.1%}")
+
+    def row(number: int, update: Update) -> list[object]:
+        scores = update["score_before"]
+        pair = [shown.format(s[key]) for s in (scores, scores["baseline"])] if scores else "––"
+        when, what = update["time"][:16].replace("T", "\xa0"), " ".join(events[number].values())
+        return [number, when, update["file"], what, f"{update['rows']:,}", *pair]
+
+    table = pages.table(COLUMNS, (row(*pair) for pair in reversed(updates)), text_columns=4)
+    if not (scored := [pair for pair in updates if pair[1]["score_before"]]):
+        return [pages.element("p", "Scores start with the second batch.", "note"), table]
+    figure = Figure((9.8, 3.9), layout="constrained")
+    life, calibration = figure.subplots(1, 2, width_ratios=(2.1, 1))
+    _draw_scores(life, scored, events, regression)
+    _draw_calibration(calibration, scored, regression)
+    for panel in (life, calibration):
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+        if panel.get_legend_handles_labels()[0]:
+            panel.legend(
+                loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=9
+            )
+    caption = (
+        "Each batch was scored before it was learned. The baseline always predicts that batch's "
+        f"{'mean' if regression else 'commonest class'}. On the right, a calibrated model follows "
+        "the diagonal; unlearned batches are left out."
+    )
+    return [pages.picture(plots.render(figure, "png"), figure.get_figwidth(), caption), table]
+
+
+def _draw_scores(
+    panel: Axes, scored: Numbered, events: Mapping[int, dict[str, str]], regression: bool
+) -> None:
+    key, unit = ("rmse", 1) if regression else ("accuracy", 100)
+    scores = {number: unit * update["score_before"][key] for number, update in scored}
+    baseline = [unit * update["score_before"]["baseline"][key] for _, update in scored]
+    panel.plot(list(scores), list(scores.values()), ".-", color=BLUE, label="Score", zorder=3)
+    panel.plot(list(scores), baseline, ".--", color="0.5", label="Baseline")
+    if not regression:
+        sums = {n: totals(u.get("calibration") or [], regression) for n, u in scored}
+        expected = [100 * hits / rows if rows else np.nan for rows, hits, _ in sums.values()]
+        panel.plot(list(sums), expected, ":", color=BLUE, label="Expected")
+    marks = {"surprise": ("Far worse", "o", RED), "unlearned": ("Unlearned", "x", "k")}
+    for kind, (label, marker, colour) in marks.items():
+        if at := [number for number in scores if kind in events[number]]:
+            style: Any = {"color": colour, "fillstyle": "none", "markersize": 9, "zorder": 4}
+            panel.plot(at, [scores[number] for number in at], marker, label=label, **style)
+    for count, number in enumerate(number for number in scores if "arrival" in events[number]):
+        label = "_" if count else "New classes or columns"
+        panel.axvline(number, color=GREEN, alpha=0.5, linewidth=1.2, label=label)
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panel.set(xlabel="Update", ylabel="RMSE" if regression else plots.ACCURACY)
+
+
+def _draw_calibration(panel: Axes, scored: Numbered, regression: bool) -> None:
+    bins = [u["calibration"] for _, u in scored if u.get("calibration") and "unlearned" not in u]
+    spans = {"All": (bins, "0.5" if bins[RECENT_UPDATES:] else BLUE)} if bins else {}
+    if bins[RECENT_UPDATES:]:
+        spans[f"Last {RECENT_UPDATES} batches"] = bins[-RECENT_UPDATES:], BLUE
+    panel.plot([0, 100], [0, 100], color="0.8", linewidth=1)
+    for label, (span, colour) in spans.items():
+        summed = np.sum(span, 0)
+        rows, expected, hits = summed[summed[:, 0] >= plots.MIN_BIN_ROWS].T
+        panel.plot(100 * expected / rows, 100 * hits / rows, ".-", color=colour, label=label)
+    if regression:
+        panel.set(xlabel="Interval (%)", ylabel="Labels inside (%)")
+    else:
+        panel.set(xlabel="Confidence (%)", ylabel=plots.ACCURACY)

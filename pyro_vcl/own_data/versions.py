@@ -1,0 +1,58 @@
+"""Replacing a model file: atomically, and with the previous version kept."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import InputError, VCLError
+from ..files import copy_access, locked, replacing
+from ..storage.container import DamagedModelError
+from .journal import identity
+from .model import TableModel
+
+
+def previous_version(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f"{path.name}.previous")
+
+
+@contextmanager
+def only_writer(path: Path) -> Iterator[None]:
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
+    with locked(path):
+        copy_access(path, previous_version(path))  # also if the change is then refused
+        yield
+
+
+def replace_model(path: Path, content: bytes, like: Path | None = None) -> None:
+    """The new model is written whole before anything moves, so a full disk changes nothing."""
+    try:
+        with replacing(path, None if path.exists() else like) as new:
+            new.write_bytes(content)
+            if path.exists():
+                with replacing(previous_version(path), like=path) as old:
+                    shutil.copyfile(path, old)
+    except OSError as error:
+        raise VCLError(
+            f"Cannot write {path}: {error.strerror or error}. The model is as it was; free some "
+            "space or check the folder's permissions, and run this again."
+        ) from error
+
+
+def restore(path: Path) -> TableModel:
+    """Swap the model with its previous version, so that a second call undoes the first."""
+    previous = previous_version(path)
+    if not previous.is_file():
+        raise InputError(f"{path} has no previous version. One is kept from its second update on.")
+    with locked(path):
+        model = TableModel.load(previous, "cpu")
+        with suppress(DamagedModelError):
+            first = TableModel.load(path, "cpu").updates[0] if path.exists() else model.updates[0]
+            if identity(first) != identity(model.updates[0]):
+                raise InputError(
+                    f"{previous} belongs to an earlier model of the same name. Rename it to use it."
+                )
+        replace_model(path, previous.read_bytes(), like=previous)
+    return model
