@@ -1,10 +1,12 @@
 """Forgetting: one task's heads at several rates, weighted by their scores on unseen batches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..predictions import ClassPrediction, RealPrediction
@@ -14,12 +16,15 @@ from .inputs import Input
 from .matrix import Matrix, Rearranged
 from .quantities import QuantityHead
 
-RATES = (1.0, 0.8, 0.4, 0.1)
-SHORT_MEMORY = 0.5  # at lower rates, the next batch tunes the prior in place of the evidence
-VOTE_DECAY = 0.5
-BENEFIT_OF_DOUBT = 5.0  # rows that vote for forgetting nothing, in each batch
+RATES = (
+    1.0,
+    0.8,
+    0.4,
+    0.1,
+)  # the evidence tunes the first one's prior, and the next batch the rest
+REGRET_DECAY = 0.97
 LEAST_WEIGHT = 0.02  # a lighter head is not worth its time in a prediction
-MAX_VOTING_ROWS, STACKING_STEPS, RECENT_BATCHES = 4096, 100, 3
+MAX_JUDGED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -27,20 +32,23 @@ class Blend:
     """One head, or one for each of `RATES`. They share their features.
 
     Attributes:
-        votes: For each head, the rows of recent batches that it explained best.
+        regrets: For each head, how far it fell behind the best one on recent batches, squared. On
+            a steady stream the longest memory is never far behind. Under drift it sometimes is,
+            and the square lets such a batch outweigh many narrow wins.
     """
 
     heads: Sequence[Any]
-    votes: Sequence[float] = (0.0,)
+    regrets: Sequence[float] = (0.0,)
 
     @property
     def weights(self) -> list[float]:
         """A quantity takes the best head alone: a mixture's mean would lie between two regimes."""
-        best = max(range(len(self.votes)), key=self.votes.__getitem__)
-        if isinstance(self.heads[0], QuantityHead) or not self.votes[best]:
+        best = self.regrets.index(least := min(self.regrets))
+        if isinstance(self.heads[0], QuantityHead) or not least:
             return [float(at == best) for at in range(len(self.heads))]
-        kept = [vote * (vote > LEAST_WEIGHT * sum(self.votes)) for vote in self.votes]
-        return [vote / sum(kept) for vote in kept]
+        odds = [(least / regret) ** 2 for regret in self.regrets]
+        kept = [odd * (odd > LEAST_WEIGHT) for odd in odds]
+        return [odd / sum(kept) for odd in kept]
 
     @property
     def leader(self) -> ClassHead | QuantityHead:
@@ -61,8 +69,6 @@ class Blend:
             blend = blend._judged(x, inputs, y)
         pairs = zip(blend.heads, rates, strict=True)
         heads = [head.discounted(rate) if rate < 1 else head for head, rate in pairs]
-        if len(heads) > 1 and not heads[0].sums.rows:  # they start alike, so one fit does for all
-            return type(self)([heads[0].learn(x, inputs, y, **batch)])._for_rates(rates)
         return replace(blend, heads=[head.learn(x, inputs, y, **batch) for head in heads])
 
     def unlearn(
@@ -76,8 +82,7 @@ class Blend:
                 if not heads:
                     raise
                 heads.append(replace(heads[-1], gradients=head.gradients))
-        is_recent = source in list(self.heads[0].ledger)[-RECENT_BATCHES:]
-        return type(self)(heads, [0.0] * len(heads) if is_recent else self.votes)
+        return type(self)(heads, [0.0] * len(heads))  # a bad batch sways every later score
 
     def predict(self, x: Matrix, inputs: Sequence[Input]) -> ClassPrediction | RealPrediction:
         pairs = zip(self.weights, self.heads, strict=True)
@@ -96,7 +101,7 @@ class Blend:
             nearest = min(range(len(RATES)), key=lambda at: abs(RATES[at] - rates[0]))
             return type(self)([replace(self.heads[nearest], gradients=None)])
         [head] = self.heads
-        heads = [head.changed(gradients={} if rate < SHORT_MEMORY else None) for rate in rates]
+        heads = [head, *[replace(head, scales={}, gradients={})] * (len(rates) - 1)]
         return type(self)(heads, [0.0] * len(heads))
 
     def _judged(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
@@ -106,26 +111,17 @@ class Blend:
             rows = rows[y < len(self.heads[0].sums.squares)]
         if not len(rows):
             return self
-        rows = rows[:: len(rows) // MAX_VOTING_ROWS + 1]
+        count, rows = len(rows), rows[:: len(rows) // MAX_JUDGED_ROWS + 1]
         x, y = Rearranged(x, rows), y[rows]
-        shares = stacked(torch.stack([_log_density(h.predict(x, inputs), y) for h in self.heads]))
-        votes = VOTE_DECAY * shares.new_tensor(self.votes) + len(y) * shares
-        return type(self)([head.validated(x, inputs, y) for head in self.heads], votes.tolist())
+        losses = [_loss(head.predict(x, inputs), y) for head in self.heads]
+        pairs = zip(self.regrets, losses, strict=True)
+        regrets = [REGRET_DECAY * old + count * (loss - min(losses)) ** 2 for old, loss in pairs]
+        return type(self)([head.validated(x, inputs, y) for head in self.heads], regrets)
 
 
-def stacked(log_densities: Tensor) -> Tensor:
-    """The weights of the mixture that best explains some rows (Yao et al., 2018), by EM."""
-    densities = log_densities.softmax(0)
-    weights = torch.ones_like(densities[:, 0])
-    for _ in range(STACKING_STEPS):
-        weights = weights * (densities / (weights @ densities).clamp_min(1e-300)).sum(1)
-        weights[0] += BENEFIT_OF_DOUBT
-        weights /= weights.sum()
-    return weights
-
-
-def _log_density(prediction: ClassPrediction | RealPrediction, y: Tensor) -> Tensor:
+def _loss(prediction: ClassPrediction | RealPrediction, y: Tensor) -> float:
+    """The Brier score, or the logarithm of the mean absolute error, which has no unit."""
     if isinstance(prediction, ClassPrediction):
-        return prediction.probs.gather(1, y[:, None])[:, 0].log()
-    scale = (prediction.stddev[:, 0] / 2**0.5).clamp_min(1e-100)  # Laplace's tails bear outliers
-    return -(y - prediction.mean[:, 0]).abs() / scale - scale.log()
+        errors = prediction.probs - F.one_hot(y, prediction.probs.shape[1])
+        return float(errors.square().sum(1).mean())
+    return math.log(float((prediction.mean[:, 0] - y).abs().mean()) + 1e-300)

@@ -20,7 +20,7 @@ KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 MAX_SIGNAL = 1e5
 MAX_RETRIES = 20
 MAX_TRIALS, MAX_STEP, TOLERANCE = 12, 2.0, 0.5  # the last in nats
-DESCENT_STEP, SIZE_DECAY, MAX_DESCENT = 0.4, 0.9, 6.0
+DESCENT_STEP, SIZE_DECAY, MAX_DESCENT = 0.3, 0.9, 6.0
 
 Scales = dict[str, float]
 """Each group's log-scale, as an offset from the hyperprior's mean."""

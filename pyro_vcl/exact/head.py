@@ -149,11 +149,8 @@ class Head:
             errors = targets[:, self.predicted] - solution.mean(phi[:, 1:])[:, self.predicted]
             pull = pull + (phi[:, 1:] - solution.data.feature_mean).T @ errors
             error += float(errors.square().sum())
-        prior, start = (
-            prior_of(self.basis.groups, solution.data),
-            self.scales if self.gradients else {},
-        )
-        scales, sizes = prior.descend(solution, start, self.gradients, pull / error, self.predicted)
+        prior, pull = prior_of(self.basis.groups, solution.data), pull / error
+        scales, sizes = prior.descend(solution, self.scales, self.gradients, pull, self.predicted)
         return replace(self, scales=scales, gradients=sizes)
 
     def targets(self, y: Tensor) -> Tensor:

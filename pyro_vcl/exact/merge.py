@@ -69,7 +69,7 @@ class Terms:
 
 def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
     """The head that has the base's rows once, and each copy's own. Classes must be in one order."""
-    every: list[SomeHead] = [base, *heads]
+    every = [base] + list(heads)  # noqa: RUF005 (mypy cannot follow a starred one)
     copies = [Terms(head.basis) for head in every]
     room = MAX_FEATURES - 1 - base.basis.units.count
     terms = [t for t in _candidates(copies) if all(c.recipe(t) is not None for c in copies)][:room]

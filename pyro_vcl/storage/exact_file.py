@@ -22,7 +22,7 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     described: list[dict[str, Any]] = []
     for task, blend in blends.items():
-        for head, votes in zip(blend.heads, blend.votes, strict=True):
+        for head, regret in zip(blend.heads, blend.regrets, strict=True):
             values = {field.name: getattr(head, field.name) for field in fields(head)}
             sums, basis = values.pop("sums"), values.pop("basis")
             own = {
@@ -34,7 +34,7 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
             }
             tensors |= {f"exact/{len(described)}/{name}": tensor for name, tensor in own.items()}
             kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
-            values |= {"rows": sums.rows, "squared_weights": sums.squared_weights, "votes": votes}
+            values |= {"rows": sums.rows, "squared_weights": sums.squared_weights, "regret": regret}
             described.append({"task": task, "kind": kind, "basis": basis.to_json(), **values})
     return container.serialise(KIND, {"heads": described}, tensors, note)
 
@@ -44,9 +44,9 @@ def restore(file: ModelFile) -> dict[str, Blend]:
     with file.explained():
         for number, stored in enumerate(file.document["heads"]):
             values = dict(stored)
-            task, votes = values.pop("task"), values.pop("votes", 0.0)
+            task, regret = values.pop("task"), values.pop("regret", 0.0)
             blend, head = blends.get(task, Blend([], [])), _head(values, file, f"exact/{number}")
-            blends[task] = Blend([*blend.heads, head], [*blend.votes, votes])
+            blends[task] = Blend([*blend.heads, head], [*blend.regrets, regret])
         if any(len(blend.heads) not in (1, len(RATES)) for blend in blends.values()):
             raise ValueError("its heads do not fit its rates")
     return blends

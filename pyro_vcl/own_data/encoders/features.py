@@ -77,7 +77,9 @@ class Feature:
         is_missing = np.isnan(values)
         grown = replace(self, flags_missing=self.flags_missing or bool(is_missing.any()))
         if self.is_constant and (gaps := self._gaps(values[~is_missing])).any():
-            return replace(grown, is_constant=False).with_scale(math.sqrt(np.mean(gaps**2)) or 1.0)
+            # Rows still at the offset do not count: it may begin to vary at a batch's very end.
+            scale = math.sqrt(np.mean(gaps[gaps != 0] ** 2)) or 1.0
+            return replace(grown, is_constant=False).with_scale(scale)
         return grown
 
     def _gaps(self, values: np.ndarray) -> np.ndarray:
