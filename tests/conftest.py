@@ -61,3 +61,9 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture
+def few_units(monkeypatch):
+    """A small exact head, which fits in milliseconds."""
+    monkeypatch.setattr("pyro_vcl.exact.basis.UNITS_FOR_A_COLUMN", 15)

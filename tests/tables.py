@@ -4,6 +4,10 @@ import csv
 import io
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
+from pyro_vcl import Model
 from pyro_vcl.own_data.encoders.batches import Reading, read_first
 from pyro_vcl.own_data.model import TableModel, first_batch
 from pyro_vcl.own_data.readers.request import Dialect
@@ -50,3 +54,25 @@ def is_same(batch, other):
 
 def labels_of(batch):
     return [list(batch.target.classes.values())[number] for number in batch.y]
+
+
+def customers(seed, rows=120, regression=False, shops="abc", shift=0.0, flipped=False):
+    """The label `y` follows `x`, `z` and the shop, with noise."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "x": random.uniform(-1, 1, rows) + shift,
+            "z": random.uniform(-1, 1, rows),
+            "shop": random.choice(list(shops), rows),
+        }
+    )
+    score = 2 * (frame.x - shift) + frame.z**2 + 0.5 * frame.shop.map(ord).mod(2) - 0.6
+    score = (score + random.normal(0, 0.2, rows)) * (-1 if flipped else 1)
+    return frame.assign(y=score if regression else np.where(score > 0, "stay", "leave"))
+
+
+def model_of(*batches, **options):
+    model = Model("y", regression=batches[0].y.dtype.kind == "f", **options)
+    for batch in batches:
+        model.learn(batch)
+    return model

@@ -1,10 +1,15 @@
+import pickle
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from tables import customers
 
 from pyro_vcl import VCLClassifier, VCLRegressor
 
@@ -66,3 +71,48 @@ def test_class_weights_multiply_the_odds_and_sample_weights_move_the_fit():
     assert chance(np.where(y[:200], 9, 1)) == pytest.approx(0.75, abs=0.02)
     with pytest.raises(ValueError, match="class_weight must be"):
         chance(class_weight="equal")
+
+
+def messy(seed):
+    frame = customers(seed, 200)
+    frame["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(frame.index, "D")
+    frame["visits"] = pd.array([1, None, 3, 4] * 50, "Int64")
+    frame["member"] = pd.array([True, False, None, True] * 50, "boolean")
+    frame.loc[:9, ["z", "shop"]] = None
+    return frame.drop(columns="y").astype({"shop": "category"}), frame.y
+
+
+@pytest.mark.usefixtures("few_units")
+@pytest.mark.parametrize("options", [{}, QUICK])
+def test_a_raw_dataframe_is_learned_pickled_and_handed_to_the_command_line(cli, options):
+    (x, y), (test, truth) = messy(0), messy(1)
+    model = VCLClassifier(**options, random_state=0).fit(x, y)
+    assert model.score(test, truth) > 0.8 and model.feature_names_in_.tolist() == list(x)
+    content = pickle.dumps(model)
+    assert bytes(model.model_) in content and b"torch" not in content.replace(
+        bytes(model.model_), b""
+    )
+    np.testing.assert_allclose(pickle.loads(content).predict_proba(test), model.predict_proba(test))
+    with pytest.warns(UserWarning, match="valid feature names"):
+        np.testing.assert_allclose(model.predict_proba(test.to_numpy()), model.predict_proba(test))
+    model.model_.save("model")
+    test.assign(y=truth).to_parquet("test.parquet")
+    assert f"accuracy {model.score(test, truth):.1%}" in cli("learn model test.parquet").stdout
+
+
+def test_a_frame_of_numbers_keeps_its_columns_order():
+    x = pd.DataFrame({"b": [1.0, 3.0], "y": [True, False], "a": [10, 30]})
+    assert VCLRegressor(**QUICK).fit(x, x.y * 2.0).scaling_[0].tolist() == [2, 0.5, 20]
+
+
+def test_set_params_reaches_the_next_batch():
+    Path("mine.toml").write_text("epochs = 4\nwidth = 3")
+    x, y = load_wine(return_X_y=True)
+    model = VCLClassifier(config=Path("mine.toml")).partial_fit(x, y)
+    model.set_params(epochs=7, coreset="random", size=5).partial_fit(x, y)
+    model.set_params(epochs=None, forget=0.5).partial_fit(x, y)
+    assert [history.epochs[-1] for history in model.learner_.history] == [4, 7, 4]
+    assert model.model_.summary()["stored_rows"] == 10 and model.model_.summary()["forget"] == 0.5
+    with pytest.warns(UserWarning, match="no effect until `fit`.*width"):
+        model.set_params(width=9).partial_fit(x, y)
+    assert model.config_.width == 3 and model.fit(x, y).config_.width == 9

@@ -154,25 +154,28 @@ class QuantityHead(Head):
         """After a batch has left. The errors that it added, and that it caused, are not known.
 
         So the noise model's sums are made anew. They follow the `old` noise model as far as the
-        residuals have kept their size, and otherwise those of Normal errors of one size.
+        residuals have kept their size, and otherwise give every row's error one size.
         """
         count, gram = len(POWERS), self.sums.gram
         before, now = (head.solution.misfit / head.solution.data.rows for head in (old, self))
         ratio = float((now / before)[self.power].nan_to_num(posinf=0))
         trust = min(ratio, 1 / (ratio or 1)) ** 4
+        head = self
+        if trust < 0.5:
+            head = replace(self.only_records(~is_later), misses=(0.0, 0.0))
+        # The size at which the records, and a few Normal errors, have the residuals' variance.
+        weights, errors = head.records.reshape(-1, 2).T
+        spread = len(errors) * (weights @ errors.square() / weights.sum()).nan_to_num()
+        spread = (spread + PRIOR_RECORDS / NORMAL_ROOT**4) / (len(errors) + PRIOR_RECORDS)
+        root = (now / spread) ** 0.25
         noise, level = old.noise, old.sums.cross[0, count:] / old.sums.gram[0, 0]
         slopes = noise.weights[:, 0] / float(noise.data.target_mean.clamp_min(1e-300))
         shape = gram[:, self._terms] @ slopes + gram[0] * (1 - noise.data.feature_mean @ slopes)
         cross, squares = self.sums.cross.clone(), self.sums.squares.clone()
-        cross[:, count:] = torch.outer(gram[0], NORMAL_ROOT * now**0.25).lerp(
-            torch.outer(shape, level), trust
-        )
+        cross[:, count:] = torch.outer(gram[0], root).lerp(torch.outer(shape, level), trust)
         sizes = old.sums.squares[count:] / old.sums.gram[0, 0]
-        squares[count:] = gram[0, 0] * (NORMAL_SIZE * now.sqrt()).lerp(sizes, trust)
-        head = self.changed(sums=replace(self.sums, cross=cross, squares=squares))
-        if trust < 0.5:
-            head = replace(head.only_records(~is_later), misses=(0.0, 0.0))
-        return head
+        squares[count:] = gram[0, 0] * (NORMAL_SIZE * (root / NORMAL_ROOT) ** 2).lerp(sizes, trust)
+        return head.changed(sums=replace(self.sums, cross=cross, squares=squares))
 
     def predict(self, x: Matrix, inputs: Sequence[Input]) -> QuantilePrediction:
         parts = []

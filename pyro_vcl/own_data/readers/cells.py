@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .columns import TYPED, Column, Text, as_text, mask, strings_of, written
+from .columns import TYPED, Column, Text, as_text, mask, matches, strings_of, written
 from .dates import EXAMPLES, Clock, Dates, dated_text, is_open_end
 from .marks import Marks, Orders, usual_mark
 from .numbers import SPELLINGS, Amounts, is_currency, tidy
@@ -89,6 +89,11 @@ class Cells:
         self, table: Table, name: str, amounts: Amounts, remedy: str
     ) -> tuple[np.ndarray, str]:
         text, is_gap = amounts.text, self.is_gap(amounts.cells)
+        if (
+            not amounts.is_number.any()
+            and (is_gap | matches(amounts.cells, "(?i:true|false)")).all()
+        ):
+            return np.where(is_gap, np.nan, matches(amounts.cells, "(?i:true)"))[text.codes], ""
         values = np.where(is_gap, np.nan, amounts.values(mark := self.marks.of(table, name)))
         units, weights = amounts.units, text.counts * (np.nan_to_num(values) != 0)
         unit, is_wrong = "", np.isnan(values) & ~is_gap
