@@ -36,11 +36,13 @@ def medians(
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def in_new_process(*arguments: object) -> tuple[float, float, str]:
+def in_new_process(
+    *arguments: object, env: Mapping[str, str] | None = None
+) -> tuple[float, float, str]:
     """The seconds, peak resident megabytes and output of `python <arguments>`."""
     began, peak = time.perf_counter(), 0
     command = [sys.executable, *map(str, arguments)]
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         while True:
             try:
                 peak = max(peak, _peak_bytes(process))

@@ -58,9 +58,9 @@ def assert_same_posterior(model, other, regression):
         (ours.weights[order], ours.determined[order][:, order], ours.scale[order]),
         (theirs.weights, theirs.determined, theirs.scale),
     )
-    limits = {"prediction": 0.03, "stddev": 0.06} if regression else {"probability_stay": 0.03}
-    for column, most in limits.items():  # the calibration is close, but not exact
-        assert (model.predict(test)[column] - other.predict(test)[column]).abs().mean() < most
+    gaps = model.predict(test).select_dtypes("number") - other.predict(test).select_dtypes("number")
+    assert gaps["prediction" if regression else "probability_stay"].abs().mean() < 0.03
+    assert gaps.mean().abs().max() < 0.04  # the calibration is close, but not exact
 
 
 def widest(regression):

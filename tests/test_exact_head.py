@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
+from tables import customers, model_of
 
 import pyro_vcl as vcl
 from pyro_vcl.exact import basis, evidence, quantities
@@ -198,3 +199,10 @@ def test_the_evidence_finds_the_power_that_makes_the_noise_even(power):
     y = even ** (1 / power) if power else np.exp(even)
     head = vcl.VCLRegressor(random_state=0).fit(x[:, None], y).learner_
     assert quantities.POWERS[head.power] == power
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_a_long_file_gets_the_predictions_of_its_rows_alone(regression):
+    model, test = model_of(customers(0, 500, regression)), customers(1, 2100, regression, shift=0.5)
+    long, short = model.predict(test)[:50], model.predict(test[:50])
+    pd.testing.assert_frame_equal(long, short, rtol=1e-3, atol=1e-5)

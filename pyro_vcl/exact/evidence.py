@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DivergenceError
-from .sums import Centred
+from .sums import BLOCK, Centred
 
 KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 # The most that the data may outweigh one weight's prior. Beyond it, rounding in the sums counts.
@@ -65,11 +65,24 @@ class Solution:
         return max(float((weights * (gram @ weights)).sum()), 0.0)
 
     def mean(self, features: Tensor) -> Tensor:
-        return self.data.target_mean + (features - self.data.feature_mean) @ self.weights
+        centred = features - self.data.feature_mean.to(features)
+        return self.data.target_mean + centred @ self.weights.to(features)
 
     def leverage(self, features: Tensor) -> Tensor:
         """The variance of each row's mean, in units of the noise's."""
-        return self.whitened_rows(features).square_().sum(0).double() + 1 / self.data.rows
+        if features.dtype == torch.float64:
+            return self.whitened_rows(features).square_().sum(0) + 1 / self.data.rows
+        centred = features - self.data.feature_mean.to(features)
+        parts = [(centred[:, : len(block)] @ block).square_().sum(1) for block in self._whitening]
+        return torch.stack(parts).sum(0).double() + 1 / self.data.rows
+
+    @cached_property
+    def _whitening(self) -> list[Tensor]:
+        """For long files: products with a triangular inverse's blocks are faster than a solve."""
+        inverse = torch.linalg.solve_triangular(self.root, self.scale.diag(), upper=False).T
+        inverse = inverse.where(inverse.abs() > 1e-18, 0).float()  # subnormal numbers are slow
+        starts = range(0, len(inverse), BLOCK)
+        return [inverse[: at + BLOCK, at : at + BLOCK].contiguous() for at in starts]
 
     def whitened_rows(self, features: Tensor) -> Tensor:
         """A column for each row. Their products are the covariances of the rows' means."""

@@ -37,15 +37,15 @@ class Rows:
 
     def chunks(self, basis: Basis) -> Iterator[Chunk]:
         parts = (tensor.split(CHUNK_ROWS) for tensor in (self.targets, self.weights))
-        return zip(map(basis, _in_chunks(self.x)), *parts, strict=True)
+        return zip(map(basis, _in_chunks(self.x, MAX_DOUBLE_ROWS)), *parts, strict=True)
 
 
 class NothingLeftError(InputError):
     """Without a batch, the sums would hold no more than rounding errors."""
 
 
-def _in_chunks(x: Matrix) -> Iterator[Tensor]:
-    dtype = torch.float64 if len(x) <= MAX_DOUBLE_ROWS else torch.float32
+def _in_chunks(x: Matrix, most_in_double: int) -> Iterator[Tensor]:
+    dtype = torch.float64 if len(x) <= most_in_double else torch.float32
     return (chunk.to(dtype) for chunk in chunks_of(x))
 
 
@@ -172,7 +172,7 @@ class Head:
     def to_predict(self, x: Matrix, inputs: Sequence[Input]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each chunk's features, and its rows' variances in units of the noise's."""
         means, places = self.solution.data.feature_mean, self.basis.places(inputs)
-        for whole in _in_chunks(x):
+        for whole in _in_chunks(x, CHUNK_ROWS):
             chunk, variance = whole[:, places], self._unknown_effects(whole, inputs)
             phi = self.basis(chunk)
             # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.

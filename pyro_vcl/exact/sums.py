@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 256
+BLOCK = 128
 
 Chunk = tuple[Tensor, Tensor, Tensor]
 """Some rows' features, targets and weights."""

@@ -98,6 +98,6 @@ def _safe(text: str, stream: TextIO) -> str:
 
 def _as_text(column: np.ndarray, digits: int, stream: TextIO) -> list[str]:
     if column.dtype.kind == "f":
-        return [f"{value:.{digits}g}" for value in column.tolist()]
+        return (f"%.{digits}g," * len(column) % tuple(column.tolist())).split(",")[:-1]
     safe = {value: _safe(str(value), stream) for value in set(column)}
     return [safe[value] for value in column]

@@ -84,7 +84,7 @@ def _section(
     def row(number: int, update: Update) -> list[object]:
         scores = update["score_before"]
         pair = [shown.format(s[key]) for s in (scores, scores["baseline"])] if scores else "––"
-        when, what = update["time"][:16].replace("T", "\xa0"), " ".join(events[number].values())
+        when, what = update["time"][:16].replace("T", " "), " ".join(events[number].values())
         return [number, when, update["file"], what, f"{update['rows']:,}", *pair]
 
     table = pages.table(COLUMNS, (row(*pair) for pair in reversed(updates)), text_columns=4)

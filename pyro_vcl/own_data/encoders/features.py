@@ -75,7 +75,7 @@ class Feature:
         if isinstance(values, tuple):
             return self._with_categories(*values)
         is_missing = np.isnan(values)
-        grown = replace(self, flags_missing=self.flags_missing or bool(is_missing.any()))
+        grown = replace(self, flags_missing=True) if is_missing.any() else self
         if self.is_constant and (gaps := self._gaps(values[~is_missing])).any():
             # Rows still at the offset do not count: it may begin to vary at a batch's very end.
             scale = math.sqrt(np.mean(gaps[gaps != 0] ** 2)) or 1.0

@@ -91,7 +91,8 @@ class Schema:
                 )
         if not self.grows:
             return self
-        return replace(self, features=[f.grown(columns[f.name]) for f in self.features])
+        features = [feature.grown(columns[feature.name]) for feature in self.features]
+        return self if features == self.features else replace(self, features=features)
 
     def with_columns(
         self, table: Table, new: Mapping[str, bool], cells: Cells
