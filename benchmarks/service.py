@@ -29,9 +29,9 @@ def stream(name: str) -> tuple[str, list[pd.DataFrame]]:
     return label, [frame[at : at + size] for at in range(0, len(frame), size)]
 
 
-def our_accuracy(name: str, forget: Any, recipe: str | None, seed: int) -> float:
+def our_accuracy(name: str, forget: Any, seed: int) -> float:
     label, batches = stream(name)
-    model, scores = vcl.Model(label, forget=forget, config=[recipe, {"seed": seed}]), []
+    model, scores = vcl.Model(label, forget=forget, config={"seed": seed}), []
     for batch in batches:
         model.learn(batch, on_score=scores.append)
     return 100 * np.average([s["accuracy"] for s in scores], weights=[s["rows"] for s in scores])
@@ -49,26 +49,17 @@ def river_accuracy(name: str, seed: int) -> float:
     return 100 * np.mean(hits)
 
 
-def _streams(results: Results, title: str, learners: dict[str, Any]) -> None:
-    def row(name: str) -> list[str]:
-        runs = (results.over_seeds(f"{k} {name}", partial(f, name)) for k, f in learners.items())
-        return [f"`{name}`", *(spread(run, 1) for run in runs)]
-
-    print_table(title, ["Stream", *learners], [row(name) for name in STREAMS])
-
-
-def _learner(forget: Any, recipe: str | None = None) -> Any:
-    return lambda name, seed: our_accuracy(name, forget, recipe, seed)
-
-
 def streams(results: Results) -> None:
-    learners = {"auto": _learner("auto"), "No forgetting": _learner(1), "River": river_accuracy}
-    _streams(results, "Percent correct on each next batch", learners)
-
-
-def network_streams(results: Results) -> None:
-    learners = {f"Network, {rate}": _learner(rate, "network") for rate in ("auto", 1)}
-    _streams(results, "Percent correct on each next batch", learners)
+    learners = {
+        "auto": lambda name, seed: our_accuracy(name, "auto", seed),
+        "No forgetting": lambda name, seed: our_accuracy(name, 1, seed),
+        "River": river_accuracy,
+    }
+    rows = []
+    for name in STREAMS:
+        runs = (results.over_seeds(f"{k} {name}", partial(f, name)) for k, f in learners.items())
+        rows.append([f"`{name}`", *(spread(run, 1) for run in runs)])
+    print_table("Percent correct on each next batch", ["Stream", *learners], rows)
 
 
 def forgetful(*case: Any) -> dict[str, float]:
@@ -127,4 +118,4 @@ def labelling(results: Results) -> None:
 
 
 if __name__ == "__main__":
-    command(__doc__, [streams, shuffled, labelling, network_streams])()
+    command(__doc__, [streams, shuffled, labelling])()

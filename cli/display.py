@@ -19,7 +19,12 @@ from pyro_vcl.experiments.monitor import Monitor, Results
 from pyro_vcl.experiments.results import UNCHECKED, predates_checks
 from pyro_vcl.text import printable
 
-PHASES = {"start": "maximum likelihood", "fit": "fitting", "refine": "refining"}
+PHASES = {
+    "start": "maximum likelihood",
+    "fit": "fitting",
+    "refine": "refining",
+    "encode": "encoding",
+}
 MAX_MATRIX_TASKS = 12
 
 
@@ -31,7 +36,7 @@ def console(stderr: bool = False) -> Console:
 class Bars(Monitor):
     """One bar for the whole job, and one for the fit or download in hand."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: bool = False) -> None:
         errors = console(stderr=True)
         self.progress = Progress(
             TextColumn("{task.description}", markup=False),
@@ -44,7 +49,7 @@ class Bars(Monitor):
             refresh_per_second=4,
             speed_estimate_period=600,
             redirect_stdout=False,
-            disable=not errors.is_terminal,
+            disable=hidden or not errors.is_terminal,
         )
         self.whole = self.progress.add_task("", visible=False, detail="")
         self.part: TaskID = self.progress.add_task("", visible=False, detail="")
@@ -93,7 +98,12 @@ class Bars(Monitor):
         self.overall(f"Task {number} of {count}: {name}", number - 1, count)
 
     def step(self, phase: str, done: int, steps: int, loss: float) -> None:
-        self._show(PHASES[phase], done, steps, f"loss {loss:.3f}")
+        self._show(
+            PHASES[phase],
+            done,
+            steps,
+            f"{done:,} of {steps:,}" if phase == "encode" else f"loss {loss:.3f}",
+        )
         if phase == "fit" and self.number:
             self.progress.update(self.whole, completed=self.number - 1 + done / steps)
 

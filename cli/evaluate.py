@@ -18,6 +18,7 @@ from . import options
 @options.task
 @options.allow_missing
 @options.dialect
+@options.encoding
 @options.device
 @options.data_dir
 @options.as_json
@@ -28,13 +29,14 @@ def evaluate(
     unseen: str | None,
     task: str | None,
     allow_missing: bool,
-    dialect: dict[str, Any],
-    device: str,
     data_dir: Path | None,
     as_json: bool,
+    **flags: Any,
 ) -> None:
     """Score a run on its benchmark, or a model on labelled DATA."""
-    if data is None and (source.is_file() or task or dialect or allow_missing):
+    if data is None and (
+        source.is_file() or task or flags["dialect"] or flags["encoder"] or allow_missing
+    ):
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
     if data is not None and unseen:
         raise click.UsageError("--unseen is for a run folder. Drop it, or DATA.")
@@ -44,8 +46,9 @@ def evaluate(
     if data is not None:
         from pyro_vcl.own_data.api import Model
 
-        model = Model.load(source, dialect=dialect, device=device)
-        scores = model.evaluate(data, task=task, allow_missing=allow_missing, refine=refine)
+        with display.Bars() as bars:
+            model = Model.load(source, **flags, progress=bars.step)
+            scores = model.evaluate(data, task=task, allow_missing=allow_missing, refine=refine)
         (display.print_json if as_json else display.print_evaluation)(scores)
         return
 
@@ -56,7 +59,7 @@ def evaluate(
             source,
             refine=refine,
             settings=options.given({"unseen": unseen}),
-            device=device,
+            device=flags["device"],
             data_dir=data_dir,
             monitor=bars,
         )

@@ -14,6 +14,12 @@ MAX_COLUMNS_SHOWN = 40
 
 def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
     name = column["name"]
+    if encoder := column.get("encoder"):
+        revision = f" at {encoder['revision'][:12]}" if encoder["revision"] else ""
+        size = f", {encoder['image_size']} pixels" if encoder["image_size"] else ""
+        return [name, encoder["kind"], f"{encoder['name']}{revision}{size}"]
+    if "width" in column:
+        return [name, "text", f"n-grams, hashed into {column['width']:,} inputs"]
     if column["categories"] is not None:
         named = listing(category or "missing" for category in column["categories"])
         if column["buckets"]:
@@ -59,7 +65,7 @@ def inspect(model: Path, as_json: bool) -> None:
     )
     tasks = ([name, t["label"], listing(t["classes"], 50)] for name, t in summary["tasks"].items())
     display.print_table("Tasks", ["Task", "Label", "Classes"], tasks, text_columns=3)
-    if images := summary["images"]:
+    if (images := summary["images"]) and not images["column"]:
         kind = "colour" if images["colour"] else "grey"
         display.print_lines(
             f"Images become {images['width']}×{images['height']} {kind} pixels.", ""

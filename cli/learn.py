@@ -14,6 +14,7 @@ from . import options
 
 SECTIONS = {
     "categorical": "Reading DATA",
+    "text": "Text and photos",
     "forget": "Drift",
     "task": "Other options",
     "coreset": "Network: stored rows (any option from here on makes the model a network)",
@@ -36,6 +37,17 @@ OF_THE_BATCH = ("task", "add_columns", "allow_missing", "force", "min_score")
 @click.option("--add-columns", is_flag=True, help="Take in columns that the model has not met.")
 @options.allow_missing
 @options.dialect
+@click.option("--text", multiple=True, metavar="COLUMNS", help="Free text, such as a message.")
+@click.option(
+    "--image", multiple=True, metavar="COLUMNS", help="Paths of images, from DATA's folder."
+)
+@options.encoding
+@click.option(
+    "--image-size",
+    type=int,
+    metavar="N",
+    help="Pixels a side. Fewer are faster, and less accurate.",
+)
 @click.option(
     "--forget",
     metavar="RATE|auto",
@@ -80,9 +92,10 @@ def learn(
     from . import display
 
     choices, scored = {key: flags.pop(key) for key in OF_THE_BATCH}, []
-    flags |= {"config": layers, "may_create": True}
+    bars = display.Bars()
+    flags |= {"config": layers, "may_create": True, "progress": bars.step}
     access = nullcontext(opened(model, **flags)) if dry_run else updating(model, **flags)
-    with display.Bars() as bars, access as learner:
+    with bars, access as learner:
 
         def on_score(scores: dict[str, Any]) -> None:
             scored.append(scores)
@@ -91,7 +104,7 @@ def learn(
                 say(f"Before learning, on this batch: {display.describe_scores(scores)}")
                 say(display.describe_baseline(scores))
 
-        learner.learn(data, **choices, dry_run=dry_run, on_score=on_score, progress=bars.step)
+        learner.learn(data, **choices, dry_run=dry_run, on_score=on_score)
     if dry_run and as_json:
         display.print_json({"update": None, "score_before": scored[0] if scored else None})
     elif dry_run:

@@ -106,6 +106,26 @@ id_column = click.option(
     "--id", "id_column", metavar="COLUMN", help="A column to copy into the output."
 )
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
+
+
+def encoding(command: Any) -> Any:
+    """Where a model's encoders are, and where their vectors are kept."""
+    command = click.option(
+        "--cache",
+        type=PATH,
+        metavar="DIR",
+        envvar="PYRO_VCL_CACHE",
+        help="Keep the encoder's vectors here, so that nothing is encoded twice.",
+    )(command)
+    return click.option(
+        "--encoder",
+        multiple=True,
+        metavar="NAME|FOLDER",
+        help="A pretrained network for text or for images, from Hugging Face or a folder. The "
+        "model remembers it; give it again only if it has moved.",
+    )(command)
+
+
 DIALECT = {
     "decimal": click.option(
         "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if DATA is ambiguous."
@@ -121,6 +141,11 @@ DIALECT = {
         "--header/--no-header", default=None, help="With none, the names are column1, column2, ..."
     ),
 }
+
+
+def of_model(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take out the flags that `Model.load` needs."""
+    return {name: flags.pop(name) for name in ("dialect", "encoder", "cache", "device")}
 
 
 def dialect(command: Any) -> Any:

@@ -27,12 +27,14 @@ from . import options
 )
 @options.allow_missing
 @options.dialect
+@options.encoding
 @options.device
-def predict(model: Path, data: Path, device: str, dialect: dict[str, Any], **choices: Any) -> None:
+def predict(model: Path, data: Path, **flags: Any) -> None:
     """Write a model's predictions for DATA to stdout, as CSV."""
     from pyro_vcl.own_data.api import Model
 
     from . import display
 
-    with display.csv_output() as stream:
-        Model.load(model, dialect=dialect, device=device).write_predictions(data, stream, **choices)
+    with display.csv_output() as stream, display.Bars(hidden=stream.isatty()) as bars:
+        loaded = Model.load(model, **options.of_model(flags), progress=bars.step)
+        loaded.write_predictions(data, stream, **flags)

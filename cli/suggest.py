@@ -16,8 +16,9 @@ from . import options
 @options.task
 @options.allow_missing
 @options.dialect
+@options.encoding
 @options.device
-def suggest(model: Path, data: Path, device: str, dialect: dict[str, Any], **choices: Any) -> None:
+def suggest(model: Path, data: Path, **flags: Any) -> None:
     """List the rows of DATA that are most worth labelling, as CSV.
 
     They are the rows that the model doubts most, without near twins, and the best come first.
@@ -28,6 +29,8 @@ def suggest(model: Path, data: Path, device: str, dialect: dict[str, Any], **cho
 
     from . import display
 
-    listed = Model.load(model, dialect=dialect, device=device).suggest(data, **choices)
+    with display.Bars() as bars:
+        loaded = Model.load(model, **options.of_model(flags), progress=bars.step)
+        listed = loaded.suggest(data, **flags)
     with display.csv_output() as stream:
         write_csv([[(name, column.to_numpy()) for name, column in listed.items()]], stream, 6)

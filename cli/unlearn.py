@@ -13,7 +13,9 @@ from . import options
 @click.argument("data", type=options.PATH)
 @options.task
 @options.dialect
-def unlearn(model: Path, data: Path, task: str | None, dialect: dict[str, Any]) -> None:
+@options.encoding
+@options.device
+def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     """Take back any earlier batch, given its DATA.
 
     The posterior becomes that of never having learned it. This needs the exact head.
@@ -24,7 +26,7 @@ def unlearn(model: Path, data: Path, task: str | None, dialect: dict[str, Any]) 
 
     from . import display
 
-    with updating(model, dialect=dialect) as opened:
+    with display.Bars() as bars, updating(model, **flags, progress=bars.step) as opened:
         before = dict(standing(opened.summary()["updates"]))
         after = dict(standing(opened.unlearn(data, task=task).summary()["updates"]))
     [number] = before.keys() - after.keys()

@@ -60,7 +60,8 @@ def assert_same_posterior(model, other, regression):
     )
     gaps = model.predict(test).select_dtypes("number") - other.predict(test).select_dtypes("number")
     assert gaps["prediction" if regression else "probability_stay"].abs().mean() < 0.03
-    assert gaps.mean().abs().max() < 0.04  # the calibration is close, but not exact
+    key = "coverage" if regression else "nll"  # the calibration is close, but not exact
+    assert model.evaluate(test)[key] == pytest.approx(other.evaluate(test)[key], abs=0.05)
 
 
 def widest(regression):
@@ -235,7 +236,12 @@ def test_the_commands_say_what_they_did_and_can_be_undone(cli, sites):
             "each started",
         ),
         (["learn m other.csv"], "merge a b --base base --out m", "would be lost"),
-        ([], "merge a b --base base --out other.csv", "not a pyro-vcl model"),
+        ([], "merge a b --base base --out other.csv", "not a model to replace"),
+        (
+            ["merge a b --base base --out m", "unlearn m north.csv"],
+            "merge a b --base base --out m",
+            "would bring back",
+        ),
     ],
 )
 def test_what_cannot_be_exact_is_refused_and_changes_nothing(cli, sites, before, command, message):
@@ -276,3 +282,32 @@ def test_a_site_goes_on_from_its_own_copy_and_is_merged_again(sites):
     merged = vcl.Model.merge([a, b], base=sites)
     again = vcl.Model.merge([merged, deepcopy(b).learn("other.csv")], base=b)
     assert_holds(again, [pd.read_csv(f"{n}.csv") for n in ("first", "north", "south", "other")])
+
+
+@pytest.mark.parametrize("as_dates", [False, True])
+def test_sites_that_go_beyond_the_bases_range_keep_their_detail(as_dates):
+    def wave(seed, end):
+        x, noise = (
+            (random := np.random.default_rng(seed)).uniform(0, end, 200),
+            random.normal(0, 0.1, 200),
+        )
+        days = pd.Timestamp("2020-01-01") + pd.to_timedelta((100 * x).round(), "D")
+        return pd.DataFrame({"x": days if as_dates else x, "y": np.sin(x) + noise})
+
+    base, batches, test = model_of(wave(0, 3)), [wave(1, 20), wave(2, 19)], wave(3, 19)
+    merged = vcl.Model.merge([deepcopy(base).learn(batch) for batch in batches], base=base)
+    in_turn = model_of(wave(0, 3), *batches)
+    assert merged.evaluate(test)["rmse"] < 1.25 * in_turn.evaluate(test)["rmse"]
+    assert_holds(merged, [wave(0, 3), *batches])
+
+
+@KINDS
+def test_unlearning_the_newest_batch_brings_back_what_was_forgotten_for_it(regression):
+    frames = [customers(n, regression=regression) for n in range(3)]
+    assert_holds(model_of(*frames, forget=0.1).unlearn(frames[2]), frames[:2], [0.1, 1])
+
+
+def test_a_batch_that_has_drowned_the_others_is_refused():
+    frames = [customers(n).assign(w=weight) for n, weight in enumerate([1.0, 1e9])]
+    with pytest.raises(vcl.InputError, match="rounding has erased"):
+        model_of(*frames, weight="w").unlearn(frames[1])

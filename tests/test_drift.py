@@ -138,10 +138,15 @@ def test_a_flipped_batch_is_warned_of_scored_alone_or_refused(cli, regression):
     assert not [path for path in Path().iterdir() if "new" in path.name]
 
 
+def test_labels_that_are_spelled_anew_get_a_warning():
+    with pytest.warns(UserWarning, match="No row of this batch has a class"):
+        model_of(customers(0), customers(1), customers(2).replace({"stay": "1", "leave": "0"}))
+
+
 def test_new_classes_and_a_few_unlucky_rows_are_no_surprise():
     model = model_of(customers(0, 300))
     with warnings.catch_warnings(action="error"):
-        model.learn(customers(1, 3, flipped=True)).learn(customers(2).assign(y="pause"))
+        model.learn(customers(2).assign(y="pause")).learn(customers(1, 3, flipped=True))
     assert len(model.summary()["updates"]) == 3
 
 

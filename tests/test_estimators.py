@@ -116,3 +116,15 @@ def test_set_params_reaches_the_next_batch():
     with pytest.warns(UserWarning, match="no effect until `fit`.*width"):
         model.set_params(width=9).partial_fit(x, y)
     assert model.config_.width == 3 and model.fit(x, y).config_.width == 9
+
+
+@pytest.mark.parametrize(
+    "names", [["007", "08"], [False, True], [1.0, 2.0], ["1", "1.0"], ["", "NA"]]
+)
+def test_any_labels_stay_apart_and_usual_ones_match_the_readers(few_units, names):
+    x = customers(0).drop(columns="y")
+    y = np.array(names)[(x.x > 0).astype(int)]
+    model = VCLClassifier(random_state=0).fit(x, y)
+    assert model.score(x, y) > 0.9
+    if names[1] not in ("1.0", "NA"):
+        assert model.model_.evaluate(x.assign(y=y))["accuracy"] == model.score(x, y)

@@ -154,3 +154,31 @@ def test_too_few_rows_to_suggest_are_reported():
     for count, message in [(5, "has a label"), (0, "--count"), (10**6, "at most 5,000")]:
         with pytest.raises(vcl.InputError, match=message):
             model.suggest(pool, count)
+
+
+def test_saving_does_not_lose_another_writers_batch():
+    model_of(customers(0)).save("model")
+    first, second = (vcl.Model.load("model").learn(customers(n)) for n in (1, 2))
+    first.save("model")
+    first.learn(customers(3)).save("model")
+    with pytest.raises(vcl.InputError, match="has changed since"):
+        second.save("model")
+    assert len(vcl.Model.load("model").summary()["updates"]) == 3
+
+
+def test_a_network_is_as_it_was_after_a_dry_run_or_an_interrupted_refinement():
+    def interrupt(phase, *_):
+        if phase == "refine":
+            raise KeyboardInterrupt
+
+    model_of(customers(0), config=QUICK | {"size": 5, "refine_epochs": 2}).save("model")
+    model = vcl.Model.load("model", progress=interrupt, config={"lr": 0.5})
+    before = bytes(model)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(customers(1), dry_run=True).learn(customers(1))
+    assert bytes(model) == before
+
+
+def test_a_duration_is_a_number_of_seconds():
+    frame = pd.DataFrame({"wait": pd.to_timedelta([1, 3, None], "min"), "y": list("aba")})
+    assert model_of(frame).summary()["columns"][0]["offset"] == 120

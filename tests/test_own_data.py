@@ -253,8 +253,8 @@ def learn_until_killed(step, operation):
     Path.write_bytes = write_in_halves
     os.fsync, os.replace = interrupted(os.fsync), interrupted(os.replace)
     progress = lambda phase, done, *_: die_at(done, step)  # noqa: E731
-    with update.updating(MODEL) as model:
-        model.learn("february.csv", force=True, progress=progress)
+    with update.updating(MODEL, progress=progress) as model:
+        model.learn("february.csv", force=True)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")

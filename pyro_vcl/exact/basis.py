@@ -4,9 +4,11 @@ So the sums over old rows stay exact: they gain a row and a column of zeros.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +17,11 @@ from torch import Tensor
 
 from .inputs import Input, compressed
 from .matrix import Matrix, Rearranged, chunks_of
-from .units import Units, odds_of_columns
+from .units import OWN, Units, odds_of_columns
 
 MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
 MAX_UNITS, UNITS_FOR_A_COLUMN, ROOM_BESIDE_PIXELS = 1000, 150, 100
+EMBEDDING_FEATURES = 4096  # beyond those: the embeddings themselves, and units of their own
 RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
 GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
@@ -59,8 +62,19 @@ class Basis:
         if founders := odds_of_columns(inputs):
             count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders))
         else:
-            count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS
-        return cls(Units(seed, count, founders))
+            count = (MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS) * any(
+                i.place is not None for i in inputs
+            )
+        widths = Counter(source.column for source in inputs if source.kind == "embedding")
+        spare = max(EMBEDDING_FEATURES - sum(source.is_vector for source in inputs), 0)
+        own = {column: spare // len(widths) for column in widths}
+        return cls(Units(seed, count + sum(own.values()), founders, own))
+
+    @property
+    def limit(self) -> int:
+        """The most features that it may have. Text and images come on top of a table's."""
+        vectors = sum(source.is_vector for source in self.inputs)
+        return MAX_FEATURES + sum(self.units.own.values()) + vectors
 
     def __len__(self) -> int:
         return 1 + self.units.count + len(self.terms)
@@ -73,6 +87,8 @@ class Basis:
         new.sort(key=lambda source: (not source.is_number, -counts[source.name], source.name))
         everything = (*self.inputs, *new)
         linear = [Term(at) for at, i in enumerate(new, len(self.inputs)) if i.kind != "pixel"]
+        vectors = [term for term in linear if everything[term.input].is_vector]
+        linear = [term for term in linear if not everything[term.input].is_vector]
 
         numbers = {at: source for at, source in enumerate(everything) if source.is_number}
         pieces = min(RAMPS_FOR_A_COLUMN, max(2, RAMPS_IN_ALL // max(len(numbers), 1)))
@@ -86,11 +102,11 @@ class Basis:
                 periods[number.name] = min(first, float(seen.min())), max(last, float(seen.max()))
 
         # A batch leaves some room for later ones. An input with no term still reaches the units.
-        room = 3 * (MAX_FEATURES - len(self)) // 4
+        room = 3 * (self.limit - len(self)) // 4
         ramps = [term for term in widening if term.gate is None]
         gated = [term for term in widening if term.gate is not None]
         linear = linear[: max(room - len(ramps), 2 * room // 3)]
-        terms = (*self.terms, *[*linear, *ramps, *gated][:room])
+        terms = (*self.terms, *vectors, *[*linear, *ramps, *gated][:room])
         return replace(self, inputs=everything, terms=terms, ranges=ranges, periods=periods)
 
     def _widened(
@@ -106,9 +122,12 @@ class Basis:
             share = len(beyond) / (rows_before + len(values))
             # A ramp over a few days would fit their chance events, and carry them forward.
             most = float(beyond.max()) / number.month if number.month else pieces
-            knots = _quantiles(beyond, math.ceil(min(pieces * share, most)))
-            knots[-1] = max(knots[-1], LEAST_WIDENING * width)
-            ends = [edge + sign * knot for knot in knots]
+            count = math.ceil(min(pieces * share, most))
+            if width:
+                knots = _round_knots(abs(edge), beyond, count, LEAST_WIDENING * width)
+                ends = [sign * knot for knot in knots]
+            else:
+                ends = [sign * knot for knot in _quantiles(beyond, count)]
             terms += [Term(at, span) for span in zip([edge, *ends], ends, strict=False)]
             if width and share > LEAST_GATED_SHARE and number.kind == "quantity":
                 gates = self.units.random("gates", number.name, edge).permutation(self.units.count)
@@ -157,9 +176,10 @@ class Basis:
         orders = self.units.orders
         seen: list[list[str]] = [[] for _ in orders]
         for column, is_member in self.units.members(self.inputs).items():
-            for unit in np.flatnonzero(is_member & (orders > 0)):
+            for unit in np.flatnonzero(is_member & (orders != 0)):
                 seen[unit] += [f"any:{column}", f"units:{column}"]
-        groups = [[f"order {order}", *names] for order, names in zip(orders, seen, strict=True)]
+        kinds = ["own" if order == OWN else f"order {order}" for order in orders]
+        groups = [[kind, *names] for kind, names in zip(kinds, seen, strict=True)]
         trends = (source for source in self.inputs if source.kind == "trend")
         has_a_year = {t.column for t in trends if np.ptp(self.periods[t.name]) > 11.5 * t.month}
         for term in self.terms:
@@ -220,6 +240,26 @@ def _survey(x: Matrix, inputs: Sequence[Input]) -> tuple[dict[str, int], dict[st
         values.append(chunk[:, list(numbers.values())])
     named = {source.name: count for source, count in zip(inputs, counts.tolist(), strict=True)}
     return named, dict(zip(numbers, torch.cat(values).T, strict=True))
+
+
+def _round_knots(edge: float, beyond: Tensor, count: int, least: float) -> list[float]:
+    """Up to `count` knots that follow the quantiles, and reach at least `least` past the edge.
+
+    They are round numbers, so copies of a model that widen apart share most, and can be merged.
+    """
+    reach = float(beyond.max())
+    end = edge + least if reach <= least else _roundest(edge + reach, edge + 1.25 * reach)
+    bounds = [edge, *(edge + quantile for quantile in _quantiles(beyond, count - 1))]
+    inner = {_roundest(low, high) for low, high in pairwise(bounds) if low < high}
+    return sorted({end, *(knot for knot in inner if knot < end)})
+
+
+def _roundest(low: float, high: float) -> float:
+    """The multiple of the greatest power of two that lies above `low`, and not above `high`."""
+    step = 2.0 ** math.ceil(math.log2(high))
+    while high // step * step <= low < high:
+        step /= 2
+    return high // step * step if low < high else high
 
 
 def _quantiles(values: Tensor, count: int) -> list[float]:

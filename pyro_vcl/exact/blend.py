@@ -72,12 +72,21 @@ class Blend:
         return replace(blend, heads=[head.learn(x, inputs, y, **batch) for head in heads])
 
     def unlearn(
-        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
+        self,
+        x: Matrix,
+        inputs: Sequence[Input],
+        y: Tensor,
+        weights: Tensor,
+        source: int,
+        rates: Sequence[float],
     ) -> Self:
+        """If it is the newest batch, what was forgotten for it at these `rates` comes back."""
         heads: list[Any] = []
-        for head in self.heads:
+        if source != list(self.heads[0].ledger)[-1] or len(rates) != len(self.heads):
+            rates = [1.0] * len(self.heads)
+        for head, rate in zip(self.heads, rates, strict=True):
             try:
-                heads.append(head.unlearn(x, inputs, y, weights, source))
+                heads.append(head.discounted(1 / rate).unlearn(x, inputs, y, weights, source))
             except NothingLeftError:
                 if not heads:
                     raise

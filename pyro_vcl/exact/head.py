@@ -43,6 +43,12 @@ class Rows:
 class NothingLeftError(InputError):
     """Without a batch, the sums would hold no more than rounding errors."""
 
+    def __init__(self) -> None:
+        super().__init__(
+            "That batch outweighs the others so far that rounding has erased them. Go back to a "
+            "copy of the model from before it, or learn the other batches again."
+        )
+
 
 def _in_chunks(x: Matrix, most_in_double: int) -> Iterator[Tensor]:
     dtype = torch.float64 if len(x) <= most_in_double else torch.float32
@@ -92,7 +98,9 @@ class Head:
         blank = Sums.empty().padded(*self.sums.cross.shape)
         sums = self.sums - blank.plus_rows(rows.chunks(self.basis)).times(self.ledger[rows.source])
         if not (is_left := sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal())[0]:
-            raise NothingLeftError("The model has forgotten all of its other batches.")
+            raise NothingLeftError
+        if sums.squared_weights < ROUNDING * self.sums.squared_weights:
+            raise NothingLeftError
         sums.gram.mul_(is_left).mul_(is_left[:, None])
         sums.cross.mul_(is_left[:, None])
         ledger = {source: share for source, share in self.ledger.items() if source != rows.source}
@@ -228,6 +236,7 @@ class Head:
 def prior_of(groups: list[list[str]], data: Centred) -> Prior:
     """At its hyperprior's mean, each kind of feature explains about as much as the noise does."""
     kinds = Counter(kind for kind, *_ in groups)
+    del kinds["embedding"], kinds["n-gram"]  # all of such a column's inputs weigh as one
     base = data.gram.new_tensor(
         [DAMPING.get(kind, 1) / max(kinds[kind], 10) for kind, *_ in groups]
     )

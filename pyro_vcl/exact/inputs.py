@@ -16,20 +16,24 @@ class Input:
         name: Identifies it from batch to batch, and seeds its random weights.
         column: The inputs of one column, such as its categories, are judged relevant together.
         kind: A `quantity` is standardised. So is a date's `trend`, which shares its column with
-            the date's `season` inputs.
+            the date's `season` inputs. A column's `embedding` or `n-gram` inputs have unit length.
         month: The length of a month, in a `trend`'s units.
         place: How far down and across its image a `pixel` lies, from 0 to 1.
     """
 
     name: str
     column: str
-    kind: Literal["quantity", "trend", "season", "indicator", "pixel"]
+    kind: Literal["quantity", "trend", "season", "indicator", "pixel", "embedding", "n-gram"]
     month: float = 0.0
     place: tuple[float, float] | None = None
 
     @property
     def is_number(self) -> bool:
         return self.kind in ("quantity", "trend")
+
+    @property
+    def is_vector(self) -> bool:
+        return self.kind in ("embedding", "n-gram")
 
 
 def compressed(z: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .basis import MAX_FEATURES, Basis, Span, Term
+from .basis import Basis, Span, Term
 from .classes import ClassHead
 from .quantities import QuantityHead
 
@@ -71,7 +71,7 @@ def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
     """The head that has the base's rows once, and each copy's own. Classes must be in one order."""
     every = [base] + list(heads)  # noqa: RUF005 (mypy cannot follow a starred one)
     copies = [Terms(head.basis) for head in every]
-    room = MAX_FEATURES - 1 - base.basis.units.count
+    room = _basis([copy.basis for copy in copies], []).limit - 1 - base.basis.units.count
     terms = [t for t in _candidates(copies) if all(c.recipe(t) is not None for c in copies)][:room]
     shared, *sums = (
         head.sums.mapped(_matrix(copy, terms)) for head, copy in zip(every, copies, strict=True)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from .inputs import Input
 
 ORDERS = {1: 0.1, 2: 0.4, 3: 0.35, 0: 0.15}  # shares of units, by the columns seen; 0 sees them all
+OWN = -1  # the order of a unit that belongs to one embedding
 BIAS_SCALE = 0.8
 WINDOW = 0.35  # the share of an image's height and width that a unit sees
 
@@ -30,11 +31,15 @@ class Units:
 
     No unit sees a date's trend or season. It would fit passing events, such as a day's weather,
     and extrapolate them wildly.
+
+    Attributes:
+        own: For each column of embeddings, how many units see it alone. They are the last.
     """
 
     seed: int
     count: int
     founders: dict[str, float]
+    own: dict[str, int] = field(default_factory=dict)
 
     def random(self, *names: object) -> np.random.RandomState:
         """NumPy keeps this generator's stream fixed, so a file need not store what it draws."""
@@ -43,9 +48,11 @@ class Units:
 
     @cached_property
     def orders(self) -> np.ndarray:
-        if not self.founders:
-            return np.zeros(self.count, int)
-        return self.random("orders").choice(list(ORDERS), self.count, p=list(ORDERS.values()))
+        orders = np.zeros(self.count, int)
+        if self.founders:
+            orders = self.random("orders").choice(list(ORDERS), self.count, p=list(ORDERS.values()))
+        orders[self.count - sum(self.own.values()) :] = OWN
+        return orders
 
     def members(self, inputs: Sequence[Input]) -> dict[str, np.ndarray]:
         """For each column, which units see it."""
@@ -56,12 +63,17 @@ class Units:
             elif source.column not in members and not source.place:
                 draws = self.random("race", source.column).random_sample(self.count)
                 members[source.column] = is_dense | (draws < 2 / (len(self.founders) + 3))
+                members[source.column] &= self.orders != OWN
+        end = self.count
+        for column, count in self.own.items():
+            members.setdefault(column, np.zeros(self.count, bool))[end - count : end] = True
+            end -= count
         return members
 
     def layer(self, inputs: Sequence[Input]) -> tuple[Tensor, Tensor]:
         """The weights from `inputs`, and the biases."""
         members, columns = self.members(inputs), len(self.founders) or 1
-        scale = np.where(self.orders, np.minimum(self.orders, columns), columns) ** -0.5
+        scale = np.where(self.orders, np.minimum(abs(self.orders), columns), columns) ** -0.5
         centres = self.random("windows").uniform(WINDOW / 3, 1 - WINDOW / 3, (2, self.count)).T
         weights = np.zeros((len(inputs), self.count))
         for row, source in zip(weights, inputs, strict=True):

@@ -17,15 +17,18 @@ from .drift import check_min_score, checked_forget
 from .encoders.batches import Batch, Reading, read_first, read_later
 from .encoders.labels import Labeller, labelled
 from .model import TableModel, first_batch
+from .pretrained.embedder import Embedder
+from .pretrained.hub import RECOMMENDED
 from .readers.frames import FRAME, from_frame
 from .readers.images import FILE_COLUMN
 from .readers.request import Dialect
 from .readers.table import Table
 from .suggestions import suggested
-from .versions import only_writer, replace_model
+from .versions import only_writer, replace_model, stamp
 
 Data: TypeAlias = pd.DataFrame | str | PathLike[str]
 Settings = str | PathLike[str] | Mapping[str, Any] | None
+ADVICE = f"For photos, start again with --encoder {RECOMMENDED['image']}."
 IN_MEMORY = Path("the model")  # what messages call its bytes
 
 
@@ -40,11 +43,18 @@ class Model:
         regression: Whether it is a quantity, not a class.
         ignore: Columns to drop, such as an id.
         categorical: Columns whose numbers are names.
+        text: Columns of free text. With no encoder for text, they become hashed n-grams.
+        image: Columns of images' paths, which need an encoder.
+        encoder: A pretrained network's name on Hugging Face, or its folder; or one for text and
+            one for images. For a loaded model, it says where the same weights are now.
+        image_size: The side in pixels that an encoder sees, in place of its own.
+        cache: A folder that keeps the encoders' vectors, so that no content is encoded twice.
         weight: A column of each row's weight.
         forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
         config: A recipe's name, a TOML file, a dict of `learn`'s settings, or a list of those.
         dialect: How text is written, as the flags say it: such as `{"decimal": ","}`.
-        device: Where a network runs. The exact head runs on the CPU.
+        device: Where a network or an encoder runs. The exact head runs on the CPU.
+        progress: As in `VCL.observe`, with the further phase `"encode"`.
 
     Example:
         >>> import pandas as pd
@@ -61,19 +71,33 @@ class Model:
         regression: bool = False,
         ignore: str | Sequence[str] = (),
         categorical: str | Sequence[str] = (),
+        text: str | Sequence[str] = (),
+        image: str | Sequence[str] = (),
+        encoder: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
+        image_size: int | None = None,
+        cache: str | PathLike[str] | None = None,
         weight: str | None = None,
         forget: float | str | None = None,
         config: Settings | Sequence[Settings] = None,
         dialect: Mapping[str, Any] | None = None,
         device: str = "cpu",
+        progress: Progress | None = None,
     ) -> None:
-        ignore, categorical = ([c] if isinstance(c, str) else c for c in (ignore, categorical))
+        ignore, categorical, text, image, encoders = map(
+            _names, (ignore, categorical, text, image, encoder)
+        )
         # These wait for the next batch. From then on the model itself remembers them.
-        self._next = Reading(None, label, regression, ignore, categorical, weight=weight)
+        self._next = Reading(
+            None, label, regression, ignore, categorical, weight=weight, text=text, image=image
+        )
+        self._embedder = Embedder(
+            encoders, image_size, Path(cache) if cache else None, device, progress
+        )
         self._dialect, self._device = _dialect_of(dialect or {}), device
         self._configure(config, forget)
         self._model: TableModel | None = None
         self._path: Path | None = None
+        self._stamp: tuple[object, ...] | None = None
 
     def learn(
         self,
@@ -86,7 +110,6 @@ class Model:
         min_score: float | None = None,
         dry_run: bool = False,
         on_score: Callable[[dict[str, Any]], None] | None = None,
-        progress: Progress | None = None,
     ) -> Self:
         """Score a batch, and then learn it. If this raises, the model is as it was.
 
@@ -99,15 +122,14 @@ class Model:
             min_score: Refuse a batch whose accuracy, or R² in a regression, is lower.
             dry_run: Check and score the batch, but learn nothing.
             on_score: Called with the batch's scores, unless it is its task's first.
-            progress: For a network, as in `VCL.observe`.
         """
         check_min_score(min_score)
-        reading = replace(self._next, task=task, dialect=self._dialect)
+        reading = replace(self._next, task=task, dialect=self._dialect, embedder=self._embedder)
         reading = replace(reading, add_columns=add_columns, allow_missing=allow_missing)
         model, task, batch = self._batch(data, reading)
         update = model.checked(batch, task, _source(data), force, min_score, on_score)
         if not dry_run:
-            self._become(model.updated(batch, update, progress))
+            self._become(model.updated(batch, update, self._embedder.progress))
             self._learned.warn_of_one_label(task)
         return self
 
@@ -130,7 +152,8 @@ class Model:
         """
         names = [str(copy._path or f"copy {at}") for at, copy in enumerate(copies, 1)]
         sites = [(name, copy._learned) for name, copy in zip(names, copies, strict=True)]
-        model = cls()
+        model = cls(device=base._device)
+        model._embedder = base._embedder
         model._model = arithmetic.merged(base._learned, sites, approximate)
         return model
 
@@ -152,7 +175,7 @@ class Model:
             min_confidence: Leave `prediction` empty where no class is this probable.
             allow_missing: Count a column that `data` lacks as empty.
         """
-        reading, ids = self._reading(task, allow_missing), self._ids(None)
+        reading, ids = self._reading(task, allow_missing), self._ids(data, None)
         tables = self._chunks(data, reading, ids)
         parts = output.predictions(self._learned, tables, reading, ids, min_confidence, interval)
         frame = pd.concat([pd.DataFrame(dict(columns)) for columns in parts], ignore_index=True)
@@ -177,7 +200,7 @@ class Model:
         model, reading, ids = (
             self._learned,
             self._reading(task, allow_missing),
-            self._ids(id_column),
+            self._ids(data, id_column),
         )
         tables = self._chunks(data, reading, ids)
         parts = output.predictions(model, tables, reading, ids, min_confidence, interval)
@@ -213,7 +236,7 @@ class Model:
         `row` is a row's place in a DataFrame, or its number in a file. `id_column` is copied
         into the result. `task` and `allow_missing` are as for `predict`.
         """
-        reading, ids = self._reading(task, allow_missing), self._ids(id_column)
+        reading, ids = self._reading(task, allow_missing), self._ids(data, id_column)
         frame = suggested(self._learned, self._chunks(data, reading, ids), reading, ids, count)
         return (
             frame.set_axis(data.index[frame.iloc[:, 0]])
@@ -232,24 +255,40 @@ class Model:
         write_report(self.summary(), self._path.name if self._path else "Model", Path(path))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the model to `path` as `pyro-vcl learn` does, keeping the version it replaces."""
-        content = bytes(self)
-        with only_writer(Path(path)):
-            replace_model(Path(path), content)
+        """Write the model to `path` as `pyro-vcl learn` does, keeping the version it replaces.
+
+        It refuses if something else has written that file since this model loaded or saved it.
+        """
+        content, path = bytes(self), Path(path)
+        with only_writer(path):
+            if (
+                self._stamp
+                and (now := stamp(path))
+                and now[0] == self._stamp[0]
+                and now != self._stamp
+            ):
+                raise InputError(
+                    f"{path} has changed since this model read it, and saving would lose that "
+                    "change. Save under another name, or load it and learn the batch again."
+                )
+            replace_model(path, content)
+            self._stamp = stamp(path)
 
     @classmethod
     def load(cls, path: str | PathLike[str], **options: Any) -> Self:
         """Read the file at `path`. `options` are those of `Model`, such as `device` or `forget`."""
         model = cls(**options)
-        model._path = Path(path)
-        model._model = TableModel.load(model._path, model._device)
+        model._path, model._stamp = Path(path), stamp(Path(path))
+        loaded = TableModel.load(model._path, model._device)
+        model._model = replace(loaded, forget=model._forget or loaded.forget)
         return model
 
     def __bytes__(self) -> bytes:
         return self._learned.serialise()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": self._model and bytes(self)}
+        embedder = replace(self._embedder, progress=None)  # with no networks loaded
+        return {**vars(self), "_model": self._model and bytes(self), "_embedder": embedder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         content = state["_model"]
@@ -283,20 +322,27 @@ class Model:
         """The model with its newest settings, the task, and `data` as its next batch."""
         if self._model is None:
             path = _source(data)
-            table, images = (_in_memory(data), None) if path is FRAME else read_first(path, reading)
+            table, images = (
+                (_in_memory(data), None) if path is FRAME else read_first(path, reading, ADVICE)
+            )
             model, batch = first_batch(table, images, reading, self._layers, self._device, labeller)
             task = reading.task or DEFAULT_HEAD
         else:
             model = self._model.configured(self._layers)
             task, batch = model.later_batch(self._table(data, reading), reading, labeller)
+        self._embedder.require_in_use(batch.schema.encoders)
         return replace(model, forget=self._forget or model.forget), task, batch
 
     def _reading(self, task: str | None, allow_missing: bool) -> Reading:
         task = self._learned.known_task(task)
-        return Reading(task, dialect=self._dialect, allow_missing=allow_missing)
+        self._embedder.require_in_use(self._learned.schema.encoders)
+        return Reading(
+            task, dialect=self._dialect, allow_missing=allow_missing, embedder=self._embedder
+        )
 
-    def _ids(self, id_column: str | None) -> list[str]:
-        return [id_column] if id_column else [FILE_COLUMN] * bool(self._learned.schema.images)
+    def _ids(self, data: Data, id_column: str | None) -> list[str]:
+        is_images = (path := _source(data)) is not FRAME and self._learned.schema.images_in(path)
+        return [id_column] if id_column else [FILE_COLUMN] * bool(is_images)
 
     def _table(self, data: Data | Table, reading: Reading) -> Table:
         path = _source(data)
@@ -306,6 +352,10 @@ class Model:
         if (path := _source(data)) is FRAME:
             return _in_memory(data).split()
         return output.in_chunks(read_later(path, self._learned.schema, reading, ids=ids))
+
+
+def _names(given: Any) -> list[str]:
+    return [str(name) for name in ([given] if isinstance(given, str | PathLike) else given or ())]
 
 
 def _source(data: Data | Table) -> Path:

@@ -46,10 +46,18 @@ def unlearned(model: TableModel, table: Table, reading: Reading) -> TableModel:
         )
     targets = dict(model.targets)
     if task in others:
-        learner, targets[task] = learner.unlearn(batch, task, targets[task], update["id"])
+        learner, targets[task] = learner.unlearn(batch, task, targets[task], update)
     else:
         learner = learner.without(task)
         del targets[task]
+    if number == 1 and any(
+        feature.is_numeric or feature.clock for feature in model.schema.features
+    ):
+        warnings.warn(
+            "That was the model's first batch, and the scales that it set remain. If its inputs "
+            "were wrong, and not only its labels, learn the other batches into a new model.",
+            stacklevel=3,
+        )
     updates = list(model.updates)
     updates[number - 1] = {**update, "unlearned": now()}
     return replace(model, learner=learner, targets=targets, updates=updates)

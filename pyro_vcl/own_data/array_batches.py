@@ -13,6 +13,7 @@ from ..errors import InputError
 from .encoders.labels import Labelled
 from .encoders.targets import Target
 from .readers.cells import Cells
+from .readers.columns import text_of
 from .readers.frames import from_array, from_frame
 from .readers.table import Table, name_key
 
@@ -85,14 +86,13 @@ class GivenLabels:
         if regression:
             return Labelled(table, target.scaled_to(y), y, y, weights)
         new = self.classes[len(target.classes) :]
-        target = target.with_classes({_key(label): str(label) for label in new})
+        # With the readers' keys where they can be had, the command line can go on with the model.
+        codes, keys, _ = cells.names(table, text_of(new))
+        for label, code in zip(new, codes, strict=True):
+            key = keys[code]
+            while not key or key in target.classes:
+                key += f"'{label}'"
+            target = target.with_classes({key: str(label)})
         places = {label: place for place, label in enumerate(self.classes)}
         y = np.array([places[label] for label in y.tolist()])
         return Labelled(table, target, y, (y, list(target.classes)), weights)
-
-
-def _key(label: Any) -> str:
-    """As the readers would have it, so that the command line can go on with the model."""
-    if isinstance(label, bool):
-        return str(label).lower()
-    return str(int(label) if isinstance(label, float) else label)

@@ -85,7 +85,7 @@ def headline(scores: Mapping[str, Any]) -> tuple[str, float]:
     if "accuracy" in scores:
         return "accuracy", scores["accuracy"]
     if not (spread := scores["baseline"]["rmse"]):
-        return "R²", -math.inf if scores["rmse"] else 1.0
+        return "R²", math.nan  # it is undefined, and so refuses nothing
     return "R²", 1 - (scores["rmse"] / spread) ** 2
 
 

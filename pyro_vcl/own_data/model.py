@@ -157,7 +157,7 @@ class TableModel:
         return joined(read_later(path, self.schema, reading, target.label))
 
     def cells(self, reading: Reading) -> Cells:
-        return Cells(reading.dialect, self.schema.habits)
+        return Cells(reading.dialect, self.schema.habits, reading.embedder)
 
     def later_batch(
         self, table: Table, reading: Reading, labeller: Labeller = labelled
@@ -193,6 +193,12 @@ class TableModel:
             require_score(scores, min_score)
             if message := surprise(bins, self.schema.regression, self.forget):
                 warnings.warn(message, stacklevel=3)
+            if scores.get("unknown_rows") == len(batch.y) and self._has_settled_classes(task):
+                warnings.warn(
+                    "No row of this batch has a class that the model knows. If its labels are only "
+                    "spelled another way, `pyro-vcl restore` the model, and correct them.",
+                    stacklevel=3,
+                )
         return new_update(source, task, len(batch.y)) | {
             "new_classes": self._new_classes(batch, task),
             "late_columns": batch.schema.late_columns,
@@ -292,6 +298,11 @@ class TableModel:
                     "would count their evidence twice. To learn it anyway, add --force."
                 )
 
+    def _has_settled_classes(self, task: str) -> bool:
+        """Where classes keep arriving, a batch of new ones alone is usual."""
+        own = [update for _, update in standing(self.updates) if update["task"] == task]
+        return len(own) > 1 and not any(update["new_classes"] for update in own[1:])
+
     def _new_classes(self, batch: Batch, task: str) -> list[str]:
         old = self.targets[task].classes if task in self.targets else {}
         new = [name for key, name in batch.target.classes.items() if key not in old]
@@ -312,7 +323,8 @@ def first_batch(
     labeller: Labeller = labelled,
 ) -> tuple[TableModel, Batch]:
     """A model that has learned nothing yet, and `table` as its first batch."""
-    config, cells = resolve_for_tables(layers, reading.regression), Cells(reading.dialect)
+    config = resolve_for_tables(layers, reading.regression)
+    cells = Cells(reading.dialect, embedder=reading.embedder)
     regression = reading.regression or config.predicts_numbers
     target = new_target(find_label(table, reading.label, images), config)
     target = replace(target, weight=reading.weight)

@@ -36,13 +36,29 @@ def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = Fals
     with only_writer(out):
         copies = [Model.load(path) for path in paths]
         model = Model.merge(copies, base=Model.load(base), approximate=approximate)
-        kept = set(map(identity, updates := model.summary()["updates"]))
-        replaced = Model.load(out).summary()["updates"] if out.exists() else []
-        for number, update in enumerate(replaced, 1):
-            if identity(update) not in kept:
-                raise InputError(
-                    f"{out} exists, and its {described(number, update)} would be lost. Merge it "
-                    "too, or choose another --out."
-                )
+        updates = model.summary()["updates"]
+        if out.exists():
+            _require_nothing_lost(out, updates)
         replace_model(out, bytes(model), like=base)
     return updates
+
+
+def _require_nothing_lost(out: Path, updates: Sequence[Update]) -> None:
+    try:
+        replaced = Model.load(out).summary()["updates"]
+    except InputError:
+        raise InputError(
+            f"{out} exists, and is not a model to replace. Choose another --out."
+        ) from None
+    merged = {identity(update): update for update in updates}
+    for number, update in enumerate(replaced, 1):
+        if identity(update) not in merged:
+            raise InputError(
+                f"{out} exists, and its {described(number, update)} would be lost. Merge it too, "
+                "or choose another --out."
+            )
+        if "unlearned" in update.keys() - merged[identity(update)]:
+            raise InputError(
+                f"{out} has unlearned its {described(number, update)}, which the merge would bring "
+                "back. Unlearn it from the copy that has it, or choose another --out."
+            )

@@ -17,6 +17,13 @@ def previous_version(path: Path) -> Path:
     return path.with_name(f"{path.name}.previous")
 
 
+def stamp(path: Path) -> tuple[object, ...] | None:
+    """A file's full path, and then what changes whenever it is written."""
+    if not path.is_file():
+        return None
+    return path.resolve(), (status := path.stat()).st_mtime_ns, status.st_size
+
+
 @contextmanager
 def only_writer(path: Path) -> Iterator[None]:
     if not path.parent.is_dir():

@@ -3,18 +3,29 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError, listing
+from ..pretrained.embedder import Embedder, Encoder
+from ..pretrained.hub import RECOMMENDED, Kind
 from ..readers.cells import Cells
-from ..readers.images import FILE_COLUMN, LABEL_COLUMN, ImageShape, choose_shape, require_one_split
+from ..readers.images import (
+    FILE_COLUMN,
+    IMAGE_COLUMN,
+    LABEL_COLUMN,
+    ImageShape,
+    as_paths,
+    choose_shape,
+    require_one_split,
+)
 from ..readers.request import Dialect, Request
 from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined, name_key
-from .features import Values
+from .embedded import Embedded
+from .features import Feature, Values
 from .fingerprints import Fingerprint
 from .labels import Labelled
 from .matrix import Encoded
@@ -22,6 +33,7 @@ from .schema import Columns, Schema, column_list, warn_of_nameless
 from .targets import Target
 
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
+NGRAM_INPUTS, LEAST_NGRAM_INPUTS = 4096, 256  # the columns of text share them
 
 
 @dataclass(frozen=True)
@@ -37,11 +49,24 @@ class Reading:
     weight: str | None = None
     add_columns: bool = False
     allow_missing: bool = False
+    text: Sequence[str] = ()
+    image: Sequence[str] = ()
+    embedder: Embedder = field(default_factory=Embedder)
 
     def request(self, expected: Sequence[str], verbatim: Sequence[str]) -> Request:
-        verbatim = [*verbatim, *_each_name(self.categorical)]
+        verbatim = [*verbatim, *_each_name([*self.categorical, *self.text, *self.image])]
         expected = [*expected, *filter(None, [self.weight])]
         return Request(expected, verbatim, _each_name(self.ignore), self.dialect)
+
+    def uses(self, table: Table) -> dict[str, str]:
+        """The flag that names each of some columns, by the columns' keys."""
+        uses: dict[str, str] = {}
+        for flag in ("image", "text", "categorical", "ignore"):
+            for name in column_list(getattr(self, flag), table):
+                if (other := uses.get(name_key(name))) in ("image", "text") and other != flag:
+                    raise InputError(f"{name!r} is in both --{other} and --{flag}. Keep one.")
+                uses[name_key(name)] = flag
+        return uses
 
 
 def _each_name(flags: Sequence[str]) -> list[str]:
@@ -69,12 +94,12 @@ class Batch:
         return Fingerprint(self.schema, self.columns, self.labels, self.weights)
 
 
-def read_first(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
-    """A first batch, and the shape that its images take."""
+def read_first(path: Path, reading: Reading, advice: str = "") -> tuple[Table, ImageShape | None]:
+    """A first batch, and the shape that its images take. `advice` is for large images."""
     images = None
     if holds_images(path):
         require_one_split(path)
-        images = choose_shape(path)
+        images = as_paths(IMAGE_COLUMN) if reading.embedder.names else choose_shape(path, advice)
     labels = [reading.label] if reading.label else USUAL_LABELS
     request = reading.request(labels, () if reading.regression else labels)
     return joined(read_chunks(path, request, images)), images
@@ -84,7 +109,7 @@ def read_later(
     path: Path, schema: Schema, reading: Reading, label: str | None = None, ids: Sequence[str] = ()
 ) -> Iterator[Table]:
     """A file for a model that knows its columns. With no `label`, it is only to be predicted."""
-    if label and schema.images and path.is_dir():
+    if (images := schema.images_in(path)) and label and path.is_dir():
         require_one_split(path)
     labels = [label] if label else []
     texts = [feature.name for feature in schema.features if not feature.is_numeric]
@@ -96,7 +121,11 @@ def read_later(
         dialect=reading.dialect.over(schema.habits.dialect),
         is_batch=bool(label),
     )
-    return read_chunks(path, request, schema.images)
+    chunks = read_chunks(path, request, images)
+    if label and images and not schema.images:  # a folder, for a model that began with a table
+        tables = (chunk.without([FILE_COLUMN] * (images.column != FILE_COLUMN)) for chunk in chunks)
+        return (replace(t, names=[*t.names[:-2], label, t.names[-1]]) for t in tables)
+    return chunks
 
 
 def find_label(table: Table, label: str | None, images: ImageShape | None) -> str:
@@ -118,10 +147,14 @@ def first_schema(
 ) -> tuple[Schema, Columns]:
     """`blank`, with a feature for every column of `table` that has no other use."""
     ignored = [*column_list(reading.ignore, table), *[FILE_COLUMN] * bool(blank.images)]
-    table.require([*column_list(reading.categorical, table), *ignored])
+    if blank.images and blank.images.column:
+        reading = replace(reading, image=[blank.images.column])
+    table.require(
+        [*column_list([*reading.categorical, *reading.text, *reading.image], table), *ignored]
+    )
     warn_of_nameless(table)
     schema = replace(blank, ignored=ignored)
-    new = _kinds(schema.unused(table, *target.columns), table, reading)
+    new = _kinds(schema.unused(table, *target.columns), table, reading, schema)
     return schema.with_columns(table, new, cells)
 
 
@@ -132,7 +165,7 @@ def later_schema(
     ignore = column_list(reading.ignore, table)
     fresh = [name for name in ignore if name_key(name) not in map(name_key, schema.ignored)]
     table.require(fresh)
-    schema.require_unchanged(ignore, column_list(reading.categorical, table))
+    schema.require_unchanged(reading.uses(table))
     if reading.add_columns and not schema.grows:
         raise InputError(
             "A network's inputs are fixed by its first batch. Drop --add-columns, or start a new "
@@ -154,13 +187,37 @@ def later_schema(
             warnings.warn(message, stacklevel=2)
     if not new:
         return schema, columns
-    schema, added = schema.with_columns(table, _kinds(new, table, reading), cells)
+    schema, added = schema.with_columns(table, _kinds(new, table, reading, schema), cells)
     return schema, columns | added
 
 
-def _kinds(names: Sequence[str], table: Table, reading: Reading) -> dict[str, bool]:
-    forced = set(map(name_key, column_list(reading.categorical, table)))
-    return {name: name_key(name) in forced for name in names}
+def _kinds(
+    names: Sequence[str], table: Table, reading: Reading, schema: Schema
+) -> dict[str, Feature | None]:
+    """The features that flags ask for. A new column takes the model's encoder, if none is given."""
+    uses = reading.uses(table)
+    flags = {name: uses.get(name_key(name)) for name in names}
+
+    @cache
+    def encoder_of(kind: Kind) -> Encoder | None:
+        return reading.embedder.chosen(kind) or next(
+            (e for e in schema.encoders if e.kind == kind), None
+        )
+
+    def feature(name: str, flag: str | None) -> Feature | None:
+        if flag not in ("text", "image"):
+            return Feature(name, [], is_verbatim=True) if flag == "categorical" else None
+        if encoder := encoder_of(flag):
+            return Embedded(name, width=encoder.width, encoder=encoder)
+        if flag == "image":
+            raise InputError(
+                f"The images of {table.path} need an encoder of images. Add --encoder "
+                f"{RECOMMENDED['image']}."
+            )
+        sharers = [*flags.values()].count("text") + 3 * len(schema.embedded)
+        return Embedded(name, width=max(NGRAM_INPUTS // sharers, LEAST_NGRAM_INPUTS))
+
+    return {name: feature(name, flag) for name, flag in flags.items()}
 
 
 def require_not_an_input(target: Target, schema: Schema) -> None:

@@ -9,6 +9,7 @@ from ...errors import InputError
 from ..readers.cells import Habits
 from ..readers.request import Dialect
 from ..readers.table import name_key
+from .embedded import Embedded
 from .features import Feature
 from .schema import Schema
 
@@ -34,7 +35,7 @@ def merged_schema(schemas: Sequence[Schema]) -> tuple[Schema, list[str]]:
 
 def _merged(versions: Sequence[Feature]) -> Feature:
     first = next((feature for feature in versions if not feature.is_constant), versions[0])
-    if len({(f.categories is None, f.clock, f.is_verbatim) for f in versions}) > 1:
+    if len({_kind(feature) for feature in versions}) > 1:
         raise InputError(
             f"The copies read {first.name!r} as different kinds of column. Let the base learn a "
             "batch that has it, and start the copies from there."
@@ -43,6 +44,12 @@ def _merged(versions: Sequence[Feature]) -> Feature:
         return replace(first, flags_missing=any(feature.flags_missing for feature in versions))
     categories = dict.fromkeys(name for feature in versions for name in feature.categories or ())
     return replace(first, categories=list(categories), buckets=max(f.buckets for f in versions))
+
+
+def _kind(feature: Feature) -> tuple[object, ...]:
+    if isinstance(feature, Embedded):
+        return feature.width, feature.encoder
+    return feature.categories is None, feature.clock, feature.is_verbatim
 
 
 def _agree(own: Feature, merged: Feature) -> bool:

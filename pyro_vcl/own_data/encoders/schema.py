@@ -5,22 +5,27 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from ...errors import InputError, listing
 from ...exact.inputs import Input
+from ..pretrained.embedder import Encoder
 from ..readers.cells import Cells, Habits
 from ..readers.columns import as_text, blank_column
-from ..readers.images import ImageShape
+from ..readers.images import ImageShape, as_paths, is_image_file
+from ..readers.sources import holds_images
 from ..readers.table import MAX_COLUMNS, Table, name_key
 from .calendar import repeats_a_date
+from .embedded import Embedded
 from .features import Feature, Values, is_empty, is_nearly_unique, merged_numbers
 from .kinds import blank_feature
 from .scaling import IMAGE_SAMPLE, find_pixel_row
 
 MIN_ROWS_TO_SPOT_A_GAP = 5
+MAX_VECTOR_INPUTS = 6144  # the exact head's time grows with their cube
 MAX_NETWORK_CELLS = 400_000_000
 
 Columns = dict[str, Values]
@@ -61,6 +66,21 @@ class Schema:
         return [list(feature.inputs(places.get(feature.name))) for feature in self.features]
 
     @property
+    def embedded(self) -> list[Embedded]:
+        return [feature for feature in self.features if isinstance(feature, Embedded)]
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [feature.encoder for feature in self.embedded if feature.encoder]
+
+    def images_in(self, path: Path) -> ImageShape | None:
+        """How to read `path`, if as images. A model of encoded images alone also takes tables."""
+        if len(self.features) == len(self.embedded) == 1 and self.embedded[0].is_image:
+            is_images = holds_images(path) or is_image_file(path)
+            return as_paths(self.embedded[0].name) if is_images else None
+        return self.images
+
+    @property
     def late_columns(self) -> list[str]:
         return [feature.name for feature in self.features if feature.is_late]
 
@@ -95,15 +115,13 @@ class Schema:
         return self if features == self.features else replace(self, features=features)
 
     def with_columns(
-        self, table: Table, new: Mapping[str, bool], cells: Cells
+        self, table: Table, new: Mapping[str, Feature | None], cells: Cells
     ) -> tuple[Self, Columns]:
-        """With a feature for each column in `new`, whose value says if it is categorical."""
+        """With a feature for each column in `new`, whose kind is inferred if none is given."""
         # Sorted, so that the order of the columns changes nothing.
         names = list(new) if table.is_ordered else sorted(new, key=name_key)
         kinds = {
-            name: Feature(name, [], is_verbatim=True)
-            if new[name]
-            else blank_feature(table, name, column, cells)
+            name: new[name] or blank_feature(table, name, column, cells)
             for name, column in zip(names, table.select(names), strict=True)
         }
         blanks = [replace(f, is_late=bool(self.features)) for f in kinds.values() if f]
@@ -112,7 +130,7 @@ class Schema:
         repeats = _calendar_repeats(blanks, columns)
         features = [f.fitted(columns[f.name]) for f in blanks if f.name not in repeats]
         for name, values in columns.items():
-            if isinstance(values, tuple):
+            if isinstance(values, tuple) and not isinstance(kinds[name], Embedded):
                 self._check_names(table, name, set(values[1]) - {""})
 
         empty = [name for name, feature in kinds.items() if not feature]
@@ -138,8 +156,10 @@ class Schema:
                 "rows look like an id or free text, not categories."
             )
             if not self.grows:  # a network would learn them by heart
-                raise InputError(f"{message} List the column in --ignore.")
-            warnings.warn(f"{message} If so, start again with it in --ignore.", stacklevel=2)
+                raise InputError(f"{message} List the column in --ignore or in --text.")
+            warnings.warn(
+                f"{message} If so, start again with it in --ignore or in --text.", stacklevel=2
+            )
 
     def with_shared_scale(self, columns: Columns, pixel_row: int) -> Self:
         """Pixels share one, or a corner that is nearly blank at first would later be magnified."""
@@ -160,6 +180,11 @@ class Schema:
     def require_room(self, table: Table) -> None:
         """A network holds all of a batch's inputs at once. The exact head does not."""
         width = len(self.inputs)
+        if self.grows and (vectors := sum(f.width for f in self.embedded)) > MAX_VECTOR_INPUTS:
+            raise InputError(
+                f"The text and images of {table.path} make {vectors:,} inputs, above the limit of "
+                f"{MAX_VECTOR_INPUTS:,}. Join some columns of text, or choose a smaller encoder."
+            )
         if width <= MAX_COLUMNS and (self.grows or len(table) * width <= MAX_NETWORK_CELLS):
             return
         sizes = zip(self.features, self.inputs_by_feature, strict=True)
@@ -175,14 +200,16 @@ class Schema:
             f"{MAX_NETWORK_CELLS:,} in one batch. Split it, or {fewer}."
         )
 
-    def require_unchanged(self, ignore: Sequence[str], categorical: Sequence[str]) -> None:
-        dropped, named = set(map(name_key, ignore)), set(map(name_key, categorical))
+    def require_unchanged(self, uses: Mapping[str, str]) -> None:
+        """`uses` has the flag that names each of some columns, by the columns' keys."""
         for feature in self.features:
-            key = name_key(feature.name)
-            if key in dropped or (key in named and feature.categories is None):
+            own = "categorical" * (feature.categories is not None)
+            if isinstance(feature, Embedded):
+                own = "image" if feature.is_image else "text"
+            if (flag := uses.get(name_key(feature.name), own)) != own:
                 raise InputError(
-                    f"The first batch fixed how {feature.name!r} is used. Drop --ignore and "
-                    "--categorical, or start a new model."
+                    f"The first batch fixed how {feature.name!r} is used. Drop --{flag}, or start "
+                    "a new model."
                 )
 
     def unused(self, table: Table, *expected: str) -> list[str]:
@@ -196,7 +223,9 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        features = [Feature(**feature) for feature in stored["features"]]
+        features = [
+            Embedded.from_json(f) if "width" in f else Feature(**f) for f in stored["features"]
+        ]
         images = stored["images"] and ImageShape.from_json(stored["images"])
         habits = Habits.from_json(stored["habits"]) if "habits" in stored else Habits()
         return cls(**{**stored, "features": features, "images": images, "habits": habits})
@@ -210,7 +239,9 @@ def _read(
     columns: Columns = {**cells.numbers(table, numbers, remedy, are_new)}
     columns |= cells.days(table, {f.name: (column, f.clock) for f, column in pairs if f.clock})
     for feature, column in pairs:
-        if feature.categories is not None:
+        if isinstance(feature, Embedded):
+            columns[feature.name] = feature.read(table, column, cells)  # type: ignore[assignment]
+        elif feature.categories is not None:
             codes, keys, spellings = cells.names(table, column, feature.is_verbatim)
             columns[feature.name] = codes, [key.casefold() for key in keys]
             if are_new and not feature.is_verbatim and (ways := merged_numbers(keys, spellings)):

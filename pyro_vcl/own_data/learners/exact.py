@@ -63,9 +63,14 @@ class ExactLearner:
         rates = zip(RATES if forget == "auto" else [forget], blend.weights, strict=True)
         return self._with(task, blend), [(rate, round(weight, 4)) for rate, weight in rates]
 
-    def unlearn(self, batch: Batch, task: str, target: Target, source: int) -> tuple[Self, Target]:
+    def unlearn(
+        self, batch: Batch, task: str, target: Target, update: Update
+    ) -> tuple[Self, Target]:
         """Classes that only this batch had go with it."""
-        blend = self.blends[task].unlearn(batch.x, batch.schema.inputs, *_tensors(batch), source)
+        rates = [rate for rate, _ in update["rates"]]
+        blend = self.blends[task].unlearn(
+            batch.x, batch.schema.inputs, *_tensors(batch), update["id"], rates
+        )
         gone = {
             at
             for at in set(batch.y.tolist())

@@ -1,5 +1,6 @@
 """A Bayesian network, as the learner of a table model."""
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -53,15 +54,18 @@ class NetworkLearner:
                 "A model's network, guide, prior and likelihood are fixed by its first batch: "
                 f"{changed}. Drop those options, or start a new model."
             )
-        adjust(self.vcl, config)
-        return replace(self, config=config)
+        if config == self.config:
+            return self
+        adjust(vcl := copy.copy(self.vcl), config)
+        return replace(self, config=config, vcl=vcl)
 
     def learn(
         self, batch: Batch, update: Update, known: Target, progress: Progress | None
     ) -> tuple[Self, Rates]:
         rows, task, rate = _resampled(batch.weights), update["task"], update["forget"]
+        vcl = copy.copy(self.vcl)  # so that an interrupted refinement leaves nothing half done
         if self.config.kl_weight == "auto":
-            adjust(self.vcl, self.config, len(rows))
+            adjust(vcl, self.config, len(rows))
         if coreset := self.vcl.coreset:
             coreset.require_room(len(self.vcl.history) + 1, len(rows), task)
         self._warn_of_fading(known, batch)
@@ -71,22 +75,25 @@ class NetworkLearner:
             "progress": progress,
         }
         if rate == "auto":
-            rate = self._best_rate(x, y, task, options)
-        vcl = self.vcl if rate == 1 else forgetful(self.vcl, rate, task)
+            rate = self._best_rate(vcl, x, y, task, options)
+        vcl = forgetful(vcl, rate, task)
         with expecting_early_stop(self.config.stops_early_unasked):
             vcl.observe(x, y, task, **options)
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
             vcl.refine(head, progress=progress)
-        return replace(self, vcl=vcl), [(rate, 1.0)]
+        vars(self.vcl).update(vars(vcl))  # an estimator's `learner_` stays one object
+        return self, [(rate, 1.0)]
 
-    def _best_rate(self, x: Tensor, y: np.ndarray, task: str, options: dict[str, Any]) -> float:
+    def _best_rate(
+        self, vcl: VCL, x: Tensor, y: np.ndarray, task: str, options: dict[str, Any]
+    ) -> float:
         """Each rate learns the batch but for its end. To forget, one must clearly do best there."""
         held = int(HELD_OUT_SHARE * len(y))
-        if task not in self.vcl.heads or held < MIN_HELD_OUT_ROWS:
+        if task not in vcl.heads or held < MIN_HELD_OUT_ROWS:
             return 1.0
         losses, truth = {}, torch.from_numpy(y[-held:])[:, None]
         for rate in TRIAL_RATES:
-            trial = forgetful(self.vcl, rate, task)
+            trial = forgetful(vcl, rate, task)
             trial.coreset = None
             with warnings.catch_warnings(action="ignore"):
                 trial.observe(x[:-held], y[:-held], task, **options)

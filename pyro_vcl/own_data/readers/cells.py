@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..pretrained.embedder import Embedder
 from .columns import TYPED, Column, Text, as_text, mask, matches, strings_of, written
 from .dates import EXAMPLES, Clock, Dates, dated_text, is_open_end
 from .marks import Marks, Orders, usual_mark
@@ -43,7 +44,13 @@ class Habits:
 class Cells:
     """Reads one file's cells. What one chunk shows about a column holds for the later chunks."""
 
-    def __init__(self, given: Dialect | None = None, habits: Habits | None = None) -> None:
+    def __init__(
+        self,
+        given: Dialect | None = None,
+        habits: Habits | None = None,
+        embedder: Embedder | None = None,
+    ) -> None:
+        self.embedder = embedder or Embedder()
         given, habits = given or Dialect(), habits or Habits()
         self.dialect, self.units = given.over(habits.dialect), dict(habits.units)
         self.given, self.missing = given, self.dialect.missing_words

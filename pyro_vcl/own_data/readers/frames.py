@@ -37,6 +37,8 @@ def _column(column: pd.Series, flags_as_numbers: bool) -> Column:
         return column.to_numpy()
     if isinstance(kind, pd.SparseDtype):
         return _column(column.sparse.to_dense(), flags_as_numbers)
+    if kind.kind == "m":
+        return column.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
     if kind.kind == "f" or (kind.kind == "b" and flags_as_numbers):
         return column.to_numpy(np.float64, na_value=np.nan)
     if kind.kind in "iuM" or getattr(kind, "storage", None) == "pyarrow":

@@ -16,13 +16,14 @@ from .columns import text_of
 from .pictures import Picture, is_deep, open_picture
 from .table import Table, chunk_rows
 
-FILE_COLUMN, LABEL_COLUMN = "file", "label"
+FILE_COLUMN, LABEL_COLUMN, IMAGE_COLUMN = "file", "label", "image"
 MAX_SIDE = 32  # a dense network gains little from more
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".svg"}  # the last three only to count as skipped
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")  # the first that exists is used
 SAMPLE = 200
+PATHS_AS_CELLS = 500  # an embedding's size, so that predictions come as steadily as for pixels
 WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1, 2**32 - 1)
 LUMA = (0.299, 0.587, 0.114)
 
@@ -33,17 +34,23 @@ class ImageShape:
 
     Attributes:
         levels: The values that count as black and as white in images of more than 8 bits.
+        column: For an encoder, the images are not converted, and their paths go in this column.
     """
 
     width: int
     height: int
     colour: bool
     levels: tuple[float, float] | None = None
+    column: str | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         levels = stored.get("levels")
         return cls(**{**stored, "levels": levels and tuple(levels)})
+
+
+def as_paths(column: str) -> ImageShape:
+    return ImageShape(0, 0, colour=True, column=column)
 
 
 def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
@@ -67,6 +74,10 @@ def require_one_split(folder: Path) -> None:
         )
 
 
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
 def _files(folder: Path) -> list[Path]:
     def is_hidden(path: Path) -> bool:
         return any(p.startswith(".") or p == "__MACOSX" for p in path.relative_to(folder).parts)
@@ -80,8 +91,11 @@ def _open(path: Path) -> Picture | None:
     return open_picture(path, 8 * MAX_SIDE)
 
 
-def choose_shape(folder: Path) -> ImageShape:
-    """The commonest size, scaled down if it is large, and colour if any image has some."""
+def choose_shape(folder: Path, advice: str = "") -> ImageShape:
+    """The commonest size, scaled down if it is large, and colour if any image has some.
+
+    The `advice` is given as a warning, if they are scaled down to half their size or less.
+    """
     files, sizes = _files(folder), Counter[tuple[int, int]]()
     colour, has_shallow, ends = False, False, []
     for picture in filter(None, map(_open, files[:: len(files) // SAMPLE + 1])):
@@ -94,6 +108,9 @@ def choose_shape(folder: Path) -> ImageShape:
         colour = colour or bool(np.ptp(small, axis=-1).max() > 8 / 255 * white)
     width, height = sizes.most_common(1)[0][0] if sizes else (1, 1)
     shrink, levels = min(MAX_SIDE / max(width, height), 1), None
+    if advice and shrink <= 0.5:
+        message = f"The images are shrunk to {MAX_SIDE} pixels, which loses much. {advice}"
+        warnings.warn(message, stacklevel=2)
     if ends:
         low, high = float(min(ends)), float(max(ends))
         # Beside images of 8 bits, white must mean the same in both.
@@ -128,8 +145,10 @@ def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
     return grid @ np.array(LUMA, np.float32) if len(planes) == 3 else grid
 
 
-def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
-    paths, broken, odd = _files(folder), list[str](), list[str]()
+def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
+    """A folder, or one image."""
+    folder, paths = (source, _files(source)) if source.is_dir() else (source.parent, [source])
+    broken, odd = list[str](), list[str]()
     if paths and all(len(path.relative_to(folder).parts) > 2 for path in paths):
         warnings.warn(
             f"The classes are the folders directly under {folder}, though every image lies deeper.",
@@ -139,8 +158,11 @@ def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
     def pictures() -> Iterator[tuple[Path, np.ndarray]]:
         for path in paths:
             name = path.relative_to(folder)
-            if (picture := _open(path)) is None:
+            if (picture := open_picture(path, 1) if shape.column else _open(path)) is None:
                 broken.append(name.as_posix())
+                continue
+            if shape.column:
+                yield name, np.empty(0)
                 continue
             pixels = _pixels(picture, shape).ravel()
             if _is_off_scale(picture, pixels, shape):
@@ -149,13 +171,15 @@ def read_images(folder: Path, shape: ImageShape) -> Iterator[Table]:
 
     count = shape.width * shape.height * (3 if shape.colour else 1)
     names = [FILE_COLUMN, LABEL_COLUMN, *(f"pixel{i}" for i in range(count))]
-    stream = pictures()
-    while chunk := list(islice(stream, chunk_rows(count))):
+    names, stream = [*names, *filter(None, [shape.column])], pictures()
+    while chunk := list(islice(stream, chunk_rows(count or PATHS_AS_CELLS))):
         files = [path.as_posix() for path, _ in chunk]
         labels = text_of([path.parts[0] if path.parts[1:] else "" for path, _ in chunk])
         columns = [text_of(files), labels, *np.stack([values for _, values in chunk], axis=1)]
-        rows, pixel_row = np.array(files, object), count // shape.height
-        yield Table(folder, names, columns, rows, pixel_row=pixel_row, has_images=True)
+        if shape.column:
+            columns.append(text_of([folder.absolute() / file for file in files]))
+        rows, pixel_row = np.array(files, object), count // (shape.height or 1)
+        yield Table(source, names, columns, rows, pixel_row=pixel_row, has_images=True)
     if broken:
         warnings.warn(f"Skipped {len(broken)} unreadable images: {listing(broken)}.", stacklevel=2)
     if odd:

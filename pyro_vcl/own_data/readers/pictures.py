@@ -44,6 +44,17 @@ def is_deep(picture: Picture) -> bool:
     return picture[0].mode == "F"
 
 
+def as_photo(picture: Picture) -> Image.Image:
+    """In 8-bit colour. A deep image is stretched from its own darkest value to its brightest."""
+    if not is_deep(picture):
+        return picture[0]
+    grid = np.dstack([np.asarray(plane) for plane in picture])
+    known = grid[np.isfinite(grid)]
+    low, high = (known.min(), known.max()) if known.size else (0, 0)
+    grid = np.nan_to_num((grid - low) * (255 / ((high - low) or 1))).clip(0, 255).round()
+    return Image.fromarray(grid.astype(np.uint8).repeat(3 // len(picture), 2))
+
+
 def _planes(path: Path, file: Image.Image) -> Picture:
     if file.mode.startswith(("I", "F")):
         return [Image.fromarray(np.asarray(file).astype(np.float32))]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from .delimited import read_delimited
-from .images import ImageShape, read_images
+from .images import ImageShape, is_image_file, read_images
 from .json_lines import read_json_lines
 from .npz import read_npz
 from .packing import ZIP, Source
@@ -40,7 +40,7 @@ def read_chunks(path: Path, request: Request, images: ImageShape | None) -> Iter
     """The rows of a file, a pipe, or a folder of images or of Parquet parts."""
     if path != STDIN and not path.exists():
         raise InputError(f"There is no file or folder at {path}. Check the path.")
-    if not path.is_dir() if images else holds_images(path):
+    if not (path.is_dir() or is_image_file(path)) if images else holds_images(path):
         kind = "a folder of images" if images else "a table"
         raise InputError(f"This model learned from {kind}, and {shown(path)} is not one.")
     is_empty = True
