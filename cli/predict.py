@@ -20,6 +20,12 @@ from . import options
     help="Leave the prediction empty where no class is this probable.",
 )
 @click.option(
+    "--max-novelty",
+    type=click.FloatRange(0, 1),
+    metavar="X",
+    help="Leave the prediction empty for a row this unlike every known class. Try 0.5.",
+)
+@click.option(
     "--interval",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     metavar="P",

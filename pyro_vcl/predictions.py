@@ -69,6 +69,13 @@ class ClassPrediction(Averaged):
 
 
 @dataclass(frozen=True)
+class OpenPrediction(ClassPrediction):
+    """With each row's `novelty`, from 0 to 1: how unlike every known class it is."""
+
+    novelty: Tensor
+
+
+@dataclass(frozen=True)
 class LabelsPrediction(Averaged):
     """Independent yes-or-no labels. Every member has a column for each label."""
 

@@ -26,7 +26,8 @@ RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
 GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
 MUTED, DRIFT = "muted", "drift"
-DAMPING = {MUTED: 0.0, DRIFT: 0.003}  # of these kinds' priors. A trend's line comes first.
+# Factors on these kinds' priors. A trend's line comes first, and content has little noise.
+PRIOR_FACTORS = {MUTED: 0.0, DRIFT: 0.003, "own": 30.0, "embedding": 50.0, "n-gram": 20.0}
 
 Span = tuple[float, float]
 

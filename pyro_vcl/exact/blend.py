@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..predictions import ClassPrediction, RealPrediction
+from ..predictions import ClassPrediction, OpenPrediction, RealPrediction
 from .classes import ClassHead
 from .head import NothingLeftError
 from .inputs import Input
@@ -101,7 +101,9 @@ class Blend:
         probs = torch.stack([weight * part.probs for weight, part in parts]).sum(0)
         # What the heads are sure is noise. Their disagreement is uncertainty too.
         noise = sum(weight * (part.entropy - part.mutual_information) for weight, part in parts)
-        return ClassPrediction(probs, (torch.special.entr(probs).sum(1) - noise).clamp_min(0))
+        information = (torch.special.entr(probs).sum(1) - noise).clamp_min(0)
+        novelty = torch.stack([weight * part.novelty for weight, part in parts]).sum(0)
+        return OpenPrediction(probs, information, novelty)
 
     def _for_rates(self, rates: Sequence[float]) -> Self:
         if len(rates) == len(self.heads):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..predictions import ClassPrediction
+from ..predictions import OpenPrediction
 from .head import MAX_RECORDS, ROUNDING, Head, Rows
 from .inputs import Input
 from .link import Link
@@ -24,6 +24,7 @@ GAUSSIAN_FLAW = 0.05  # records with a greater squared bias than this are worse 
 # The share of the targets' variance that is added as noise. Without it, separable classes have
 # the greatest evidence when every row is fitted exactly.
 LEAST_NOISE = 0.02
+HALF_NOVEL = 4.0  # a row this many times as strange as is usual has a novelty of 0.5
 
 Examples = tuple[Tensor, Tensor, Tensor]
 """Outputs, their classes, and their weights."""
@@ -87,7 +88,7 @@ class ClassHead(Head):
         head = self
         for _ in range(rounds):
             head = head.tuned()
-        leverage = (float(head.solution.determined.trace()) + 1) / head.solution.data.rows
+        leverage = (float(head.solution.used.sum()) + 1) / head.solution.data.rows
         return head.changed(mean_leverage=min(leverage, 0.99))
 
     def with_classes(self, places: Sequence[int | None], count: int) -> Self:
@@ -125,15 +126,22 @@ class ClassHead(Head):
     def calibrated(self) -> Self:
         return self.changed(link=self._link.fit(*self._examples()))
 
-    def predict(self, x: Matrix, inputs: Sequence[Input]) -> ClassPrediction:
+    def predict(self, x: Matrix, inputs: Sequence[Input]) -> OpenPrediction:
         parts = []
         for phi, leverage in self.to_predict(x, inputs):
             outputs = self._moderated(self.solution.mean(phi[:, 1:]), leverage)
             probs = self._link.probabilities(outputs, self.link)
             # The weights' share of the outputs' variance, as a share of the entropy.
             information = torch.special.entr(probs).sum(1) * leverage / (1 + leverage)
-            parts.append((probs, information))
-        return ClassPrediction(*map(torch.cat, zip(*parts, strict=True)))
+            parts.append((probs, information, self._novelty(outputs, leverage)))
+        return OpenPrediction(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _novelty(self, outputs: Tensor, leverage: Tensor) -> Tensor:
+        """A novel row has an uncertain fit, and no strong output. Both are taken over the usual."""
+        strongest, place = outputs.max(1)
+        strength = strongest / self.class_moments[0].diagonal()[place].maximum(self._shares[place])
+        usual = self.mean_leverage / (1 - self.mean_leverage)
+        return 1 / (1 + HALF_NOVEL * usual / leverage * strength.square())
 
     @property
     def _shares(self) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,7 @@ KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 MAX_SIGNAL = 1e5
 MAX_RETRIES = 20
 MAX_TRIALS, MAX_STEP, TOLERANCE = 12, 2.0, 0.5  # the last in nats
+MAX_INVERTED, PROBES = 2048, 64  # only text and images make more weights than that
 DESCENT_STEP, SIZE_DECAY, MAX_DESCENT = 0.3, 0.9, 6.0
 
 Scales = dict[str, float]
@@ -47,7 +49,7 @@ class Solution:
         else:
             raise DivergenceError("The sums overflowed. Scale the weights or the label.")
         pull = data.cross * self.scale[:, None]
-        self.whitened = torch.cholesky_solve(pull, self.root)
+        self.whitened = self.solved(pull)
         self.weights = self.whitened * self.scale[:, None]
         # The squared residuals, plus the prior's penalty.
         self.misfit = (data.squares - (pull * self.whitened).sum(0)).maximum(1e-12 * data.squares)
@@ -58,6 +60,34 @@ class Solution:
         share = torch.cholesky_inverse(self.root).neg_()
         share.diagonal().add_(1)
         return share
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.root) > MAX_INVERTED
+
+    @cached_property
+    def used(self) -> Tensor:
+        """The diagonal of `determined`. For many weights, an unbiased estimate (Hutchinson)."""
+        if not self.is_large:
+            return self.determined.diagonal()
+        signs, products = self._probes
+        return (signs * products).mean(1)
+
+    def overlap(self, design: Tensor) -> Tensor:
+        """`determined`, squared, summed over each pair of groups. For many weights, a bound."""
+        if not self.is_large:
+            return design.T @ (self.determined.square() @ design)
+        return design.T @ (self._probes[1].square().mean(1, keepdim=True) * design)
+
+    @cached_property
+    def _probes(self) -> tuple[Tensor, Tensor]:
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.root), PROBES))
+        return (probes := torch.from_numpy(signs)), probes - self.solved(probes)
+
+    def solved(self, right: Tensor) -> Tensor:
+        """The whitened covariance times `right`. torch.cholesky_solve would copy the root."""
+        half = torch.linalg.solve_triangular(self.root, right, upper=False)
+        return torch.linalg.solve_triangular(self.root.T, half, upper=True)
 
     def explained(self, features: list[int] | slice, targets: slice = slice(None)) -> float:
         """The sum of squares of these features' part in the fitted values."""
@@ -109,7 +139,9 @@ class Prior:
         for _ in range(MAX_TRIALS if data.rows > 2 and solution.misfit[chosen].sum() else 0):
             if step is None:
                 step, gain = self._step(solution, theta, chosen)
-            if gain < TOLERANCE:
+            if gain < TOLERANCE * (
+                _outputs(solution.misfit[chosen]) * 4 if solution.is_large else 1
+            ):
                 break
             evidence, *trial = self._evidence(data, theta + step, choose)
             if evidence > best:
@@ -126,7 +158,7 @@ class Prior:
         `pull` is their centred features times their errors. `sizes` are the running means of the
         squared gradients, which are returned too.
         """
-        whitened = torch.cholesky_solve(pull * solution.scale[:, None], solution.root)
+        whitened = solution.solved(pull * solution.scale[:, None])
         slope = self._design.T @ (whitened * solution.whitened[:, targets]).sum(1)
         squares = self._vector(sizes)
         squares = squares.where(squares > 0, slope**2).lerp(slope**2, 1 - SIZE_DECAY)
@@ -148,10 +180,10 @@ class Prior:
         """The next step, and the nats that it should gain."""
         misfit, freedom = solution.misfit[chosen], solution.data.rows - 1
         is_free = solution.scale**2 < 0.99 * _ceiling(solution.data)
-        used = solution.determined.diagonal()
+        used = solution.used
         slope = freedom * solution.whitened[:, chosen].square().sum(1) / misfit.sum() - used
         design = self._design * (is_free | (slope < 0))[:, None]
-        information = design.T @ (solution.determined.square() @ design)
+        information = solution.overlap(design)
         shared = design.T @ used  # with the noise
         information = information.addr_(shared, shared, alpha=-1 / freedom) * _outputs(misfit) / 2
         gradient = design.T @ slope * _outputs(misfit) / 2 - self._precision * theta

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .basis import DAMPING, Basis
+from .basis import PRIOR_FACTORS, Basis
 from .evidence import Choice, Prior, Scales, Solution, every_target
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, chunks_of
@@ -238,7 +238,7 @@ def prior_of(groups: list[list[str]], data: Centred) -> Prior:
     kinds = Counter(kind for kind, *_ in groups)
     del kinds["embedding"], kinds["n-gram"]  # all of such a column's inputs weigh as one
     base = data.gram.new_tensor(
-        [DAMPING.get(kind, 1) / max(kinds[kind], 10) for kind, *_ in groups]
+        [PRIOR_FACTORS.get(kind, 1) / max(kinds[kind], 10) for kind, *_ in groups]
     )
     is_linear = torch.tensor([kind == "linear" for kind, *_ in groups], dtype=torch.bool)
     # Inputs were standardised by the first batch. This does it again, by every row.

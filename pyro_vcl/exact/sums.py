@@ -103,4 +103,5 @@ class Sums:
 
 def symmetric(upper: Tensor) -> Tensor:
     """The symmetric matrix that agrees with this one on and above the diagonal."""
-    return upper.triu() + upper.triu(1).T
+    is_upper = torch.ones_like(upper, dtype=torch.bool).triu_()
+    return upper.where(is_upper, upper.T)

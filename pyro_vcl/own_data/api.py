@@ -164,6 +164,7 @@ class Model:
         task: str | None = None,
         interval: float | None = None,
         min_confidence: float | None = None,
+        max_novelty: float | None = None,
         allow_missing: bool = False,
     ) -> pd.DataFrame:
         """The columns that `pyro-vcl predict` writes, under a DataFrame's index. Classes are text.
@@ -173,11 +174,13 @@ class Model:
             task: The head to use, if the model has several.
             interval: The probability that a regression's interval covers. By default 0.9.
             min_confidence: Leave `prediction` empty where no class is this probable.
+            max_novelty: Leave it empty where the `novelty` is higher, for "none of these". Try 0.5.
             allow_missing: Count a column that `data` lacks as empty.
         """
         reading, ids = self._reading(task, allow_missing), self._ids(data, None)
         tables = self._chunks(data, reading, ids)
-        parts = output.predictions(self._learned, tables, reading, ids, min_confidence, interval)
+        answers = output.Answers(interval, min_confidence, max_novelty)
+        parts = output.predictions(self._learned, tables, reading, ids, answers)
         frame = pd.concat([pd.DataFrame(dict(columns)) for columns in parts], ignore_index=True)
         return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
 
@@ -190,12 +193,13 @@ class Model:
         task: str | None = None,
         interval: float | None = None,
         min_confidence: float | None = None,
+        max_novelty: float | None = None,
         allow_missing: bool = False,
     ) -> None:
         """Write CSV to `stream`, in memory that does not grow with the file `data`.
 
-        `id_column` is copied into the output. `task`, `interval`, `min_confidence` and
-        `allow_missing` are as for `predict`.
+        `id_column` is copied into the output. `task`, `interval`, `min_confidence`,
+        `max_novelty` and `allow_missing` are as for `predict`.
         """
         model, reading, ids = (
             self._learned,
@@ -203,7 +207,8 @@ class Model:
             self._ids(data, id_column),
         )
         tables = self._chunks(data, reading, ids)
-        parts = output.predictions(model, tables, reading, ids, min_confidence, interval)
+        answers = output.Answers(interval, min_confidence, max_novelty)
+        parts = output.predictions(model, tables, reading, ids, answers)
         output.write_csv(parts, stream, digits=10 if model.schema.regression else 6)
 
     def evaluate(

@@ -3,14 +3,16 @@
 import csv
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from typing import TextIO
 
 import numpy as np
 
 from ..errors import InputError
-from ..predictions import ClassPrediction, RealPrediction
+from ..predictions import ClassPrediction, OpenPrediction, RealPrediction
 from ..text import spreadsheet_safe
 from .encoders.batches import Reading
+from .encoders.schema import Schema
 from .model import TableModel
 from .readers.columns import as_text
 from .readers.table import Table
@@ -29,29 +31,46 @@ def in_chunks(chunks: Iterator[Table]) -> Iterator[Table]:
     yield from without_totals(last).split()
 
 
+@dataclass(frozen=True)
+class Answers:
+    """What to say of each row. Past `min_confidence` or `max_novelty`, its prediction is empty."""
+
+    interval: float | None = None
+    min_confidence: float | None = None
+    max_novelty: float | None = None
+
+    def require_suited(self, schema: Schema) -> None:
+        if schema.regression and self.min_confidence is not None:
+            raise InputError("--min-confidence is for classes. For regression, use the interval.")
+        if not schema.regression and self.interval is not None:
+            raise InputError("--interval is for regression. For classes, use --min-confidence.")
+        if self.max_novelty is not None and (schema.regression or not schema.grows):
+            raise InputError("--max-novelty is for the exact head's classes. Drop it.")
+        if not all(0 <= value <= 1 for value in astuple(self) if value is not None):
+            raise InputError(
+                "A probability cannot be NaN, or so far out. Give a number from 0 to 1."
+            )
+
+
 def predictions(
     model: TableModel,
     tables: Iterable[Table],
     reading: Reading,
     ids: Sequence[str],
-    min_confidence: float | None,
-    level: float | None,
+    answers: Answers,
 ) -> Iterator[Columns]:
-    """One row for each input row, in order. Below `min_confidence`, `prediction` is empty."""
-    if model.schema.regression and min_confidence is not None:
-        raise InputError("--min-confidence is for classes. For regression, use the interval.")
-    if not model.schema.regression and level is not None:
-        raise InputError("--interval is for regression. For classes, use --min-confidence.")
-    if any(value != value for value in (min_confidence, level)):
-        raise InputError("A probability cannot be NaN. Give a number between 0 and 1.")
+    """One row for each input row, in order."""
+    answers.require_suited(model.schema)
     model.warn_of_one_label(task := model.known_task(reading.task))
     classes, cells = list(model.targets[task].classes.values()), model.cells(reading)
     for table in tables:
         carried = id_columns(table, ids)
         prediction = model.predict(table, task, cells, reading.allow_missing)
-        if not ids and table.rows[-1] - table.rows[0] >= len(table):
+        if not ids and not table.has_images and table.rows[-1] - table.rows[0] >= len(table):
             warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
-        columns = prediction_columns(prediction, classes, level, min_confidence)
+        columns = prediction_columns(prediction, classes, answers)
+        if not model.schema.embedded and answers.max_novelty is None:
+            columns.pop("novelty", None)
         yield [*carried, *columns.items()]
 
 
@@ -63,21 +82,25 @@ def id_columns(table: Table, ids: Sequence[str]) -> Columns:
 def prediction_columns(
     prediction: ClassPrediction | RealPrediction,
     classes: list[str],
-    level: float | None = None,
-    min_confidence: float | None = None,
+    answers: Answers,
 ) -> dict[str, np.ndarray]:
     if isinstance(prediction, RealPrediction):
-        interval = prediction.interval(0.9 if level is None else level)
+        interval = prediction.interval(0.9 if answers.interval is None else answers.interval)
         values = prediction.mean, *interval, prediction.stddev
         names = "prediction", "lower", "upper", "stddev"
         return {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
     probs = prediction.probs.numpy()
-    labels = np.where(probs.max(1) >= (min_confidence or 0), probs.argmax(1), -1)
+    is_sure, extra = probs.max(1) >= (answers.min_confidence or 0), {}
+    if isinstance(prediction, OpenPrediction):
+        extra["novelty"] = prediction.novelty.numpy()
+        is_sure &= extra["novelty"] <= (1 if answers.max_novelty is None else answers.max_novelty)
+    labels = np.where(is_sure, probs.argmax(1), -1)
     return {
         "prediction": np.array([*classes, ""], object)[labels],
         **{f"probability_{name}": column for name, column in zip(classes, probs.T, strict=True)},
         "entropy": prediction.entropy.numpy(),
         "mutual_information": prediction.mutual_information.numpy(),
+        **extra,
     }
 
 

@@ -13,7 +13,7 @@ from ..errors import InputError, require_count
 from ..predictions import ClassPrediction, RealPrediction
 from .encoders.batches import Reading
 from .model import TableModel
-from .output import id_columns, prediction_columns
+from .output import Answers, id_columns, prediction_columns
 from .readers.cells import Cells
 from .readers.columns import as_text
 from .readers.sources import shown
@@ -87,7 +87,9 @@ def _pools(
             table, is_empty = unlabelled.take(slice(at, at + size)), False
             x = model.encoded(table, cells, reading.allow_missing)
             prediction = model.learner.predict(x, task, target, refine=True)
-            guess = prediction_columns(prediction, list(target.classes.values()))["prediction"]
+            guess = prediction_columns(prediction, list(target.classes.values()), Answers())[
+                "prediction"
+            ]
             columns = [("row", table.rows), *id_columns(table, ids), ("prediction", guess)]
             listed = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
             yield Pool(listed, _doubt(prediction).float(), model.learner.places(x, task).float())

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -87,21 +89,39 @@ def _digest(paths: Iterable[Path]) -> str:
     )
 
 
+@contextmanager
+def _bars_shown(are_wanted: bool) -> Iterator[None]:
+    from huggingface_hub import utils
+
+    if are_wanted or utils.are_progress_bars_disabled():
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()
+
+
+def _local_copy(name: str, revision: str | None, patterns: dict[str, Any]) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **patterns))
+    except (OSError, ValueError):
+        return None
+    return folder if any(folder.glob(WEIGHTS[0])) else None
+
+
 def _downloaded(name: str, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     patterns: Any = {"allow_patterns": WEIGHTS + SETTINGS, "ignore_patterns": OTHER_RUNTIMES}
-    if revision:  # a revision never changes, so a copy of it needs no network
-        try:
-            folder = Path(
-                snapshot_download(name, revision=revision, local_files_only=True, **patterns)
-            )
-            if any(folder.glob(WEIGHTS[0])):
-                return folder
-        except (OSError, ValueError):
-            pass
+    if (copy := _local_copy(name, revision, patterns)) and revision:  # which never changes
+        return copy
     try:
-        return Path(snapshot_download(name, revision=revision, **patterns))
+        with _bars_shown(not copy and sys.stderr.isatty()):
+            return Path(snapshot_download(name, revision=revision, **patterns))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         is_unknown = getattr(response, "status_code", 0) in (401, 403, 404)
