@@ -93,6 +93,31 @@ def test_a_format_4_exact_head_predicts_as_it_did_and_learns_on(kind):
     pd.testing.assert_frame_equal(model.predict(new), expected, rtol=1e-4, check_dtype=False)
     after = model.learn(new.assign(y=expected.prediction)).predict(new)
     assert (after.iloc[:, -1] < expected.iloc[:, -1]).all()  # less uncertain
+    assert (
+        model.unlearn(new.assign(y=expected.prediction))
+        .predict(new)
+        .iloc[:, -1]
+        .gt(after.iloc[:, -1])
+        .all()
+    )
+
+
+@pytest.mark.parametrize("kind", ["classes", "quantity"])
+def test_a_format_5_model_predicts_as_it_did_and_can_unlearn(kind):
+    """One has text and forgets by itself. The other has weights, and a batch unlearned."""
+    folder = FIXTURES.with_name("format-5")
+    model, second = vcl.Model.load(folder / f"{kind}.safetensors"), folder / "second.csv"
+    expected = pd.read_csv(folder / f"{kind}.expected.csv")
+    pd.testing.assert_frame_equal(model.predict(second), expected, rtol=1e-4, check_dtype=False)
+    with pytest.raises(vcl.InputError, match="same rows as update 2"):
+        model.learn(second)
+    assert "unlearned" in model.unlearn(second).summary()["updates"][1]
+
+
+def test_a_format_5_learner_knows_its_columns():
+    learner = vcl.VCL.load(FIXTURES.with_name("format-5") / "learner.safetensors")
+    frame = pd.DataFrame({"b": [0.0], "a": [2.0]})
+    assert learner.predict(frame).probs.equal(learner.predict([[2.0, 0.0]]).probs)
 
 
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
