@@ -6,6 +6,7 @@ CIFAR100/cifar-100-binary.tar.gz. Set PYRO_VCL_CACHE to keep the vectors between
 
 import os
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
 HELD_BACK, THRESHOLD = 15, 0.5
 ENCODER_ALONE = """
 import sys, torch, transformers as t
+from itertools import product
 from pathlib import Path
 from PIL import Image
 name, paths = sys.argv[1], sorted(Path(sys.argv[2]).glob("*/*.png"))
@@ -71,17 +73,18 @@ def text(results: Results) -> None:
         options = {"label": "category", "text": "text", "encoder": encoder}
         return lambda s: percents(taught(results, intent_batches(s), s, **options).evaluate(test))
 
-    def naive_bayes(alpha: float) -> float:
+    def naive_bayes(alpha: float, width: int) -> float:
         model, classes = MultinomialNB(alpha=alpha), test.category.unique()
         for batch in intent_batches(0):
-            model.partial_fit(hashed(batch.text, NGRAM_INPUTS, False), batch.category, classes)
-        return 100 * model.score(hashed(test.text, NGRAM_INPUTS, False), test.category)
+            model.partial_fit(hashed(batch.text, width, False), batch.category, classes)
+        return 100 * model.score(hashed(test.text, width, False), test.category)
 
     rows = []
     for name, learner in {"MiniLM": ours(RECOMMENDED["text"]), "n-grams": ours()}.items():
         scores = results.over_seeds(f"banking {name}", learner)
         rows.append([name, *(spread(scores[key]) for key in scores)])
-    rows += [[f"MultinomialNB, alpha {a}", f"{naive_bayes(a):.2f}", ""] for a in (1, 0.1, 0.01)]
+    for width, alpha in product((NGRAM_INPUTS, 8 * NGRAM_INPUTS), (1, 0.1, 0.01)):
+        rows.append([f"MultinomialNB, {width}, α {alpha}", f"{naive_bayes(alpha, width):.2f}", ""])
     print_table("Banking77", ["Model", "% correct", "Calibration error"], rows)
 
 

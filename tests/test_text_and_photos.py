@@ -36,7 +36,7 @@ COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 @pytest.fixture(autouse=True)
 def small_heads(few_units, monkeypatch):
     monkeypatch.setattr("pyro_vcl.exact.basis.EMBEDDING_FEATURES", 120)
-    monkeypatch.setattr("pyro_vcl.own_data.encoders.batches.NGRAM_INPUTS", 300)
+    monkeypatch.setattr("pyro_vcl.own_data.encoders.batches.NGRAM_INPUTS", 256)
     monkeypatch.delenv("PYRO_VCL_CACHE", raising=False)
 
 

@@ -21,7 +21,7 @@ from .units import OWN, Units, odds_of_columns
 
 MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
 MAX_UNITS, UNITS_FOR_A_COLUMN, ROOM_BESIDE_PIXELS = 1000, 150, 100
-EMBEDDING_FEATURES = 4096  # beyond those: the embeddings themselves, and units of their own
+EMBEDDING_FEATURES = 4096  # beyond those: the vectors of text and images, and units of their own
 RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
 GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
@@ -66,8 +66,8 @@ class Basis:
             count = (MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS) * any(
                 i.place is not None for i in inputs
             )
-        widths = Counter(source.column for source in inputs if source.kind == "embedding")
-        spare = max(EMBEDDING_FEATURES - sum(source.is_vector for source in inputs), 0)
+        widths = Counter(source.column for source in inputs if source.is_vector)
+        spare = max(EMBEDDING_FEATURES - widths.total(), 0)
         own = {column: spare // len(widths) for column in widths}
         return cls(Units(seed, count + sum(own.values()), founders, own))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .inputs import Input
 
 ORDERS = {1: 0.1, 2: 0.4, 3: 0.35, 0: 0.15}  # shares of units, by the columns seen; 0 sees them all
-OWN = -1  # the order of a unit that belongs to one embedding
+OWN = -1  # the order of a unit that belongs to one column of text or images
 BIAS_SCALE = 0.8
 WINDOW = 0.35  # the share of an image's height and width that a unit sees
 
@@ -33,7 +33,7 @@ class Units:
     and extrapolate them wildly.
 
     Attributes:
-        own: For each column of embeddings, how many units see it alone. They are the last.
+        own: For each column of text or images, how many units see it alone. They are the last.
     """
 
     seed: int

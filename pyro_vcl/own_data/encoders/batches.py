@@ -33,7 +33,7 @@ from .schema import Columns, Schema, column_list, warn_of_nameless
 from .targets import Target
 
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
-NGRAM_INPUTS, LEAST_NGRAM_INPUTS = 4096, 256  # the columns of text share them
+NGRAM_INPUTS, LEAST_NGRAM_INPUTS = 2048, 256  # the columns of text share them
 
 
 @dataclass(frozen=True)
