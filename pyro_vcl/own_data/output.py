@@ -3,11 +3,12 @@
 import csv
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import TextIO
 
 import numpy as np
 
+from ..config.settings import flag
 from ..errors import InputError
 from ..predictions import ClassPrediction, OpenPrediction, RealPrediction
 from ..text import spreadsheet_safe
@@ -46,10 +47,9 @@ class Answers:
             raise InputError("--interval is for regression. For classes, use --min-confidence.")
         if self.max_novelty is not None and (schema.regression or not schema.grows):
             raise InputError("--max-novelty is for the exact head's classes. Drop it.")
-        if not all(0 <= value <= 1 for value in astuple(self) if value is not None):
-            raise InputError(
-                "A probability cannot be NaN, or so far out. Give a number from 0 to 1."
-            )
+        for name, value in asdict(self).items():
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{flag(name)} must be a number from 0 to 1, but is {value}.")
 
 
 def predictions(
