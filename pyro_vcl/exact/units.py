@@ -84,6 +84,9 @@ class Units:
             row[:] = self.random("weights", source.name).standard_normal(self.count)
             row *= scale * is_seen
         biases = self.random("biases").standard_normal(self.count) * BIAS_SCALE
+        # An encoder's vector has only a direction, and a bias would leave many units nearly linear.
+        for column in {source.column for source in inputs if source.kind == "embedding"}:
+            biases[members[column] & (self.orders == OWN)] = 0
         return torch.from_numpy(weights), torch.from_numpy(biases)
 
     @cached_property
