@@ -49,6 +49,8 @@ def test_a_currency_or_a_unit_leaves_a_number(cells, values):
         ["A1", "A2"],
         ["1 year", "2 years", "10+ years"],
         ["1.2.3", "1.2.10"],
+        ["1. Yes", "1. Yes"],
+        ["2-High", "2-High"],
     ],
 )
 def test_names_that_hold_numbers_stay_names(cells):
@@ -64,6 +66,9 @@ def test_units_that_differ_get_a_message():
     assert values_of(later(first, table(a=[3], b=[0.5], c=["$4"])), "a") == [3]
     with pytest.raises(InputError, match="it is in 'lb', and the model learned it in 'kg'"):
         later(first, table(a=["3 lb"], b=["1%"], c=[1]))
+    for cells in (["2 High"], ["1 Low", "2 High"]):
+        with pytest.raises(InputError, match="If they are names, start a new model"):
+            later(read(table(a=["1 Low"] * 2)), table(a=cells))
     with pytest.warns(UserWarning, match="12 is read as 1200%"):
         later(first, table(a=[3], b=[12], c=[1]))
     with pytest.warns(UserWarning, match="the unit '%' is new"):

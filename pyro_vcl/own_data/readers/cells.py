@@ -114,6 +114,7 @@ class Cells:
             elif (is_odd := ~is_gap & (units != unit) & (has_unit | lacks_it)).any():
                 index, cell = text.first(is_odd)
                 problem = f"{cell[:40]!r} is not in {unit!r}, as the others are. {remedy}"
+                problem += _unless_names(unit, remedy)
                 raise table.error(index, name, problem)
         if is_wrong.any():
             index, cell = text.first(is_wrong)
@@ -128,6 +129,7 @@ class Cells:
         known, where = self.units.get(name_key(name), ""), f"{table.path}, column {name!r}"
         if unit and known and unit != known:
             problem = f"it is in {unit!r}, and the model learned it in {known!r}. Convert it."
+            problem += _unless_names(known)
             raise table.error(int(np.isfinite(values).argmax()), name, problem)
         if unit and not known and not is_new and not is_currency(unit):
             taken = "12% is read as 0.12" if unit == "%" else "It is dropped"
@@ -195,3 +197,10 @@ class Cells:
             return re.sub(r"\.0+$", "", number)  # one gap turns whole numbers into floats
         # A longer one is beyond Decimal's precision.
         return f"{Decimal(number).normalize() + 0:f}" if len(number) < 28 else text
+
+
+def _unless_names(unit: str, said: str = "") -> str:
+    """A first batch whose cells were all "1 Low" took them for numbers with a unit."""
+    if unit == "%" or is_currency(unit) or "--categorical" in said:
+        return ""
+    return " If they are names, start a new model with the column in --categorical."

@@ -114,6 +114,8 @@ class Amounts:
         is_whole &= ~(self._has("before") & self._has("after") & ~self._is_currency("after"))
         is_whole &= ~matches(self._parts["after"], _NOT_UNITS)
         body = self._parts["body"]
+        is_list_item = matches(body, ".*[.,]") | self._has("minus")  # as in "1. Yes" or "1-Low"
+        is_whole &= ~(is_list_item & self.has_word)
         return {m: is_whole & (self.is_typed | matches(body, s)) for m, s in SPELLINGS.items()}
 
     @property
