@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-ROUNDS = 3
+ROUNDS = 7
 
 
 def write(path: Path, rows: int, digits: int | None = 4) -> Path:

@@ -29,8 +29,10 @@ class Encoded:
 
     def __getitem__(self, rows: slice | Tensor | np.ndarray) -> Tensor:
         places = range(self.rows)[rows] if isinstance(rows, slice) else np.asarray(rows)
-        x = np.empty((len(places), width := len(self.schema.inputs)), np.float32)
-        size = max(CHUNK_INPUTS // width, MIN_CHUNK_ROWS)
+        size = max(CHUNK_INPUTS // (width := len(self.schema.inputs)), MIN_CHUNK_ROWS)
+        if self.schema.grows and 0 < len(places) <= size:  # the exact head takes either layout
+            return torch.from_numpy(self._encode(places).T)
+        x = np.empty((len(places), width), np.float32)
         for at in range(0, len(places), size):
             x[at : at + size] = self._encode(places[at : at + size]).T
         return torch.from_numpy(x)

@@ -100,7 +100,7 @@ def _parsed(block: bytes, delimiter: str, width: int, decimals: list[int]) -> li
     try:
         table = pa.csv.read_csv(
             pa.py_buffer(block),
-            pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1, use_threads=False),
+            pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1),
             pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
             pa.csv.ConvertOptions(column_types=types, null_values=[""], check_utf8=False),
         )
