@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -22,6 +23,7 @@ from .table import MIN_CHUNK_ROWS, Table, name_key
 
 DELIMITERS = "\t;|,"  # the first wins a tie, so a single column keeps its decimal commas
 BLOCK_CHARACTERS, MAX_BLOCK_CHARACTERS = 2**21, 2**25
+THREADED_CELLS = 8_000_000  # Arrow's threads take 30 MB, so they wait until a table dwarfs that
 
 
 def read_delimited(source: Source, request: Request) -> Iterator[Table]:
@@ -40,9 +42,11 @@ def read_delimited(source: Source, request: Request) -> Iterator[Table]:
         decimals: list[int] = []  # columns that have shown decimal points, which Arrow may convert
         is_clean = True
         while block := records.block(size):
-            arrays = _parsed(data := block.encode(), delimiter, width, decimals)
+            threads = records.number * width > THREADED_CELLS
+            parse = partial(_parsed, block.encode(), delimiter, width, threads)
+            arrays = parse(decimals)
             if not arrays and decimals:
-                arrays, decimals, is_clean = _parsed(data, delimiter, width, []), [], False
+                arrays, decimals, is_clean = parse([]), [], False
             if arrays:
                 rows = np.arange(len(arrays[0])) + records.number
                 records.number += len(rows)
@@ -87,7 +91,9 @@ def _sample(head: list[str], delimiter: str) -> list[NumberedRow]:
     return rows[:HEADER_SEARCH_ROWS]
 
 
-def _parsed(block: bytes, delimiter: str, width: int, decimals: list[int]) -> list[pa.Array] | None:
+def _parsed(
+    block: bytes, delimiter: str, width: int, threads: bool, decimals: list[int]
+) -> list[pa.Array] | None:
     """Each column, if every line is one whole row. Only then are the rows' numbers known."""
     if delimiter == " " or not has_ordinary_quotes(block, delimiter):
         return None
@@ -100,7 +106,7 @@ def _parsed(block: bytes, delimiter: str, width: int, decimals: list[int]) -> li
     try:
         table = pa.csv.read_csv(
             pa.py_buffer(block),
-            pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1),
+            pa.csv.ReadOptions(column_names=names, block_size=len(block) + 1, use_threads=threads),
             pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
             pa.csv.ConvertOptions(column_types=types, null_values=[""], check_utf8=False),
         )
