@@ -17,6 +17,9 @@ _HOMES = {
     "Network": "networks.network",
     "mlp": "networks.network",
     "random_features": "networks.network",
+    "cnn": "networks.images",
+    "patches": "networks.images",
+    "FlipsAndCrops": "networks.images",
     "NamedPrior": "networks.priors",
     "Likelihood": "networks.likelihoods.base",
     "Categorical": "networks.likelihoods.classes",
@@ -64,6 +67,9 @@ if TYPE_CHECKING:
     from .experiments.results import load_results as load_results
     from .learner import VCL as VCL
     from .methods.kronecker import AutoKronecker as AutoKronecker
+    from .networks.images import FlipsAndCrops as FlipsAndCrops
+    from .networks.images import cnn as cnn
+    from .networks.images import patches as patches
     from .networks.likelihoods.base import Likelihood as Likelihood
     from .networks.likelihoods.classes import Categorical as Categorical
     from .networks.likelihoods.classes import OneHot as OneHot

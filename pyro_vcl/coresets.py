@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,14 @@ def random(x: Tensor, y: Tensor, count: int) -> Tensor:
 def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
     """Greedy k-center: the first row, then each time the row farthest from all chosen."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    points = x.flatten(1).to(dtype, copy=True)
+    return farthest_first(x.flatten(1).to(dtype, copy=True), count, not x.is_floating_point())
+
+
+def farthest_first(points: Tensor, count: int, are_whole: bool) -> Tensor:
+    """It overwrites `points`."""
     # ‖a‖² − 2a·b + ‖b‖² cancels badly far from the origin. Whole numbers stay whole, so exact.
     centre = points.mean(0)
-    points -= centre if x.is_floating_point() else centre.round()
+    points -= centre.round() if are_whole else centre
     norms = torch.einsum("ij,ij->i", points, points)
     nearest = torch.full_like(norms, torch.inf)
     chosen: list[int] = []
@@ -34,12 +38,12 @@ def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
         row = int(nearest.argmax())
         if row not in ready:
             # Reading the points costs more than the products, so measure the likely next rows too.
-            rows = [row, *nearest.topk(min(LOOKAHEAD, len(x))).indices.tolist()]
+            rows = [row, *nearest.topk(min(LOOKAHEAD, len(points))).indices.tolist()]
             distances = torch.addmm(norms[rows, None] + norms, points[rows], points.T, alpha=-2)
             ready = dict(zip(rows, distances, strict=True))
         torch.minimum(nearest, ready[row], out=nearest)[row] = -torch.inf
         chosen.append(row)
-    return torch.tensor(chosen, device=x.device)
+    return torch.tensor(chosen, device=points.device)
 
 
 def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:
@@ -56,10 +60,10 @@ SELECTORS: dict[str, Selector] = {"random": random, "kcenter": kcenter, "balance
 
 
 class TaskRows(NamedTuple):
-    """Rows of one task, and the head that they belong to."""
+    """Rows of one task, and the head that they belong to. A new task's `x` may be lazy."""
 
     head: str
-    x: Tensor
+    x: Any
     y: Tensor
 
     def take(self, rows: Tensor | slice) -> "TaskRows":

@@ -33,6 +33,7 @@ from .files import write_atomically
 from .networks.arrays import checked_inputs, checked_targets, column_names, in_order
 from .networks.as_pyro import HeadModel
 from .networks.batches import group_by_head
+from .networks.datasets import checked_rows
 from .networks.likelihoods.base import Function, Likelihood
 from .networks.model import MultiHead
 from .networks.network import Network
@@ -81,6 +82,7 @@ class VCL:
         point_scale: The standard deviation of the Normal that a point estimate becomes.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
         optim: An optimizer from `pyro.optim`, in place of Adam at the schedule's rate.
+        augment: A function that perturbs the inputs of each step, such as `FlipsAndCrops(shape)`.
         seed: Fixes every draw. The learner leaves torch's own random state as it was.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 
@@ -115,6 +117,7 @@ class VCL:
         point_scale: float = 0.02,
         loss: Loss | None = None,
         optim: PyroOptim | None = None,
+        augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
@@ -134,6 +137,7 @@ class VCL:
             point_scale=point_scale,
             loss=loss,
             optim=optim,
+            augment=augment,
             seed=seed,
         )
         with exclusive():
@@ -168,7 +172,7 @@ class VCL:
     def observe(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         head: str = DEFAULT_HEAD,
         *,
         classes: int | None = None,
@@ -180,6 +184,7 @@ class VCL:
         Args:
             x: One row for each example, as a tensor or an array. Bytes count as pixels / 255.
                 If the first task's is a DataFrame, later ones are matched by their columns' names.
+                Or a `Dataset` or `DataLoader` of pairs, in place of both `x` and `y`.
             y: Class numbers from 0, or whatever targets the likelihood takes.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
@@ -254,7 +259,8 @@ class VCL:
         require_count("draws", draws, least=0)
         with exclusive():
             architecture = self._state.architecture
-            x = checked_inputs(in_order(x, self._state.columns), architecture.input_shape)
+            x = in_order(x, self._state.columns)
+            x = checked_inputs(x, architecture.input_shape, architecture.findings.takes_ids)
             posterior = self.refine(head) if refine else self.posterior
             seed = derive_seed(self.seed, "predict")
             return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
@@ -303,7 +309,7 @@ class VCL:
             path: The safetensors file that `save` wrote.
             device: Where to put it.
             parts: Any argument of `VCL`, in place of the saved one. A file holds no code, so
-                pass your own network, prior, guide, likelihood, selector, loss or optim again.
+                pass your own network, prior, guide or other function or class again.
         """
         file = ModelFile.read(Path(path), vcl_file.KIND)
         learner = cls._from_file(file, device, parts)
@@ -346,8 +352,8 @@ class VCL:
 
     def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
         architecture, head = self._state.architecture, str(head)
-        x = in_order(x, self._state.columns)
-        x = checked_inputs(x, architecture.input_shape).to(self.device)
+        with self._isolated("read"):
+            x, y = checked_rows(in_order(x, self._state.columns), y, architecture)
         known = architecture.heads.get(head)
         y, outputs = checked_targets(
             y, len(x), architecture.likelihood, known, classes, self.device

@@ -1,5 +1,6 @@
 """The two values that the recursion works on: what was asked for, and what has been learned."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -56,11 +57,14 @@ class Spec:
     loss: Loss | None
     optim: PyroOptim | None
     seed: int
+    augment: Callable[[torch.Tensor], torch.Tensor] | None
 
     def __post_init__(self) -> None:
         require_count("init_epochs", self.init_epochs, least=0)
         require_count("seed", self.seed, least=0)
         require_positive("point_scale", self.point_scale)
+        if not (self.augment is None or callable(self.augment)):
+            raise InputError("augment must be a function of a batch, such as FlipsAndCrops(shape).")
         if self.centre_prior and not self.init_epochs:
             raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
         default = self.method.default_likelihood
@@ -100,6 +104,8 @@ class State:
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
         trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
-        architecture = Architecture(trunk, widths, spec.prior, spec.likelihood, device)
+        architecture = Architecture(
+            trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
+        )
         architecture.require_room(heads=(), batch_rows=0)
         return cls(architecture)

@@ -189,6 +189,7 @@ class Posterior:
         factors: `Diagonal` and `Joint` factors. Each site is in exactly one.
         bases: For some matrix-valued sites, an orthogonal matrix Q. Such a site's factor
             describes the rotated value Qᵀw; `mean` and `stddev` rotate it back.
+        statistics: For a batch norm's site, the means and variances of its inputs, as two rows.
 
     Example:
         >>> posterior = vcl.Posterior([vcl.Diagonal("slope", torch.ones(2), torch.full((2,), 0.5))])
@@ -198,6 +199,7 @@ class Posterior:
 
     factors: Collection[Factor] = ()
     bases: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    statistics: Mapping[str, Tensor] = field(default_factory=dict, repr=False, kw_only=True)
 
     @cached_property
     def _by_site(self) -> dict[str, Factor]:
@@ -236,20 +238,29 @@ class Posterior:
     def covering(self, sites: Iterable[str]) -> "Posterior":
         """Only the factors that involve `sites`."""
         factors = tuple(dict.fromkeys(self[site] for site in sites if site in self))
-        kept = {site for factor in factors for site in factor.shapes}
-        return Posterior(factors, {s: basis for s, basis in self.bases.items() if s in kept})
+        return self._with_only(factors)
 
     def updated(self, newer: "Posterior") -> "Posterior":
         """`newer`, with this posterior's marginal for every other site, and its other bases."""
         return Posterior(
-            (*self.without(newer).factors, *newer.factors), {**self.bases, **newer.bases}
+            (*self.without(newer).factors, *newer.factors),
+            {**self.bases, **newer.bases},
+            statistics={**self.statistics, **newer.statistics},
         )
 
     def without(self, sites: Container[str]) -> "Posterior":
         """The marginal distribution of every site that is not in `sites`."""
         kept = {site for site in self if site not in sites}
         factors = (f.marginalised(kept) for f in self.factors if kept.intersection(f.shapes))
-        return Posterior(tuple(factors), {s: b for s, b in self.bases.items() if s in kept})
+        return self._with_only(tuple(factors))
+
+    def _with_only(self, factors: Collection[Factor]) -> "Posterior":
+        kept = {site for factor in factors for site in factor.shapes}
+        bases, statistics = (
+            {site: tensor for site, tensor in tensors.items() if site in kept}
+            for tensors in (self.bases, self.statistics)
+        )
+        return Posterior(factors, bases, statistics=statistics)
 
     def capped(self, scale: float) -> "Posterior":
         """With no standard deviation above `scale`, and the same correlations."""
@@ -264,4 +275,5 @@ class Posterior:
         """Whether every number is finite, and every scale positive."""
         scales = [f.scale for f in self.factors if f.scale is not None]
         tensors = [v for f in self.factors for v in vars(f).values() if isinstance(v, Tensor)]
+        tensors += self.statistics.values()
         return all(t.isfinite().all() for t in tensors) and all((s > 0).all() for s in scales)

@@ -14,6 +14,7 @@ from ..core.schedule import Schedule
 from ..coresets import Coreset, TaskRows
 from ..networks.architecture import Architecture
 from ..networks.batches import Data, group_by_head
+from ..networks.lazy import divided
 from ..networks.likelihoods.base import Likelihood
 from ..networks.likelihoods.classes import Categorical
 
@@ -62,7 +63,7 @@ class Method(ABC):
         if coreset is None:
             nothing = TaskRows(task.head, task.x[:0].clone(), task.y[:0].clone())
             return [*memory, nothing], group_by_head([task])
-        kept, rest = coreset.divide(memory, task)
+        kept, rest = divided(coreset, memory, task)
         return kept, group_by_head(rest)
 
     def grow(

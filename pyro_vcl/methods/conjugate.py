@@ -64,7 +64,7 @@ class Conjugate(Method):
             weighted = basis / scale[:, 0].square()
             precision, shift = weighted @ basis.T, weighted @ loc
             for _, x, y in chunks({head: rows}, max(architecture.chunk_rows, 2048)):
-                features = F.pad(model.features(model.stem(x)), (0, 1), value=1.0).cpu().double()
+                features = F.pad(model.encode(head, x), (0, 1), value=1.0).cpu().double()
                 targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
                 precision.addmm_(features.T, features, alpha=weight)
                 shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
@@ -99,10 +99,12 @@ def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
     likelihood, (data_weight, kl_weight) = architecture.likelihood, schedule.weights
     if not isinstance(likelihood, Gaussian | OneHot) or likelihood.noise is None:
         raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
-    if architecture.trunk.sites or architecture.head_widths:
+    if architecture.trunk.sites or architecture.trunk.norms or architecture.head_widths:
         raise InputError(
             "The exact guide needs a frozen trunk and one-layer heads, as in random_features()."
         )
+    if architecture.augment:
+        raise InputError("The exact guide sees each row once, so it cannot augment. Drop that.")
     if not kl_weight:
         raise InputError(
             "The likelihood alone has no posterior for the exact guide to find. Use the "

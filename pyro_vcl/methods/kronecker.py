@@ -10,7 +10,7 @@ from ..core.priors import moments
 from ..devices import require_memory
 from ..errors import require_positive
 from ..networks.model import MultiHead
-from .curvature import dense_sites, layer_statistics
+from .curvature import weight_sites, layer_statistics
 
 EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in double precision
 
@@ -33,7 +33,7 @@ class AutoKronecker(AutoMeanField):
 
     With λ = τ = 1 this is the Gauss-Newton form of the condition that the ELBO's optimal
     variances satisfy. Larger values temper it, and the result is not exact VCL.
-    Convolutional layers keep the mean-field posterior that SVI found.
+    In a convolution each position's patch is a row aₙ. Its weights are drawn, once a step.
 
     Args:
         model: The network, which `VCL` passes in.
@@ -47,6 +47,8 @@ class AutoKronecker(AutoMeanField):
         torch.Size([3, 3])
     """
 
+    draws_convolutions = True
+
     def __init__(
         self, model: MultiHead, *, curvature_weight: float = 100.0, temperature: float = 3.0
     ) -> None:
@@ -54,25 +56,26 @@ class AutoKronecker(AutoMeanField):
         require_positive("temperature", temperature)
         super().__init__(model)
         self.curvature_weight, self.temperature = curvature_weight, temperature
-        self.dense_sites = dense_sites(model, "Kronecker")
-        for site in self.dense_sites:
+        self.weight_sites = weight_sites(model, "Kronecker")
+        for site in self.weight_sites:
             moments(model.priors[site], site)  # refuses a prior with no variance before the fit
-        floats = EIGH_FLOATS * sum(model.active[n].shape[0] ** 2 for n in self.dense_sites)
-        require_memory(floats, model.device, "The Kronecker guide", "Use narrower dense layers.")
+        floats = EIGH_FLOATS * sum(model.active[n].shape[0] ** 2 for n in self.weight_sites)
+        require_memory(floats, model.device, "The Kronecker guide", "Use narrower layers.")
 
     def to_posterior(self, fit: Fit) -> Posterior:
         """The fitted means, in the new basis, with precisions from the curvature on `fit.data`."""
         fitted = Posterior(gaussian_factors(self, fit))
-        old = {site: 1 / fit.prior_variance(site) for site in self.dense_sites}
+        old = {site: 1 / fit.prior_variance(site) for site in self.weight_sites}
 
         curvatures = {site: torch.diag(precision.sum(1)) for site, precision in old.items()}
-        for site, a, g2 in layer_statistics(fit, fitted, self.temperature):
+        for site, a, g2, _ in layer_statistics(fit, fitted, self.temperature):
             curvatures[site].addmm_(a.T, a * g2.sum(1, keepdim=True), alpha=self.curvature_weight)
         rotations = {site: eigenvectors(A)[1].to(A) for site, A in curvatures.items()}
 
         new = {site: U.square().T @ old[site] for site, U in rotations.items()}
-        for site, a, g2 in layer_statistics(fit, fitted, self.temperature):
-            new[site].addmm_((a @ rotations[site]).square().T, g2, alpha=self.curvature_weight)
+        for site, a, g2, columns in layer_statistics(fit, fitted, self.temperature):
+            squares = (a @ rotations[site]).square_()
+            new[site][:, columns].addmm_(squares.T, g2, alpha=self.curvature_weight)
 
         factors = [Diagonal(s, U.T @ fitted[s].loc, new[s].rsqrt()) for s, U in rotations.items()]
         bases = {

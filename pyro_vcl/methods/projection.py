@@ -72,6 +72,7 @@ class NetworkProjection(Projection):
             natural,
             row_weight=self.rows / self.batch_size / self.particles,
         )
+        self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.history = History()
         self._earlier: dict[Tensor, Tensor] = {}
@@ -79,7 +80,14 @@ class NetworkProjection(Projection):
     def step(self, batch: Data) -> float:
         if isinstance(optimizer := self.svi.optim, NaturalAdam):
             self.reparameterize.held = () if optimizer.rate else self.reparameterize.natural_sites
-        return self._loss_of(self.svi.step, batch, self.tally) / self.rows
+        if augment := self.fit.model.architecture.augment:
+            batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
+        with self.fit.model.in_training():
+            return self._loss_of(self.svi.step, batch, self.tally) / self.rows
+
+    def posterior(self) -> Posterior:
+        statistics = {site: own.values.clone() for site, own in self.fit.model.statistics.items()}
+        return super().posterior().updated(Posterior(statistics=statistics))
 
     def _loss_of(self, run: Callable[..., float], batch: Data, tally: Tally | None = None) -> float:
         # A short last batch counts by its size, or its few rows would jolt the whole fit.

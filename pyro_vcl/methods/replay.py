@@ -7,6 +7,7 @@ from pyro.infer.autoguide import AutoDelta
 
 from ..coresets import Coreset, TaskRows
 from ..networks.batches import Data, group_by_head
+from ..networks.lazy import divided
 from .svi import SVIMethod
 
 
@@ -21,5 +22,5 @@ class Replay(SVIMethod):
     def divide(
         self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
     ) -> tuple[list[TaskRows], Data]:
-        kept = coreset.divide(memory, task)[0] if coreset else [*memory, task]
+        kept = divided(coreset, memory, task)[0] if coreset else [*memory, task.take(slice(None))]
         return kept, group_by_head(kept)

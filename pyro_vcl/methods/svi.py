@@ -1,6 +1,7 @@
 """The default method: the core's SVI projection, on minibatches with local reparameterization."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..core.projection import Inference, OnStep, fitting
 from ..core.schedule import Schedule
 from ..errors import InputError, listing
 from ..networks.architecture import Architecture
-from ..networks.batches import Data, count_rows
+from ..networks.batches import Data, count_rows, example_of
 from ..networks.model import MultiHead
 from ..networks.substitute import Substitute
 from .base import Method, OnRecord
@@ -55,7 +56,9 @@ class SVIMethod(Method):
         _require_feasible(architecture, data, schedule)
         model = MultiHead(architecture, prior, data.keys())
         fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
-        if stemmed := model.stem.computed_once(data, architecture.chunk_rows):
+        found = architecture.findings
+        repeats = found.stem_gives_tensor and not (found.needs_pairs or architecture.augment)
+        if repeats and (stemmed := model.stem.computed_once(data, architecture.chunk_rows)):
             model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
         with pyro.get_param_store().scope(), fitting():
             projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
@@ -74,6 +77,8 @@ class SVIMethod(Method):
 
 def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule) -> None:
     architecture.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
+    if architecture.augment:
+        _require_same_shape(architecture.augment, data)
     likelihood = architecture.likelihood
     with Substitute({}, where="likelihood"):
         for head in data:
@@ -81,9 +86,21 @@ def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule
             likelihood(outputs, outputs[:1] if likelihood.learns_noise else None)
 
 
+def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None:
+    x, _ = next(iter(example_of(data)[0].values()))
+    try:
+        if (shape := augment(x.clone()).shape) != x.shape:
+            raise ValueError(f"it gives {tuple(shape[1:])}")
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"augment must take a batch of rows of shape {tuple(x.shape[1:])}, and give one like "
+            f"it: {error}"
+        ) from error
+
+
 def _require_unchanged(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
     if moved := [name for name, now in after.items() if not now.equal(before.get(name, now))]:
         raise InputError(
-            f"The network changes {listing(moved)} even in eval mode, so old tasks would drift. "
-            "Make it keep its buffers fixed when self.training is false."
+            f"The network changes {listing(moved)} as it runs, so old tasks would drift. Freeze "
+            "that part, and make it keep its buffers fixed when self.training is false."
         )

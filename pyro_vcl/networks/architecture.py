@@ -1,13 +1,14 @@
 """A network's shape and first priors, as a value. A new head or class gives a new one."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
 import pyro.distributions as dist
 import torch
+from torch import Tensor
 
 from ..core.guides import COPIES_IN_A_FIT
 from ..devices import require_memory
@@ -24,12 +25,14 @@ class Architecture:
     """A shared trunk, and one head for each task.
 
     Sites are named `trunk.<layer>.weight`, `heads.<number>.<layer>.weight` and, where the
-    likelihood infers it, `heads.<number>.log_noise`. Heads are numbered as they arrive.
+    likelihood infers it, `heads.<number>.log_noise`. The trunk's norms that belong to a task have
+    `heads.<number>.norm_<number>`. Heads are numbered as they arrive.
 
     Attributes:
         head_widths: Of each head's hidden layers.
         heads: Each head's number of outputs.
         findings: What the trunk does with a row. It is empty until the first task.
+        augment: Perturbs the inputs of each step.
     """
 
     trunk: Trunk
@@ -39,6 +42,7 @@ class Architecture:
     device: torch.device
     heads: Mapping[str, int] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
+    augment: Callable[[Tensor], Tensor] | None = None
 
     def with_heads(self, outputs: Mapping[str, int], input_shape: tuple[int, ...]) -> Self:
         """With these heads added or widened, for rows of this shape."""
@@ -76,7 +80,12 @@ class Architecture:
         if self.likelihood.learns_noise:
             noise = NetworkSite((1, self.heads[head]), is_weight=False, is_dense=False)
             sites[f"{prefix}.log_noise"] = noise
+        for name, norm in zip(self.norm_sites(head), self.trunk.norms, strict=True):
+            sites[name] = NetworkSite(tuple(norm.initial.shape), is_weight=False, is_dense=False)
         return sites
+
+    def norm_sites(self, head: str) -> list[str]:
+        return [f"heads.{self.head_number(head)}.norm_{at}" for at in range(len(self.trunk.norms))]
 
     def output_site(self, head: str) -> str:
         return f"heads.{self.head_number(head)}.{2 * len(self.head_widths)}.weight"

@@ -76,12 +76,18 @@ def finite_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
-def checked_inputs(values: Any, row_shape: tuple[int, ...] | None) -> Tensor:
+def checked_inputs(
+    values: Any, row_shape: tuple[int, ...] | None, takes_ids: bool = False
+) -> Tensor:
     x = finite_tensor(values, "x")
     if x.ndim < 2:
         raise InputError("x needs one row for each example. For one feature, pass x[:, None].")
     if row_shape is not None and x.shape[1:] != row_shape:
         raise InputError(f"The learner takes rows of shape {row_shape}, not {tuple(x.shape[1:])}.")
+    if takes_ids:
+        if x.is_floating_point():
+            raise InputError("The network takes integer ids, and x holds floats. Pass x.long().")
+        return x.long()
     return x if x.dtype == torch.uint8 else x.to(torch.get_default_dtype())
 
 

@@ -24,7 +24,8 @@ class HeadModel:
                 "The network cannot run many draws at once. Drop parallel=True or "
                 "vectorize_particles=True."
             )
-        x = as_float(checked_inputs(x, architecture.input_shape).to(architecture.device))
+        x = checked_inputs(x, architecture.input_shape, architecture.findings.takes_ids)
+        x = as_float(x.to(architecture.device))
         if y is not None:
             outputs = architecture.heads[self.head]
             y, needed = checked_targets(y, len(x), architecture.likelihood, outputs, None, x.device)

@@ -1,18 +1,28 @@
 """Rows grouped by the head that they belong to, and minibatches of them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.tasks import Rows
+from .lazy import LazyRows
 
-Data = Mapping[str, Rows]
-"""Rows by head. A task has one head, but points evicted from a coreset bring their own."""
+Data = Mapping[str, tuple[Any, Tensor]]
+"""Rows by head. A task has one head, but points evicted from a coreset bring their own.
+
+The inputs are a tensor, or `LazyRows`.
+"""
 
 
 def as_float(x: Tensor) -> Tensor:
-    """Bytes are pixels. They stay bytes, a quarter of the size, until a batch needs them."""
+    """Bytes are pixels. They stay bytes, a quarter of the size, until a batch needs them.
+
+    Token ids stay as they are. Any other integers became floats when they were checked.
+    """
+    if x.dtype == torch.long:
+        return x
     floats = x.to(torch.get_default_dtype())
     return floats.div_(255) if x.dtype == torch.uint8 else floats
 
@@ -29,10 +39,12 @@ def group_by_head(parts: Iterable[tuple[str, Tensor, Tensor]]) -> dict[str, Rows
     return {head: _concatenate(rows) for head, rows in grouped.items()}
 
 
-def _concatenate(parts: list[Rows]) -> Rows:
+def _concatenate(parts: list[Rows]) -> tuple[Any, Tensor]:
     if len(parts) == 1:
         return parts[0]
     xs, ys = zip(*parts, strict=True)
+    if isinstance(xs[0], LazyRows):
+        return xs[0].followed_by(_concatenate(parts[1:])[0], as_float), torch.cat(ys)
     if len({x.dtype for x in xs}) > 1:
         xs = tuple(as_float(x) for x in xs)
     return torch.cat(xs), torch.cat(ys)
@@ -42,7 +54,7 @@ def shuffled_batches(data: Data, batch_size: int | None) -> Iterator[Data]:
     """One pass over all heads' rows together, in random order. The last batch may be short."""
     total = count_rows(data)
     if batch_size is None or batch_size >= total:
-        yield {head: (as_float(x), y) for head, (x, y) in data.items()}
+        yield {head: (as_float(x[:]), y) for head, (x, y) in data.items()}
         return
     # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
     places = torch.randperm(total, device="cpu").split([len(y) for _, y in data.values()])
@@ -51,12 +63,19 @@ def shuffled_batches(data: Data, batch_size: int | None) -> Iterator[Data]:
     for (head, (x, _)), place in zip(data.items(), places, strict=True):
         counts = torch.bincount(place // batch_size, minlength=batches)
         indices[head] = place.argsort().to(x.device).split(counts.tolist())
+    inputs = {head: _rows_at(x, [*filter(len, indices[head])]) for head, (x, _) in data.items()}
     for batch in range(batches):
         yield {
-            head: (as_float(x.index_select(0, rows)), y.index_select(0, rows))
-            for head, (x, y) in data.items()
+            head: (as_float(next(inputs[head])), y.index_select(0, rows))
+            for head, (_, y) in data.items()
             if len(rows := indices[head][batch])
         }
+
+
+def _rows_at(x: Tensor | LazyRows, wanted: list[Tensor]) -> Iterator[Tensor]:
+    if isinstance(x, LazyRows):
+        return x.batches(wanted)
+    return (x.index_select(0, rows) for rows in wanted)
 
 
 def example_of(data: Data) -> tuple[Data, int]:

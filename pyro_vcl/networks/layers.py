@@ -4,6 +4,8 @@ Each layer has one sample site, `weight`: a matrix with a row for each input and
 each output. The bias is its last row, so that an input with a 1 appended multiplies it whole.
 """
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from pyro.nn import PyroModule
@@ -41,13 +43,28 @@ class Layer(PyroModule):
         self.shape = (inputs + bias, outputs)
         self.is_reused = False  # whether one row meets these weights several times
         self.initial: Tensor | None = None  # the weights of the module that this replaced
+        self.basis: Tensor | None = None
 
     @property
     def site(self) -> str:
         return f"{self._pyro_name}.weight"
 
+    def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
+        """With a `basis` Q, the site holds the rotated weights Qᵀw."""
+        self.basis = basis
+
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
+        """Each use of the weights as a row: its inputs, its outputs' gradients, and which outputs.
+
+        The inputs are in the layer's basis, with the bias's 1.
+        """
+        raise NotImplementedError
+
+    def _with_one(self, rows: Tensor) -> Tensor:
+        return rows if rows.shape[1] == self.shape[0] else F.pad(rows, (0, 1), value=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return preactivation(self, x, self.weight)
@@ -57,7 +74,7 @@ class Layer(PyroModule):
 
 
 class Dense(Layer):
-    """With a `basis` Q, the site holds the rotated weights Qᵀw, and inputs are rotated to match."""
+    """Under a basis it rotates its inputs, so that local reparameterization still applies."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)
@@ -72,6 +89,9 @@ class Dense(Layer):
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
         return affine(x, weight)
 
+    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
+        yield self._with_one(x.flatten(0, -2)), gradient.flatten(0, -2), slice(None)
+
     def forward(self, x: Tensor) -> Tensor:
         # One input too many would pass for the 1 of the bias.
         if x.shape[-1] != self.width:
@@ -80,6 +100,8 @@ class Dense(Layer):
 
 
 class Conv(Layer):
+    """Under a basis it rotates its weights back, which costs far less than rotating each patch."""
+
     def __init__(self, source: Convolution) -> None:
         self.kernel_shape = source.weight.shape
         super().__init__(source.weight[0].numel(), source.out_channels, source.bias is not None)
@@ -90,6 +112,7 @@ class Conv(Layer):
         self.margins = source._reversed_padding_repeated_twice  # noqa: SLF001 (torch has no other)
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
+        weight = weight if self.basis is None else self.basis @ weight
         kernel = weight[: self.inputs].T.reshape(self.kernel_shape)
         bias = weight[-1] if len(weight) > self.inputs else None
         padding: object = self.padding
@@ -97,11 +120,30 @@ class Conv(Layer):
             x, padding = F.pad(x, self.margins, mode=self.padding_mode), 0
         return self.convolve(x, kernel, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[call-overload]
 
+    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
+        """Each position's patch is a row. Each group of channels has rows of its own."""
+        x = F.pad(
+            x, self.margins, "constant" if self.padding_mode == "zeros" else self.padding_mode
+        )
+        windows = zip(self.kernel_shape[2:], self.stride, self.dilation, strict=True)
+        for side, (size, stride, dilation) in enumerate(windows, 2):
+            x = x.unfold(side, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        patches = x.movedim(1, gradient.ndim - 1).reshape(-1, self.groups, self.inputs)
+        gradient, outputs = gradient.movedim(1, -1).flatten(0, -2), self.shape[1] // self.groups
+        for group, rows in enumerate(map(self._with_one, patches.unbind(1))):
+            own = slice(group * outputs, (group + 1) * outputs)
+            yield rows if self.basis is None else rows @ self.basis, gradient[:, own], own
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """They are part of what it computes, so no other module can take its place."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)  # noqa: SLF001 (no other way)
+
 
 def bayesian_twin(module: nn.Module) -> Layer | None:
     """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
-    if module._forward_hooks or module._forward_pre_hooks:  # noqa: SLF001 (torch has no other)
-        return None  # they are part of what it computes
+    if has_hooks(module):
+        return None
     if type(module) is nn.Linear:
         layer: Layer = Dense(module.in_features, module.out_features, module.bias is not None)
     elif isinstance(module, Convolution) and type(module) in Convolution.__args__:

@@ -1,7 +1,9 @@
 """The multi-head network, as a Pyro model."""
 
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -15,11 +17,12 @@ from torch import Tensor, nn
 from ..core.posterior import Joint, Posterior
 from ..core.priors import PosteriorAsPrior
 from .architecture import Architecture
-from .layers import Dense
+from .layers import Dense, Layer
 from .likelihoods.base import Likelihood
 from .network import relu_layers
+from .norms import Statistics
 from .stem import Stem
-from .trunk import layers_by_site
+from .trunk import layers_by_site, norms_of
 
 
 @effectful(type="likelihood")
@@ -33,9 +36,9 @@ def _distribution(
 class MultiHead(PyroModule):
     """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
 
-    Each fit and each prediction builds its own, and nothing changes one afterwards. Other
-    heads are left out, unless a joint factor ties them to one of these sites. With
-    `skips_stem`, inputs must already have been through the stem of a model without it.
+    Each fit and each prediction builds its own, and only the `statistics` of new heads change
+    afterwards. Other heads are left out, unless a joint factor ties them to one of these sites.
+    With `skips_stem`, inputs must already have been through the stem of a model without it.
     """
 
     def __init__(
@@ -72,6 +75,14 @@ class MultiHead(PyroModule):
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
         self._places = self._give_priors(prior.bases)
+        self._norms = norms_of(self.trunk)
+        self._trained = [self.trunk.get_submodule(name) for name in trunk.trained]
+        self.statistics = {
+            site: Statistics.of(prior.statistics.get(site), norm)
+            for head in heads
+            for site, norm in zip(architecture.norm_sites(head), self._norms, strict=True)
+            if norm.has_statistics and site in self.active
+        }
 
     def _give_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
         """Returns the module and attribute of each active site."""
@@ -82,7 +93,7 @@ class MultiHead(PyroModule):
             owner = layers[name] if name in layers else self.get_submodule(path)
             setattr(owner, attribute, PyroSample(prior))
             owner.is_reused = name in architecture.findings.reused
-            if isinstance(owner, Dense):
+            if isinstance(owner, Layer):
                 owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
             places[name] = owner, attribute
         return places
@@ -90,10 +101,12 @@ class MultiHead(PyroModule):
     def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
         """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
         self._draw_latents()
-        inputs = [x for x, _ in batch.values()]
-        sizes = [len(x) for x in inputs]
-        features = self.features(self.stem(inputs[0] if len(inputs) == 1 else torch.cat(inputs)))
-        parts = [features] if len(inputs) == 1 else features.split(sizes)
+        sizes = [len(x) for x, _ in batch.values()]
+        if len(batch) == 1 or self._norms:
+            parts = [self.encode(head, x) for head, (x, _) in batch.items()]
+        else:  # the heads share all of the trunk, so one pass serves them
+            together = torch.cat([x for x, _ in batch.values()])
+            parts = list(self.encode(next(iter(batch)), together).split(sizes))
         with poutine.scale(scale=total / sum(sizes)):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
                 distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
@@ -106,7 +119,7 @@ class MultiHead(PyroModule):
     def one_head(self, head: str, x: Tensor, y: Tensor | None) -> Tensor:
         """The same model for one head's rows, with the plate that Pyro's tools expect."""
         self._draw_latents()
-        outputs, log_noise = self.head_outputs(head, self.features(self.stem(x)))
+        outputs, log_noise = self.head_outputs(head, self.encode(head, x))
         with pyro.plate("rows", len(x)):
             pyro.deterministic("outputs", outputs, event_dim=1)
             return pyro.sample("y", self.likelihood(outputs, log_noise), obs=y)
@@ -117,21 +130,47 @@ class MultiHead(PyroModule):
             for owner, attribute in self._places.values():
                 getattr(owner, attribute)
 
-    def features(self, stemmed: Tensor) -> Tensor:
-        return self.trunk(stemmed.clone() if self.stem.edits_input else stemmed).flatten(1)
+    def encode(self, head: str, x: Tensor) -> Tensor:
+        """The features that `head` sees."""
+        return self.features(head, self.stemmed(x), len(x))
+
+    def stemmed(self, x: Tensor) -> Any:
+        is_alone = len(x) == 1 and self.architecture.findings.needs_pairs
+        return self.stem(torch.cat([x, x]) if is_alone else x)
+
+    def features(self, head: str, stemmed: Any, rows: int) -> Tensor:
+        if self._norms:
+            for site, norm in zip(self.architecture.norm_sites(head), self._norms, strict=True):
+                offsets = self._head_of[head].latent(site.rpartition(".")[2])
+                norm.use(offsets, self.statistics.get(site))
+        if self.stem.edits_input:
+            stemmed = stemmed.clone() if isinstance(stemmed, Tensor) else copy.deepcopy(stemmed)
+        features = self.trunk(stemmed).flatten(1)
+        return features if len(features) == rows else features[:rows]
+
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
+        for module in self._trained:
+            vars(module)["training"] = True
+        try:
+            yield
+        finally:
+            for module in self._trained:
+                vars(module)["training"] = False
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
         module = self._head_of[head]
-        return module(features), module.noise() if self.likelihood.learns_noise else None
+        return module(features), module.latent(
+            "log_noise"
+        ) if self.likelihood.learns_noise else None
 
     def fixed_tensors(self) -> dict[str, Tensor]:
         return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
 
 
 class Head(PyroModule, nn.Sequential):
-    log_noise: Tensor
-
     def __init__(self, widths: list[int]) -> None:
         super().__init__()
         layers: list[nn.Module] = [*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])]
@@ -140,5 +179,6 @@ class Head(PyroModule, nn.Sequential):
             self.append(layer)
 
     @pyro.nn.pyro_method
-    def noise(self) -> Tensor:
-        return self.log_noise
+    def latent(self, name: str) -> Tensor:
+        """A site of the head that is no layer's weight."""
+        return getattr(self, name)

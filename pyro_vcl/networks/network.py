@@ -19,10 +19,13 @@ class Network:
     """A shared trunk, and the shape of the heads that will sit on it.
 
     Args:
-        trunk: Maps a batch of inputs to features. The learner works on a copy, in eval mode.
+        trunk: Maps a batch of inputs to features. The learner works on a copy. Its dropout acts
+            in fits, unless it is frozen or in eval mode.
         frozen: Names of submodules to keep as they are; `""` names the whole trunk. Every
             other `nn.Linear` and `nn.ConvNd` that requires gradients becomes Bayesian.
         head: Widths of each head's hidden layers, before its output layer.
+        task_norms: Give each head its own scale, shift and statistics in every batch, group and
+            layer norm that is not frozen. Otherwise those stay fixed, as all other layers do.
 
     Example:
         >>> trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.ReLU())
@@ -33,6 +36,7 @@ class Network:
     trunk: nn.Module
     frozen: Sequence[str] = field(default=(), kw_only=True)
     head: Sequence[int] = field(default=(), kw_only=True)
+    task_norms: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.trunk, nn.Module):
@@ -115,9 +119,3 @@ def random_features(inputs: int, width: int = 2000, *, seed: int = 0) -> Network
     require_memory(3 * inputs * width, torch.device("cpu"), "This network", "Lower its width.")
     recipe = {"kind": "random-features", "widths": [int(inputs), int(width)]}
     return BuiltinNetwork(RandomFeatures(inputs, width, seed), frozen=("",), recipe=recipe)
-
-
-def rebuild(recipe: dict[str, Any]) -> Network:
-    if recipe["kind"] == "mlp":
-        return mlp(*recipe["widths"], head=recipe["head"])
-    return random_features(*recipe["widths"])  # the saved tensors replace the random ones

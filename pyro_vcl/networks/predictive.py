@@ -96,13 +96,13 @@ def predict(
     kept: list[list[Tensor]] = [[] for _ in range((draws or 1) * keep_outputs)]
 
     def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
-        stemmed = model.stem(as_float(chunk.to(model.device)))
+        stemmed = model.stemmed(as_float(chunk.to(model.device)))
         generator = torch.Generator(model.device).manual_seed(seed)
         shared = SharedDraws(posterior, model.active, generator, keep_outputs)
         for draw in range(draws or 1):
             shared.next_draw()
             with shared if draws else Substitute(shared.values):
-                outputs = model.head_outputs(head, model.features(stemmed))
+                outputs = model.head_outputs(head, model.features(head, stemmed, len(chunk)))
             if keep_outputs:
                 kept[draw].append(outputs[0].clone())
             yield model.likelihood(*outputs)

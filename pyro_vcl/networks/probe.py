@@ -1,8 +1,9 @@
-"""Running one blank row through a user's trunk, to see how it behaves."""
+"""Running blank rows through a user's trunk, to see how it behaves."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyro.distributions as dist
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from .layers import Dense, Layer
+from .norms import Statistics
 from .substitute import Substitute
-from .trunk import Trunk, layers_by_site
+from .trunk import Trunk, layers_by_site, norms_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Findings:
         stem_sizes, trunk_sizes: Of each activation.
         edits_input: Whether it works in place on its input, which may be the user's own tensor.
         reused: The sites of layers that one row meets several times.
+        takes_ids: Whether its inputs must be integers, as an embedding's are.
+        needs_pairs: Whether a batch of one row breaks it, as a bare `squeeze()` does.
+        stem_gives_tensor: Or else a tuple, say.
     """
 
     input_shape: tuple[int, ...] | None = None
@@ -32,6 +37,9 @@ class Findings:
     trunk_sizes: Sequence[int] = ()
     edits_input: bool = False
     reused: Collection[str] = ()
+    takes_ids: bool = False
+    needs_pairs: bool = False
+    stem_gives_tensor: bool = True
 
 
 def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> Findings:
@@ -40,20 +48,48 @@ def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> F
     weights = {name: zero.expand(site.shape) for name, site in trunk.sites.items()}
     for layer in layers_by_site(root).values():
         layer.weight = PyroSample(dist.Delta(zero, validate_args=False))
-    with Substitute(weights):
-        return _run(trunk.stem, root.trunk, zero.new_zeros(1, *input_shape))
+    for norm in norms_of(root):
+        statistics = Statistics.of(None, norm) if norm.has_statistics else None
+        norm.use(torch.zeros_like(norm.initial), statistics)
+
+    def run(rows: int, dtype: torch.dtype) -> Findings:
+        with Substitute(weights):
+            return _run(trunk.stem, root.trunk, zero.new_zeros(rows, *input_shape, dtype=dtype))
+
+    failures = []
+    for dtype in (zero.dtype, torch.long):
+        try:
+            findings = run(2, dtype)
+        except _UnsuitedError as failure:
+            failures.append(failure)
+            continue
+        with suppress(_UnsuitedError):
+            if run(1, dtype).features == findings.features:
+                return findings
+        return replace(findings, needs_pairs=True)
+    has_embedding = any(
+        isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        for part in (*trunk.stem.modules(), *root.modules())
+    )
+    raise InputError(
+        f"The network cannot turn rows of shape {input_shape} into features: "
+        f"{failures[has_embedding]}"
+    ) from failures[has_embedding]
 
 
-def _run(stem: nn.Module, trunk: nn.Module, row: Tensor) -> Findings:
-    shape, stem_sizes, trunk_sizes = tuple(row.shape[1:]), [row.numel()], [1]
+class _UnsuitedError(Exception):
+    pass
+
+
+def _run(stem: nn.Module, trunk: nn.Module, x: Tensor) -> Findings:
+    rows, stem_sizes, trunk_sizes = len(x), [x[0].numel()], [1]
     uses: Counter[str] = Counter()
 
     def record(sizes: list[int], module: nn.Module, inputs: tuple[Tensor], output: object) -> None:
-        if isinstance(output, Tensor):
-            sizes.append(output.numel())
-            if isinstance(module, Layer):
-                is_plain = output.ndim == 2 or not isinstance(module, Dense)
-                uses[module.site] += len(output) if is_plain else 2
+        sizes += [tensor.numel() // rows for tensor in _tensors(output)]
+        if isinstance(module, Layer) and isinstance(output, Tensor):
+            is_plain = output.ndim == 2 or not isinstance(module, Dense)
+            uses[module.site] += len(output) if is_plain else 2 * rows
 
     hooks = [
         part.register_forward_hook(partial(record, sizes))
@@ -61,22 +97,36 @@ def _run(stem: nn.Module, trunk: nn.Module, row: Tensor) -> Findings:
         for part in module.modules()
     ]
     try:
-        row_version, stemmed = _edits(row), stem(row)
-        version = _edits(stemmed)
-        features = trunk(stemmed).flatten(1).shape[1]
+        x_edits, stemmed = _edits(x), stem(x)
+        stemmed_edits, output = _edits(stemmed), trunk(stemmed)
+        if not isinstance(output, Tensor) or output.ndim < 2 or len(output) != rows:
+            raise ValueError("its last layer must give one tensor, with a row for each input.")
     except InputError:
         raise
-    except (RuntimeError, ValueError, IndexError, AttributeError) as error:
-        raise InputError(
-            f"The network cannot turn rows of shape {shape} into features: {error}"
-        ) from error
+    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
+        raise _UnsuitedError(error) from error
     finally:
         for hook in hooks:
             hook.remove()
-    edits_input = (_edits(row), _edits(stemmed)) != (row_version, version)
-    reused = {site for site, count in uses.items() if count > 1}
-    return Findings(shape, features, stem_sizes, trunk_sizes, edits_input, reused)
+    return Findings(
+        input_shape=tuple(x.shape[1:]),
+        features=output[0].numel(),
+        stem_sizes=stem_sizes,
+        trunk_sizes=trunk_sizes,
+        edits_input=(_edits(x), _edits(stemmed)) != (x_edits, stemmed_edits),
+        reused={site for site, count in uses.items() if count > rows},
+        takes_ids=not x.is_floating_point(),
+        stem_gives_tensor=isinstance(stemmed, Tensor),
+    )
 
 
-def _edits(tensor: Tensor) -> int:
-    return tensor._version  # noqa: SLF001 (torch's only count of in-place changes)
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)
+
+
+def _edits(value: object) -> int:
+    return sum(t._version for t in _tensors(value))  # noqa: SLF001 (torch's only count of them)

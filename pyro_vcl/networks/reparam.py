@@ -12,7 +12,7 @@ from ..core.guides import AUXILIARY
 from ..core.mean_field import LogScaleNormal
 from ..core.priors import normal_parameters
 from .fused import MIN_VARIANCE, MomentsAndKL, NoisyAffine, NormalPrior, VarianceGradient
-from .layers import Dense, Layer
+from .layers import Conv, Dense, Layer
 
 
 def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
@@ -71,6 +71,8 @@ class LocalReparameterization(Messenger):
         }
         self.held: Collection[str] = ()
         """Dense layers whose variances get no gradient in this step, which saves a product."""
+        self.draws_convolutions = False
+        """Whether their weights are drawn, which halves their cost."""
         self.moments: dict[str, Tensor] = {}
         self._kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
@@ -100,7 +102,9 @@ class LocalReparameterization(Messenger):
         layer, x, _ = msg["args"]
         if (moments := self.moments.get(layer.site)) is None:
             return
-        if layer.is_reused:  # every use must see the same weights, so they are drawn after all
+        # A reused layer must see the same weights each time, so they are drawn after all.
+        is_rotated = self.draws_convolutions or layer.basis is not None
+        if layer.is_reused or (isinstance(layer, Conv) and is_rotated):
             if layer.site not in self._drawn:
                 mean, variance = moments
                 self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..devices import total_memory
 from .batches import Data, as_float, count_rows
 from .layers import affine
+from .lazy import LazyRows
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Stem:
     def computed_once(self, data: Data, chunk_rows: int) -> Data | None:
         """The stem's output for all of `data`, if computing it is costly and it fits in memory."""
         if self.basis is None and not any(True for _ in self.layers.buffers()):
+            return None
+        if any(isinstance(x, LazyRows) for x, _ in data.values()):
             return None
         row = self(as_float(next(iter(data.values()))[0][:1]))
         if row.nbytes * count_rows(data) > total_memory(row.device) / 8:

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -11,16 +12,20 @@ from pyro.nn import PyroModule
 from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 
 from ..core.model import Site
 from ..errors import InputError, listing
-from .layers import Dense, Layer, bayesian_twin
+from .layers import Dense, Layer, bayesian_twin, has_hooks
 from .network import Network
+from .norms import NORMS, TaskNorm
+
+DROPOUTS = (_DropoutNd, nn.RReLU)
 
 
 @dataclass(frozen=True)
 class NetworkSite(Site):
-    """A layer's weight matrix, or a head's `log_noise`.
+    """A layer's weight matrix, or a head's `log_noise` or the offsets of one of its norms.
 
     Attributes:
         initial: The weights of the user's own layer, where a first fit starts.
@@ -40,17 +45,20 @@ class Trunk:
         template: The rest. It never runs: each model gets a copy, and sets that copy's priors.
         first_site: The site of the template's first layer, if that is dense and only the stem
             feeds it. The stem can then rotate its inputs.
+        trained: The template's modules that are in training mode during a step.
     """
 
     stem: nn.Module
     template: nn.Module
     sites: dict[str, NetworkSite]
     first_site: str
+    trained: list[str]
 
     @classmethod
     def of(cls, network: Network, device: torch.device) -> Self:
         stem, template = (m.to(device, torch.get_default_dtype()) for m in _bayesian_copy(network))
-        root = PyroModule()
+        trained = [name for name, module in template.named_modules() if _has_modes(module)]
+        stem, template, root = stem.eval(), template.eval(), PyroModule()
         root.trunk = _pyro_copy(template)  # which names its sites
         sites = {
             name: NetworkSite(layer.shape, True, isinstance(layer, Dense), layer.initial)
@@ -59,7 +67,13 @@ class Trunk:
         _, *parts = (module for _, module in root.trunk.named_modules(remove_duplicate=False))
         is_first = parts and isinstance(parts[0], Dense) and parts.count(parts[0]) == 1
         is_sequence = type(network.trunk) is nn.Sequential
-        return cls(stem, template, sites, parts[0].site if is_first and is_sequence else "")
+        return cls(
+            stem, template, sites, parts[0].site if is_first and is_sequence else "", trained
+        )
+
+    @cached_property
+    def norms(self) -> list[TaskNorm]:
+        return norms_of(self.template)
 
     def new_module(self) -> PyroModule:
         return _pyro_copy(self.template)
@@ -71,6 +85,18 @@ class Trunk:
 
 def layers_by_site(module: nn.Module) -> dict[str, Layer]:
     return {layer.site: layer for layer in module.modules() if isinstance(layer, Layer)}
+
+
+def norms_of(module: nn.Module) -> list[TaskNorm]:
+    return [part for part in module.modules() if isinstance(part, TaskNorm)]
+
+
+def _has_modes(module: nn.Module) -> bool:
+    """A user's own class may drop units too. One with buffers might move them, so never trains."""
+    if isinstance(module, (TaskNorm, *DROPOUTS)):
+        return module.training
+    is_own = not isinstance(module, Layer) and not type(module).__module__.startswith("torch.")
+    return is_own and module.training and not list(module.buffers(recurse=False))
 
 
 def _pyro_copy(template: nn.Module) -> PyroModule:
@@ -98,7 +124,7 @@ def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
     The copy has no parameters: what is not Bayesian becomes a buffer, so nothing can train it.
     """
     try:
-        trunk = copy.deepcopy(network.trunk).eval()
+        trunk = copy.deepcopy(network.trunk)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The trunk must allow copy.deepcopy, which says: {error}") from error
     frozen = {part for name in network.frozen for part in trunk.get_submodule(name).modules()}
@@ -106,37 +132,45 @@ def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
         parameters = list(module.parameters())
         if parameters and not any(parameter.requires_grad for parameter in parameters):
             frozen.add(module)
-    _refuse_unsupported(trunk, frozen)
-    trunk = _make_bayesian(trunk, frozen, {})
-    left_out = []
+    for module in frozen:
+        module.eval()
+    _refuse_unsupported(trunk, frozen, network.task_norms)
+    trunk = _make_bayesian(trunk, frozen, network.task_norms, {})
+    left_out, has_norms = [], False
     for name, module in trunk.named_modules():
         own = list(module.named_parameters(recurse=False))
         if own and module not in frozen:
             left_out.append(name or type(module).__name__)
+            has_norms |= _is_norm(module)
         for key, parameter in own:
             delattr(module, key)
             module.register_buffer(key, parameter.detach())
     if left_out:
+        remedy = " For norms that train, pass Network(trunk, task_norms=True)." * has_norms
         warnings.warn(
             f"Only plain linear and convolutional layers become Bayesian, so {listing(left_out)} "
-            "will stay fixed. List them in Network(frozen=...) to confirm that.",
+            f"will stay fixed. List them in Network(frozen=...) to confirm that.{remedy}",
             stacklevel=6,
         )
-    if not _is_bayesian(trunk):
+    if not _varies(trunk):
         return trunk, nn.Sequential()
     if type(trunk) is not nn.Sequential:
-        return nn.Sequential(), nn.Sequential(trunk) if isinstance(trunk, Layer) else trunk
+        return nn.Sequential(), nn.Sequential(trunk) if isinstance(
+            trunk, Layer | TaskNorm
+        ) else trunk
     parts = _children(trunk)
-    first = next(i for i, (_, part) in enumerate(parts) if _is_bayesian(part))
+    first = next(i for i, (_, part) in enumerate(parts) if _varies(part))
     return nn.Sequential(OrderedDict(parts[:first])), nn.Sequential(OrderedDict(parts[first:]))
 
 
-def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module]) -> None:
+def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module], task_norms: bool) -> None:
     owners: dict[nn.Parameter, str] = {}
     for name, module in trunk.named_modules():
         own, problem = list(module.parameters(recurse=False)), None
         if any(map(nn.parameter.is_lazy, own)):
             problem = "has no shape yet. Run a batch through it first."
+        elif task_norms and _is_norm(module) and module not in frozen:
+            continue
         elif isinstance(module, _BatchNorm) and not module.track_running_stats:
             problem = (
                 "normalises by its batch, so rows would affect each other. Track its statistics."
@@ -151,17 +185,28 @@ def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module]) -> None:
             raise InputError(f"{name or 'The trunk'!r} {problem}")
 
 
-def _is_bayesian(module: nn.Module) -> bool:
-    return any(isinstance(part, Layer) for part in module.modules())
+def _varies(module: nn.Module) -> bool:
+    """Whether its output can differ from one step of a fit to the next."""
+    return any(
+        isinstance(part, Layer | TaskNorm) or (isinstance(part, DROPOUTS) and part.training)
+        for part in module.modules()
+    )
 
 
-def _make_bayesian(module: nn.Module, frozen: set[nn.Module], twins: dict[int, Any]) -> Any:
+def _is_norm(module: nn.Module) -> bool:
+    return type(module) in NORMS and not has_hooks(module)
+
+
+def _make_bayesian(
+    module: nn.Module, frozen: set[nn.Module], task_norms: bool, twins: dict[int, Any]
+) -> Any:
     if module in frozen:
         return module
-    if (twin := twins.setdefault(id(module), (module, bayesian_twin(module)))[1]) is not None:
+    twin = TaskNorm(module) if task_norms and _is_norm(module) else bayesian_twin(module)
+    if (twin := twins.setdefault(id(module), (module, twin))[1]) is not None:
         return twin
     for name, child in _children(module):
-        setattr(module, name, _make_bayesian(child, frozen, twins))
+        setattr(module, name, _make_bayesian(child, frozen, task_norms, twins))
     return module
 
 

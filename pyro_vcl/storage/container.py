@@ -147,8 +147,9 @@ def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor
             if isinstance(value, Tensor):
                 tensors[f"{prefix}/{number}/{key}"] = value
     tensors |= {f"{prefix}/basis/{site}": basis for site, basis in posterior.bases.items()}
+    tensors |= {f"{prefix}/statistics/{site}": rows for site, rows in posterior.statistics.items()}
     factors = [list(factor.shapes.items()) for factor in posterior.factors]
-    return {"factors": factors, "bases": list(posterior.bases)}
+    return {"factors": factors, "bases": [*posterior.bases], "statistics": [*posterior.statistics]}
 
 
 def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -> Posterior:
@@ -162,7 +163,8 @@ def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -
         else:
             factors.append(Diagonal(sites[0][0], loc, tensors[scale]))
     bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
-    posterior = Posterior(tuple(factors), bases)
+    statistics = {s: tensors[f"{prefix}/statistics/{s}"] for s in stored.get("statistics", ())}
+    posterior = Posterior(tuple(factors), bases, statistics=statistics)
     if not posterior.is_finite():
         raise ValueError(f"its {prefix} is not finite")
     return posterior

@@ -12,7 +12,8 @@ from ..catalogue import GUIDES, LIKELIHOODS, name_of
 from ..core.schedule import Schedule
 from ..coresets import Coreset
 from ..errors import InputError
-from ..networks.network import BuiltinNetwork, rebuild
+from ..networks.images import FlipsAndCrops, blank_patches, cnn
+from ..networks.network import BuiltinNetwork, Network, mlp, random_features
 from ..networks.priors import NamedPrior
 
 CUSTOM = "custom"
@@ -52,6 +53,17 @@ def arguments(stored: Mapping[str, Any], given: Mapping[str, Any], call: str) ->
 
 def _are_plain(options: Mapping[str, Any]) -> bool:
     return all(value is None or isinstance(value, Real) for value in options.values())
+
+
+def _build_network(recipe: dict[str, Any]) -> Network:
+    """The saved tensors then replace those that are fixed."""
+    if recipe["kind"] == "mlp":
+        return mlp(*recipe["widths"], head=recipe["head"])
+    if recipe["kind"] == "cnn":
+        return cnn(recipe["shape"], recipe["channels"], recipe["width"], head=recipe["head"])
+    if recipe["kind"] == "patches":
+        return blank_patches(recipe)
+    return random_features(*recipe["widths"])
 
 
 def _describe_guide(guide: Any) -> object:
@@ -101,7 +113,13 @@ def _build_prior(stored: Mapping[str, Any]) -> Any:
 _SCHEDULE = Codec(asdict, lambda stored: Schedule(**stored))
 _CODE = Codec(lambda _: CUSTOM, lambda _: None)
 CODECS = {
-    "network": Codec(lambda n: n.recipe if isinstance(n, BuiltinNetwork) else CUSTOM, rebuild),
+    "network": Codec(
+        lambda n: n.recipe if isinstance(n, BuiltinNetwork) else CUSTOM, _build_network
+    ),
+    "augment": Codec(
+        lambda augment: asdict(augment) if type(augment) is FlipsAndCrops else CUSTOM,
+        lambda stored: FlipsAndCrops(**stored),
+    ),
     "prior": Codec(_describe_prior, _build_prior),
     "guide": Codec(_describe_guide, _build_guide),
     "likelihood": Codec(_describe_likelihood, _build_likelihood),

@@ -1,0 +1,125 @@
+"""A task's rows from arrays, or from a torch `Dataset` or `DataLoader`, whose inputs stay lazy."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ..errors import InputError
+from .architecture import Architecture
+from .arrays import checked_inputs, finite_tensor
+from .lazy import READ_ROWS, LazyRows, on_disk
+from .probe import probe
+
+Check = Callable[[Any], Tensor]
+"""From a batch's inputs as they were collated, to a tensor that the network takes."""
+
+
+def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Tensor | LazyRows, Any]:
+    """A task's inputs as the network takes them, and its targets, which are not yet checked."""
+    findings, device = architecture.findings, architecture.device
+
+    def check(values: Any) -> Tensor:
+        nonlocal findings
+        if findings.input_shape is None:
+            findings = probe(
+                architecture.trunk, tuple(checked_inputs(values, None).shape[1:]), device
+            )
+        return checked_inputs(values, findings.input_shape, findings.takes_ids)
+
+    if not isinstance(x, Dataset | DataLoader):
+        if y is None:
+            raise InputError("Give the targets y too, or a Dataset or DataLoader of pairs.")
+        return check(x).to(device), y
+    if y is not None:
+        raise InputError("A dataset holds its own targets. Drop y, and name a head with head=.")
+    return _lazy_rows(x, check, device)
+
+
+def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRows, Tensor]:
+    """Reads every row once, to check it and keep its target."""
+    loader = source if isinstance(source, DataLoader) else DataLoader(source, READ_ROWS)
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return _from_stream(loader, check, device)
+    places, seeds = _places(loader), torch.Generator().manual_seed(torch.initial_seed())
+
+    def pairs(wanted: Iterable[Tensor], is_long: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        # With a generator of its own, starting a pass draws nothing from the fit's.
+        batches = DataLoader(
+            loader.dataset,
+            batch_sampler=(places[rows].tolist() for rows in wanted),
+            num_workers=loader.num_workers * is_long,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context if is_long else None,
+            generator=seeds,
+        )
+        return (_pair(batch, check) for batch in batches)
+
+    numbers, targets = torch.arange(len(places), device="cpu"), []
+    for x, y in pairs(numbers.split(READ_ROWS), True):
+        blank = x[:0].to(device, copy=True)
+        targets.append(y.clone())  # a worker's tensor keeps a file open
+    known = torch.cat(targets)
+
+    def read(wanted: Iterable[Tensor], is_long: bool) -> Iterator[Tensor]:
+        wanted = list(wanted)
+        for rows, (x, y) in zip(wanted, pairs(wanted, is_long), strict=True):
+            if not y.equal(known[rows]):
+                raise InputError(
+                    "The dataset gave a row another target than before. Transforms may change "
+                    "the inputs only."
+                )
+            yield x.to(device)
+
+    return LazyRows(read, numbers, blank), known
+
+
+def _places(loader: DataLoader) -> Tensor:
+    """The rows that the loader's sampler covers. Their order and batches are the fit's to choose."""
+    try:
+        drawn: Any = loader.sampler
+        if loader.batch_size is None:
+            drawn = (place for batch in loader.batch_sampler or () for place in batch)
+        places = torch.tensor([int(place) for place in drawn], device="cpu").sort().values
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The dataset needs a length, and numbered rows: {error}.") from error
+    if not len(places):
+        raise InputError("The dataset has no rows.")
+    if (places.diff() == 0).any():
+        raise InputError(
+            "The loader's sampler draws some rows twice, which would count their evidence twice. "
+            "Pass its dataset."
+        )
+    return places
+
+
+def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tuple[LazyRows, Tensor]:
+    """A stream cannot be shuffled, and may not repeat, so it is copied to a temporary file."""
+    targets: list[Tensor] = []
+
+    def inputs() -> Iterator[Tensor]:
+        for batch in loader:
+            x, y = _pair(batch, check)
+            targets.append(y.clone())
+            yield x
+        if not targets:
+            raise InputError("The dataset has no rows.")
+
+    stored = on_disk(inputs())
+
+    def read(wanted: Iterable[Tensor], _: bool) -> Iterator[Tensor]:
+        return (stored[rows].to(device) for rows in wanted)
+
+    numbers = torch.arange(len(stored), device="cpu")
+    return LazyRows(read, numbers, stored[:0].to(device, copy=True)), torch.cat(targets)
+
+
+def _pair(batch: Any, check: Check) -> tuple[Tensor, Tensor]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise InputError("Each row of the dataset must be a pair: its inputs, and its target.")
+    if not isinstance(batch[0], Tensor):
+        raise InputError("The dataset must give each row's inputs as one tensor or array.")
+    return check(batch[0]), finite_tensor(batch[1], "y")
