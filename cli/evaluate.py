@@ -15,6 +15,7 @@ from . import options
 @click.argument("data", type=options.PATH, required=False)
 @click.option("--refine/--no-refine", default=True, help="Use the coreset, as by default, or not.")
 @click.option("--unseen", metavar="BENCHMARK", help=RunConfig.model_fields["unseen"].description)
+@options.network
 @options.task
 @options.allow_missing
 @options.dialect
@@ -27,6 +28,7 @@ def evaluate(
     data: Path | None,
     refine: bool,
     unseen: str | None,
+    network: str | None,
     task: str | None,
     allow_missing: bool,
     data_dir: Path | None,
@@ -38,8 +40,9 @@ def evaluate(
         source.is_file() or task or flags["dialect"] or flags["encoder"] or allow_missing
     ):
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
-    if data is not None and unseen:
-        raise click.UsageError("--unseen is for a run folder. Drop it, or DATA.")
+    if data is not None and (unseen or network):
+        flag = "--unseen" if unseen else "--network"
+        raise click.UsageError(f"{flag} is for a run folder. Drop it, or DATA.")
 
     from . import display
 
@@ -58,7 +61,7 @@ def evaluate(
         results = rescore(
             source,
             refine=refine,
-            settings=options.given({"unseen": unseen}),
+            settings=options.given({"unseen": unseen, "network": network}),
             device=flags["device"],
             data_dir=data_dir,
             monitor=bars,

@@ -33,7 +33,7 @@ def settings(kind: type[ModelConfig]) -> Decorator:
             if field.annotation is bool:
                 names = f"{flag(key)}/{flag('no_' + key)}"
                 option = click.option(names, default=None, help=field.description)
-            elif key in ("ignore", "categorical"):
+            elif key in ("ignore", "categorical", "text"):
                 option = click.option(
                     flag(key),
                     metavar="COLUMNS",
@@ -96,14 +96,17 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 config = click.option(
     "--config",
     metavar="NAME|FILE",
-    help="A recipe (best, early-stop, paper, poster, improved, new-classes, network) or a TOML "
-    "file. Flags override it.",
+    help="A recipe (best, kronecker, early-stop, paper, poster, improved, new-classes, network) "
+    "or a TOML file. Flags override it.",
 )
 allow_missing = click.option(
     "--allow-missing", is_flag=True, help="Count a column that DATA lacks as empty."
 )
 id_column = click.option(
     "--id", "id_column", metavar="COLUMN", help="A column to copy into the output."
+)
+network = click.option(
+    "--network", metavar="MODULE:FUNCTION", help="A run's own network, which must be named again."
 )
 task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
 

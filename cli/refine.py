@@ -22,6 +22,7 @@ def _help(setting: str) -> str | None:
 @click.option("--refine-kl-weight", "--kl-weight", metavar="X", help=_help("kl_weight"))
 @click.option("--draws", metavar="N", help=_help("draws"))
 @click.option("--out", type=options.PATH, metavar="DIR", help="Save the result as a new run.")
+@options.network
 @options.device
 @options.data_dir
 @options.as_json

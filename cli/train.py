@@ -39,6 +39,7 @@ def train(
     \b
     pyro-vcl train
     pyro-vcl train --tasks split-mnist --coreset kcenter --size 200
+    pyro-vcl train --tasks split-cifar100 --scenario class --config best
     """
     from pyro_vcl.config import recipes
 
@@ -51,7 +52,7 @@ def train(
     base = recipes.read(config) if config else {}
     if resume and out and not config:
         base = recipes.read(out / "config.toml")
-    settings = recipes.resolve([base, options.given(flags)], RunConfig)
+    settings = recipes.resolve([base, options.given(flags)], RunConfig, named=flags["network"])
 
     from pyro_vcl.experiments import run
 

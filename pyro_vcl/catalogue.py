@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
 
+from .errors import InputError, unknown
+
+SCENARIOS = ("task", "domain", "class")
+NETWORKS = ("mlp", "cnn", "patches")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -59,10 +64,12 @@ class Benchmark(Entry):
         order: Each task's classes by default. With `None`, every task has all the classes,
             and its own permutation of the inputs.
         classes: Their names, so that a mistaken order is refused before any download.
+        flips: Whether an image's mirror image has the same class.
     """
 
     order: str | None = "0/1,2/3,4/5,6/7,8/9"
     classes: tuple[str, ...] = tuple("0123456789")
+    flips: bool = False
 
 
 GUIDES = {
@@ -80,7 +87,7 @@ GUIDES = {
     ),
     "exact": Guide(
         ".methods.conjugate:Conjugate",
-        departure="exact linear regression on one-hot targets, over random features",
+        departure="exact linear regression on one-hot targets, over fixed features",
         fixed_features=True,
     ),
     "ewc": Guide(".methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
@@ -101,12 +108,31 @@ LIKELIHOODS = {
 BENCHMARKS = {
     "split-digits": Benchmark(".data.readers:digits"),
     "split-mnist": Benchmark(".data.readers:mnist"),
-    "split-fashion-mnist": Benchmark(".data.readers:fashion_mnist"),
+    "split-fashion-mnist": Benchmark(".data.readers:fashion_mnist", flips=True),
     "split-notmnist": Benchmark(
         ".data.readers:notmnist", "A/F,B/G,C/H,D/I,E/J", tuple("ABCDEFGHIJ")
     ),
     "permuted-mnist": Benchmark(".data.readers:mnist", order=None),
+    "split-cifar100": Benchmark(
+        ".data.readers:cifar100",
+        ",".join(f"{first}-{first + 9}" for first in range(0, 100, 10)),
+        tuple(map(str, range(100))),
+        flips=True,
+    ),
 }
+
+
+def scenario_of(tasks: str, heads: str | None, scenario: str | None) -> Any:
+    """The scenario that is named, or else the one that `heads` stands for on these tasks."""
+    if heads not in (None, "multi", "single"):
+        raise unknown("kind of heads", heads, ("multi", "single"))
+    if scenario not in (None, *SCENARIOS):
+        raise unknown("scenario", scenario, SCENARIOS)
+    if heads and scenario and (heads == "multi") != (scenario == "task"):
+        raise InputError(f"--scenario {scenario} does not go with --heads {heads}. Drop --heads.")
+    if tasks in BENCHMARKS and BENCHMARKS[tasks].order is None:
+        return scenario or ("task" if heads == "multi" else "domain")
+    return scenario or ("class" if heads == "single" else "task")
 
 
 def name_of(value: object, entries: Mapping[str, Entry]) -> str | None:

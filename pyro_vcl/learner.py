@@ -381,8 +381,8 @@ def serialise(learner: VCL, note: Note | None = None) -> bytes:
         return vcl_file.serialise(learner._spec, learner._state, learner._refined, note)
 
 
-def from_file(file: ModelFile, device: str | torch.device) -> VCL:
-    return VCL._from_file(file, device, {})
+def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
+    return VCL._from_file(file, device, parts)
 
 
 def untaught(learner: VCL) -> VCL:

@@ -80,3 +80,84 @@ def test_trunks_that_would_go_wrong_quietly_are_refused():
     ]:
         with pytest.raises(vcl.InputError, match=message):
             quick_learner(trunk)
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_token_ids_reach_an_embedding_unchanged(is_frozen):
+    seen, ids = [], torch.tensor([[2**24 + 1, 3], [5, 255]] * 10)  # no float32 holds the first
+
+    def embed(layer, x):
+        seen.extend(x.flatten().tolist())
+        return layer(x % 7).flatten(1)
+
+    words = Custom(embed, nn.Embedding(7, 2).requires_grad_(False))
+    trunk = nn.Sequential(words, nn.Linear(4, 3).requires_grad_(not is_frozen))
+    learner = quick_learner(trunk, 20, coreset=vcl.Coreset("kcenter", 2)).observe(ids.numpy(), Y)
+    learner.save("model")
+    assert vcl.VCL.load("model", network=trunk).predict(ids.int()).probs.shape == (20, 2)
+    assert set(seen) == {0, 3, 5, 255, 2**24 + 1}  # the probe's rows are zeros
+    with pytest.raises(vcl.InputError, match=r"x\.long"):
+        learner.predict(ids.float())
+
+
+def test_a_layer_may_pass_on_a_tuple():
+    lstm = nn.LSTM(2, 2, batch_first=True)
+    last = Custom(lambda layer, both: layer(both[0][:, -1]))
+    learner = quick_learner(vcl.Network(nn.Sequential(lstm, last), frozen=["0"]))
+    x = X.view(20, 2, 2)
+    found = learner.observe(x, Y).predict(x, draws=0, keep_outputs=True).outputs[0]
+    expected = lstm(x)[0][:, -1].detach()
+    for site in learner.sites("default"):
+        expected = expected @ learner.posterior.mean(site)[:-1] + learner.posterior.mean(site)[-1]
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+def test_a_network_that_squeezes_away_a_batch_of_one_row_still_works(guide):
+    trunk = Custom(lambda layer, x: layer(x)[:, None].squeeze(), nn.Linear(4, 3))
+    schedule = vcl.Schedule(epochs=2, batch_size=19)
+    learner = quick_learner(trunk, guide=guide, schedule=schedule).observe(X, Y)
+    torch.testing.assert_close(learner.predict(X[:1]).probs, learner.predict(X).probs[:1])
+
+
+class OwnDropout(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.5, self.training)
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.5), OwnDropout(), nn.Dropout(0.5).eval()])
+def test_dropout_acts_in_steps_and_never_in_predictions(dropout):
+    zeros = []
+
+    def watched(layer, x):
+        zeros.append(float((x == 0).float().mean()))
+        return layer(x)
+
+    trunk = nn.Sequential(dropout, Custom(watched, nn.Linear(4, 3)))
+    in_steps = []
+    learner = quick_learner(trunk, 10).observe(X, Y, progress=lambda *_: in_steps.append(zeros[-1]))
+    assert sum(in_steps) / len(in_steps) == pytest.approx(0.5 * dropout.training, abs=0.1)
+    learner.predict(X, draws=2)
+    assert zeros[-2:] == [0, 0]
+
+
+def test_extra_outputs_of_training_mode_are_not_asked_for():
+    class Auxiliary(nn.Sequential):
+        def forward(self, x):
+            return (super().forward(x), x) if self.training else super().forward(x)
+
+    learner = quick_learner(Auxiliary(nn.Linear(4, 3), nn.Dropout())).observe(X, Y)
+    assert learner._state.architecture.findings.trained == ["1"]
+
+
+def test_a_torchvision_resnet_trains_from_scratch(digits):
+    from torchvision.models.resnet import BasicBlock, ResNet
+
+    resnet = ResNet(BasicBlock, [1, 1, 1, 1])
+    resnet.conv1 = nn.Conv2d(1, 64, 3, padding=1, bias=False)
+    resnet.layer3 = resnet.layer4 = resnet.fc = nn.Identity()
+    schedule = vcl.Schedule(epochs=3, batch_size=32, start="capped", start_log_variance=-12)
+    learner = vcl.VCL(vcl.Network(resnet, task_norms=True), schedule=schedule, init_epochs=0)
+    [task] = vcl.benchmark("split-digits", order="3/8/9", images=True)
+    assert vcl.run_tasks(learner, [task], draws=2)["average_accuracy"] > 0.85
+    assert len(learner.posterior.statistics) == 6

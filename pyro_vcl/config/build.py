@@ -11,7 +11,7 @@ from ..core.schedule import Schedule
 from ..coresets import Coreset
 from ..errors import InputError
 from ..learner import VCL
-from ..networks.network import mlp, random_features
+from ..networks.network import Network, mlp, random_features
 from ..networks.priors import NamedPrior
 from ..schedules import default_refinement
 from .settings import ModelConfig
@@ -21,15 +21,15 @@ EXACT_KL_ROWS, LEAST_KL_WEIGHT = 1000, 0.05
 
 
 def build_learner(
-    config: ModelConfig, inputs: int, device: str | torch.device, regression: bool = False
+    config: ModelConfig,
+    inputs: int,
+    device: str | torch.device,
+    regression: bool = False,
+    **parts: Any,
 ) -> VCL:
+    """`parts` are a run's `network` and `augment`, where it has them."""
     entry = GUIDES[config.guide_name]
-    if entry.fixed_features:
-        network = random_features(inputs, config.width, seed=config.seed)
-    else:
-        hidden = [config.width]
-        head = hidden * (config.head_layers - 1)
-        network = mlp(inputs, *hidden * config.shared_layers, head=head)
+    network = parts.pop("network", None) or _dense_network(config, inputs)
     options = {key: getattr(config, key) for key in entry.options}
     return VCL(
         network,
@@ -40,7 +40,18 @@ def build_learner(
         centre_prior=config.centre_prior,
         device=device,
         **_adjustable_parts(config, rows=1),
+        **parts,
     )
+
+
+def head_widths(config: ModelConfig) -> list[int]:
+    return [config.width] * (config.head_layers - 1)
+
+
+def _dense_network(config: ModelConfig, inputs: int) -> Network:
+    if GUIDES[config.guide_name].fixed_features:
+        return random_features(inputs, config.width, seed=config.seed)
+    return mlp(inputs, *[config.width] * config.shared_layers, head=head_widths(config))
 
 
 def adjust(learner: VCL, config: ModelConfig, rows: int = 1) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from ..catalogue import BENCHMARKS
+from ..catalogue import BENCHMARKS, NETWORKS, SCENARIOS, scenario_of
 from ..errors import InputError, require_format, unknown
 from .settings import ModelConfig, RunConfig, choices, flag, from_format_1, is_for_numbers
 
@@ -16,13 +16,22 @@ FORMAT = 3
 MAX_BYTES = 1_000_000
 # What `when.tasks` calls data that is not a built-in benchmark.
 OWN_DATA, OWN_REGRESSION = "own-data", "own-regression"
-CONDITIONS = {
+
+
+def _choices(key: str) -> list[str]:
+    return choices(RunConfig.model_fields[key].annotation)
+
+
+# They are decided in this order, so a `when` section may set those that follow its own.
+CONDITIONS: dict[str, Sequence[str]] = {
     "tasks": [*BENCHMARKS, OWN_DATA, OWN_REGRESSION],
-    **{
-        key: choices(RunConfig.model_fields[key].annotation)
-        for key in ("guide", "method", "variances")
-    },
+    "scenario": SCENARIOS,
+    "method": _choices("method"),
+    "network": NETWORKS,
+    "guide": _choices("guide"),
+    "variances": _choices("variances"),
 }
+TUNING = ModelConfig.model_fields.keys() - {"seed", "draws", "coreset", "size", "budget"}
 # On a benchmark, a run with these settings takes natural steps by default.
 PLAIN = {"guide": "normal", "method": "vcl", "objective": "elbo", "start": "restart"}
 LEARNERS = ("exact-head", "network")
@@ -85,33 +94,71 @@ def normalised(layer: Layer) -> dict[str, Any]:
     return renamed
 
 
-def resolve(layers: Sequence[Layer], kind: type[Config], regression: bool = False) -> Config:
-    """Later layers win. A layer may name a `recipe` to start from, and have `when` sections."""
-    stack = [read("default"), *(part for layer in layers for part in _with_recipe(layer, ()))]
-    *_, likelihood = None, *(layer["likelihood"] for layer in stack if "likelihood" in layer)
-    own = OWN_REGRESSION if regression or is_for_numbers(likelihood) else OWN_DATA
-    chosen = {"tasks": "split-digits" if issubclass(kind, RunConfig) else own}
-    chosen |= {"guide": "normal", "method": "vcl"}
-    for layer in stack:
-        chosen |= {key: layer[key] for key in CONDITIONS if isinstance(layer.get(key), str)}
-    if issubclass(kind, RunConfig) and chosen["tasks"] not in BENCHMARKS:
-        stack.append({"tasks": _own_data(chosen["tasks"])})
-        chosen["tasks"] = OWN_DATA
-    given = {key: value for layer in stack for key, value in layer.items()} | chosen
-    is_plain = chosen["tasks"] in BENCHMARKS and all(given.get(k, v) == v for k, v in PLAIN.items())
-    chosen.setdefault("variances", "natural" if is_plain else "adam")
+def resolve(
+    layers: Sequence[Layer], kind: type[Config], regression: bool = False, named: str | None = None
+) -> Config:
+    """Later layers win. A layer may name a `recipe` to start from, and have `when` sections.
 
-    values: dict[str, Any] = {"variances": chosen["variances"]}
-    for layer in stack:
-        for settings in _applicable(layer, chosen):
-            _overlay(values, settings)
+    `named` is the network that the user asked for by flag.
+    """
+    stack = _stack(layers)
+    given = _merged(stack, {})
+    tasks = OWN_REGRESSION if regression or is_for_numbers(given.get("likelihood")) else OWN_DATA
+    tasks = _name(given, "tasks", "split-digits" if issubclass(kind, RunConfig) else tasks)
+    if issubclass(kind, RunConfig) and tasks not in BENCHMARKS:
+        stack.append({"tasks": _own_data(tasks)})
+        tasks = OWN_DATA
+    if given.get("encoder"):  # no section may then choose a network for images
+        stack.append({"network": given.get("network", "mlp")})
+    chosen = _conditions(stack, tasks)
+    values = {"variances": chosen["variances"], **_merged(stack, chosen)}
     values.pop("learner", None)  # which only `needs_network` reads
     for key in ONLY_FLAGS:
         if key in values:
             raise InputError(f"{key} is not a setting of the experiment. Pass it as {flag(key)}.")
     if "grid" in values or "variants" in values:
         raise InputError("This config describes many runs. Run it with `pyro-vcl sweep`.")
-    return kind.checked(values)
+    if isinstance(config := kind.checked(values), RunConfig):
+        config.require_named(named)
+    return config
+
+
+def _stack(layers: Sequence[Layer]) -> list[Layer]:
+    """A layer that is `unless_tuned` is left out if a later one sets how a network learns."""
+    stack = [read("default"), *(part for layer in layers for part in _with_recipe(layer, ()))]
+    return [
+        {key: value for key, value in layer.items() if key != "unless_tuned"}
+        for at, layer in enumerate(stack, 1)
+        if not (layer.get("unless_tuned") and any(TUNING & later.keys() for later in stack[at:]))
+    ]
+
+
+def _conditions(stack: Sequence[Layer], tasks: str) -> dict[str, str]:
+    chosen = {"tasks": tasks}
+    given = _merged(stack, chosen)
+    chosen["scenario"] = scenario_of(tasks, given.get("heads"), given.get("scenario"))
+    for key, default in {"method": "vcl", "network": "mlp", "guide": "normal"}.items():
+        chosen[key] = _name(_merged(stack, chosen), key, default)
+        if key == "network" and chosen[key] not in NETWORKS:
+            chosen[key] = "cnn"  # whose defaults suit the user's own network best
+    given = _merged(stack, {}) | chosen
+    is_plain = tasks in BENCHMARKS and all(given.get(k, v) == v for k, v in PLAIN.items())
+    usual = "natural" if is_plain else "adam"
+    return chosen | {"variances": _name(_merged(stack, chosen), "variances", usual)}
+
+
+def _name(values: Layer, key: str, default: str) -> str:
+    """A value of another type is left for the config to refuse."""
+    return value if isinstance(value := values.get(key), str) else default
+
+
+def _merged(stack: Sequence[Layer], chosen: Mapping[str, str]) -> dict[str, Any]:
+    """The settings, with those of the sections whose conditions are known to hold."""
+    values: dict[str, Any] = {}
+    for layer in stack:
+        for settings in _applicable(layer, chosen):
+            _overlay(values, settings)
+    return values
 
 
 def needs_network(layers: Sequence[Layer]) -> bool:
@@ -153,27 +200,33 @@ def _with_recipe(layer: Layer, seen: tuple[str, ...]) -> Iterator[Layer]:
     yield layer
 
 
-def _applicable(layer: Layer, chosen: Mapping[str, str]) -> Iterator[Layer]:
+def _applicable(layer: Layer, chosen: Mapping[str, str], decided: int = 0) -> Iterator[Layer]:
+    """`decided` counts the conditions that an enclosing section can no longer set."""
     layer = normalised(layer)
     sections = table(layer.pop("when", {}), "when")
     yield layer
     for key, cases in sections.items():
         if key not in CONDITIONS:
             raise unknown("condition", key, CONDITIONS)
+        fixed = list(CONDITIONS)[: max(decided, list(CONDITIONS).index(key) + 1)]
         for value, settings in table(cases, f"when.{key}").items():
             if value not in CONDITIONS[key]:
                 raise unknown(f"value of when.{key}", value, CONDITIONS[key])
             for name in normalised(table(settings, f"when.{key}.{value}")):
-                if name in CONDITIONS:
+                if name in fixed:
                     raise InputError(f"[when.{key}.{value}] cannot set {name}. Move it to the top.")
                 if name not in (*RunConfig.model_fields, "when"):
                     raise unknown("setting", name, RunConfig.model_fields)
-            if value == chosen[key]:
-                yield from _applicable(settings, chosen)
+            if value == chosen.get(key):
+                yield from _applicable(settings, chosen, len(fixed))
 
 
 def _overlay(values: dict[str, Any], layer: Layer) -> None:
-    """A layer's coreset replaces an earlier one whole, so that flags never clash with a file."""
+    """A layer's coreset or scenario replaces an earlier one whole, so flags never clash with it."""
+    if layer.get("scenario"):
+        values["heads"] = "multi" if layer["scenario"] == "task" else "single"
+    elif layer.get("heads", values.get("heads")) != values.get("heads"):
+        values.pop("scenario", None)
     is_sized = layer.get("size") is not None or layer.get("budget") is not None
     if is_sized or layer.get("coreset") == "none":
         values.pop("size", None)

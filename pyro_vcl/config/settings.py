@@ -5,13 +5,14 @@ that are tuned are in configs/default.toml. Importing this does not import torch
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from ..catalogue import BENCHMARKS, GUIDES, LIKELIHOODS
+from ..catalogue import BENCHMARKS, GUIDES, LIKELIHOODS, NETWORKS, scenario_of
 from ..errors import InputError, unknown
 
 Count = Annotated[int, Field(gt=0, le=10**9)]
@@ -198,9 +199,15 @@ class RunConfig(ModelConfig):
         f"{', '.join(BENCHMARKS)}, or the path of your own labelled data.",
         "tasks",
     )
-    order: str | None = _option(None, "Each task's classes, such as 0/8,1/3,2/7,5/9,6/4.", "tasks")
+    order: str | None = _option(None, "Each task's classes, such as 0/8,1/3 or 0-4,5-9.", "tasks")
+    scenario: Literal["task", "domain", "class"] | None = _option(
+        None,
+        "What a prediction must tell: the class, given its task; its place in its task; or the "
+        "class among all.",
+        "tasks",
+    )
     heads: Literal["multi", "single"] = _option(
-        "multi", "A head for each task, or one for all.", "tasks"
+        "multi", "A head for each task, or one for all. --scenario sets it.", "tasks"
     )
     permutations: Annotated[int, Field(gt=0, le=10_000)] | None = _option(
         None, "The number of tasks of permuted-mnist.", "tasks"
@@ -212,6 +219,7 @@ class RunConfig(ModelConfig):
     categorical: str | None = _option(
         None, "Columns of your own data whose numbers are names.", "columns"
     )
+    text: str | None = _option(None, "Columns of your own data that hold free text.", "columns")
     decimal: Literal[".", ","] | None = _option(
         None, "The decimal mark of your own data.", "columns"
     )
@@ -223,6 +231,17 @@ class RunConfig(ModelConfig):
     )
     encoding: str | None = _option(None, "The encoding of your own data.", "columns")
     header: bool = _option(True, "Whether your own data has a header.", "columns")
+    network: str = _option(
+        "mlp", f"{', '.join(NETWORKS)}, or package.module:function, which takes a row's shape."
+    )
+    channels: Annotated[int, Field(gt=0, le=10_000)] | None = _option(
+        None, "The first convolution's channels in cnn, or the filters of patches."
+    )
+    augment: bool = _option(False, "Flip and crop the images. Digits and letters are not flipped.")
+    encoder: str | None = _option(
+        None, "A pretrained network for the images or text, from Hugging Face or a folder."
+    )
+    image_size: Count | None = _option(None, "The side of the images that the encoder sees.")
     method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = _option(
         "vcl", "VCL, or a baseline."
     )
@@ -237,6 +256,8 @@ class RunConfig(ModelConfig):
 
     def _check_together(self) -> None:
         super()._check_together()
+        scenario_of(self.tasks, self.heads, self.scenario)
+        self._check_network()
         if self.method == "coreset-only" and self.coreset == "none":
             raise InputError("--method coreset-only needs a coreset. Add --size, such as 200.")
         if self.method in ("finetune", "ewc", "joint") and self.coreset != "none":
@@ -252,6 +273,42 @@ class RunConfig(ModelConfig):
                 f"A run scores classes. For --likelihood {self.likelihood}, use learn."
             )
 
+    def _check_network(self) -> None:
+        if self.network not in NETWORKS and not is_own_network(self.network):
+            raise unknown("network", self.network, [*NETWORKS, "package.module:function"])
+        if self.channels and self.network not in ("cnn", "patches"):
+            raise InputError("--channels is for --network cnn or patches. Add one, or drop it.")
+        if self.network == "cnn" and GUIDES[self.guide].fixed_features:
+            raise InputError(f"--guide {self.guide} learns no features. Use --network patches.")
+        if self.encoder and (self.augment or self.network in ("cnn", "patches")):
+            other = "--augment" if self.augment else f"--network {self.network}"
+            raise InputError(f"--encoder gives vectors, and {other} needs images. Drop one.")
+        if self.image_size and not self.encoder:
+            raise InputError("--image-size is for an --encoder. Add one, or drop it.")
+        is_permuted = self.tasks in BENCHMARKS and BENCHMARKS[self.tasks].order is None
+        if is_permuted and (self.augment or self.encoder):
+            other = "--augment" if self.augment else "--encoder"
+            raise InputError(f"The pixels of {self.tasks} are shuffled, so drop {other}.")
+
+    def require_named(self, network: str | None) -> None:
+        """Importing runs code, so a file's word is not enough. `network` is from the user."""
+        if is_own_network(self.network) and network != self.network:
+            raise InputError(
+                f"This run's network is the code at {self.network}, and a file never makes "
+                f"pyro-vcl import code. If you trust it, add --network {self.network}."
+            )
+        if network not in (None, self.network):
+            raise InputError(f"This run's network is {self.network}. Drop --network.")
+
+    @property
+    def scenario_name(self) -> Any:
+        return scenario_of(self.tasks, self.heads, self.scenario)
+
+    @property
+    def wants_images(self) -> bool:
+        """Whether rows of pixels should have an image's shape."""
+        return self.network != "mlp" or self.augment
+
     @property
     def guide_name(self) -> str:
         return BASELINE_GUIDES.get(self.method, self.guide)
@@ -266,7 +323,9 @@ class RunConfig(ModelConfig):
         return self.draws if self.method == "vcl" else 0
 
     def departures(self) -> list[str]:
-        return super().departures() if self.method == "vcl" else [f"the {self.method} baseline"]
+        if self.method != "vcl":
+            return [f"the {self.method} baseline"]
+        return super().departures() + ["augmented images"] * self.augment
 
     def data_digest(self) -> str | None:
         """Changes when the user's own data does: a file's bytes, or a folder's names and sizes."""
@@ -288,6 +347,10 @@ def choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [name for part in get_args(annotation) for name in choices(part)]
+
+
+def is_own_network(network: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", network))
 
 
 def is_for_numbers(likelihood: object) -> bool:

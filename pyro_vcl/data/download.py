@@ -16,7 +16,7 @@ from ..files import replacing
 # With no network, connecting fails soon. A connection that was made gets far more patience.
 CONNECT_SECONDS, STALL_SECONDS = 5, 60
 PAUSE_SECONDS = (0, 1, 4)  # before each round of the mirrors
-MAX_BYTES = 100_000_000  # the largest file is 26 MB
+MAX_BYTES = 300_000_000  # the largest file is 169 MB
 
 OnBytes = Callable[[str, int, int | None], None]
 

@@ -22,6 +22,7 @@ from .tasks import Dataset, Rows, hold_out
 
 DIGITS, LETTERS = tuple("0123456789"), tuple("ABCDEFGHIJ")
 SIDE = 28
+GLYPH_SHAPE, CIFAR_SHAPE, CIFAR_CLASSES = (1, SIDE, SIDE), (3, 32, 32), 100
 IDX_FILES = [
     f"{split}-{kind}-ubyte"
     for split in ("train", "t10k")
@@ -32,6 +33,12 @@ NOTMNIST = Remote(
     ["http://yaroslavvb.com/upload/notMNIST/notMNIST_small.tar.gz"],
     "c9890a473a9769fda4bdf314aaf500dd",
 )
+CIFAR100 = Remote(
+    "cifar-100-binary.tar.gz",
+    ["https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"],
+    "03b5dce01913d631647c71ecec9e9cb8",
+)
+CIFAR_FILES = ("cifar-100-binary/train.bin", "cifar-100-binary/test.bin")
 UNPACKING_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError)
 
 
@@ -47,7 +54,7 @@ def digits(root: Path, on_download: OnBytes | None) -> Dataset:
 
     x, y = load_digits(return_X_y=True)
     rows = torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y, dtype=torch.long)
-    return Dataset(*hold_out(rows, 5), DIGITS)
+    return Dataset(*hold_out(rows, 5), DIGITS, (1, 8, 8))
 
 
 def mnist(root: Path, on_download: OnBytes | None) -> Dataset:
@@ -75,7 +82,7 @@ def idx_dataset(root: Path, family: str, on_download: OnBytes | None) -> Dataset
     if missing := [f"{name}.gz" for name in IDX_FILES if not locate(name).is_file()]:
         download([r for r in idx_remotes(family) if r.name in missing], folder, on_download)
     paths = [locate(name) for name in IDX_FILES]
-    return Dataset(_idx_rows(*paths[:2]), _idx_rows(*paths[2:]), DIGITS)
+    return Dataset(_idx_rows(*paths[:2]), _idx_rows(*paths[2:]), DIGITS, GLYPH_SHAPE)
 
 
 def _idx_rows(images: Path, labels: Path) -> Rows:
@@ -99,6 +106,49 @@ def _read_idx(path: Path, dimensions: int) -> Tensor:
     if magic != 0x800 + dimensions or len(content) != offset + math.prod(shape):
         raise _damaged(path, "its size or type does not match its header")
     return torch.tensor(np.frombuffer(content, np.uint8, offset=offset).reshape(shape))
+
+
+def cifar100(root: Path, on_download: OnBytes | None) -> Dataset:
+    """The publisher's binary version, unpacked or not. The other version is a pickle."""
+    folder = root / "CIFAR100"
+    if all((folder / name).is_file() for name in CIFAR_FILES):
+        train, test = (_cifar_rows(folder / n, (folder / n).read_bytes()) for n in CIFAR_FILES)
+    else:
+        if not (folder / CIFAR100.name).is_file():
+            download([CIFAR100], folder, on_download)
+        train, test = _cifar_archive(folder / CIFAR100.name)
+    return Dataset(train, test, [*map(str, range(CIFAR_CLASSES))], CIFAR_SHAPE)
+
+
+def _cifar_archive(path: Path) -> list[Rows]:
+    found = {}
+    try:
+        with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).as_posix()
+                if (
+                    name in CIFAR_FILES
+                    and member.isfile()
+                    and (file := archive.extractfile(member))
+                ):
+                    found[name] = _cifar_rows(path, file.read())
+            stream.read()  # gzip checks its CRC only at the end
+    except UNPACKING_ERRORS as error:
+        raise _damaged(path, error) from error
+    if missing := [name for name in CIFAR_FILES if name not in found]:
+        raise _damaged(path, f"it lacks {missing[0]}")
+    return [found[name] for name in CIFAR_FILES]
+
+
+def _cifar_rows(path: Path, content: bytes) -> Rows:
+    """A record is a coarse label, a fine label, and then the planes of red, green and blue."""
+    length = 2 + math.prod(CIFAR_SHAPE)
+    if not content or len(content) % length:
+        raise _damaged(path, f"it should hold records of {length:,} bytes")
+    records = np.frombuffer(content, np.uint8).reshape(-1, length)
+    if records[:, 1].max() >= CIFAR_CLASSES:
+        raise _damaged(path, "its labels should run from 0 to 99")
+    return torch.tensor(records[:, 2:]), torch.tensor(records[:, 1]).long()
 
 
 def notmnist(root: Path, on_download: OnBytes | None) -> Dataset:
@@ -126,7 +176,7 @@ def notmnist(root: Path, on_download: OnBytes | None) -> Dataset:
     if not all(splits):
         raise _damaged(source, "it has too few images under the folders A to J")
     train, test = (_stacked(split) for split in splits)
-    return Dataset(train, test, LETTERS)
+    return Dataset(train, test, LETTERS, GLYPH_SHAPE)
 
 
 def _glyph_files(source: Path) -> Iterator[tuple[tuple[str, ...], bytes]]:

@@ -1,8 +1,9 @@
 """Tasks, and how a labelled data set is divided into them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,17 +11,26 @@ from torch import Tensor
 from ..errors import InputError, unknown
 
 Rows = tuple[Tensor, Tensor]
+Scenario = Literal["task", "domain", "class"]
+"""What a prediction must tell (van de Ven, Tuytelaars and Tolias, 2022): the class, given its task;
+the class's place in its task, which is not given; or the class among all."""
 DEFAULT_HEAD, SHARED_HEAD = "default", "shared"
 VALIDATION_SHARE = 6  # one training row in six
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Flat inputs, and labels that index `classes`."""
+    """Flat inputs, and labels that index `classes`. Images have channels, a height and a width."""
 
     train: Rows
     test: Rows
     classes: Sequence[str]
+    image_shape: tuple[int, int, int] | None = None
+
+    def as_images(self) -> "Dataset":
+        assert self.image_shape
+        train, test = ((x.view(-1, *self.image_shape), y) for x, y in (self.train, self.test))
+        return replace(self, train=train, test=test)
 
     def for_validation(self) -> "Dataset":
         """A fixed sixth of the training rows in place of the test rows, which go unused."""
@@ -103,15 +113,17 @@ class Task:
 
     def _permuted(self, rows: Rows) -> Rows:
         x, y = rows
-        return rows if self._permutation is None else (x[:, self._permutation], y)
+        if self._permutation is None:
+            return rows
+        return x.flatten(1)[:, self._permutation].view(x.shape), y
 
 
 def parse_order(order: str, classes: Sequence[str]) -> list[list[int]]:
-    """`"0/8,1/3"` as the indices of each task's classes."""
+    """`"0/8,1/3"` as the indices of each task's classes. `"0-9"` stands for ten numbers."""
     groups, seen = [], set()
     for text in order.split(","):
         group = []
-        for name in (name.strip() for name in text.split("/")):
+        for name in (name for part in text.split("/") for name in _names(part.strip(), classes)):
             matches = [c for c in classes if c == name] or [
                 c for c in classes if c.casefold() == name.casefold()
             ]
@@ -125,24 +137,36 @@ def parse_order(order: str, classes: Sequence[str]) -> list[list[int]]:
     return groups
 
 
-def split_tasks(dataset: Dataset, groups: list[list[int]], one_head: bool) -> list[Task]:
+def _names(part: str, classes: Sequence[str]) -> list[str]:
+    ends = re.fullmatch(r"([0-9]{1,4})-([0-9]{1,4})", part)
+    if part in classes or not ends or int(ends[1]) >= int(ends[2]):
+        return [part]
+    return [str(number) for number in range(int(ends[1]), int(ends[2]) + 1)]
+
+
+def split_tasks(
+    dataset: Dataset, groups: list[list[int]], scenario: Scenario, order: str | None = None
+) -> list[Task]:
     """A task for each group of classes. Labels count from 0 in each head, in the given order."""
-    tasks, total, offset = [], sum(map(len, groups)), 0
-    for group in groups:
+    tasks, sizes, offset = [], [*map(len, groups)], 0
+    outputs = sum(sizes) if scenario == "class" else max(sizes)
+    for at, group in enumerate(groups):
         name = "/".join(dataset.classes[index] for index in group)
-        if len(group) == 1 and not one_head:
+        if order and len(parts := order.split(",")[at].split("/")) < len(group):
+            name = "/".join(part.strip() for part in parts)  # a range keeps its short name
+        if (len(group) if scenario == "task" else outputs) == 1 and scenario != "class":
             raise InputError(
-                f"Task {name!r} has one class, so a head of its own has nothing to tell apart. "
-                "Group it with another, or use a single head."
+                f"Task {name!r} has one class, so its head has nothing to tell apart. "
+                "Group it with another, or use a single head with --scenario class."
             )
         relabel = torch.full((len(dataset.classes),), -1)
         relabel[group] = torch.arange(len(group)) + offset
         train, test = (_select(rows, relabel) for rows in (dataset.train, dataset.test))
         if not len(train[1]) or not len(test[1]):
             raise InputError(f"Task {name!r} has too few rows to train and test on. Leave it out.")
-        head, classes = (SHARED_HEAD, total) if one_head else (name, len(group))
+        head, classes = (name, len(group)) if scenario == "task" else (SHARED_HEAD, outputs)
         tasks.append(Task(name, head, classes, train, test))
-        offset += len(group) * one_head
+        offset += len(group) * (scenario == "class")
     return tasks
 
 
@@ -152,14 +176,15 @@ def _select(rows: Rows, relabel: Tensor) -> Rows:
     return x[labels >= 0], labels[labels >= 0]
 
 
-def permuted_tasks(dataset: Dataset, count: int, one_head: bool) -> list[Task]:
+def permuted_tasks(dataset: Dataset, count: int, scenario: Scenario) -> list[Task]:
     """Task t shuffles the pixels by a permutation that depends on t alone."""
-    tasks = []
-    for number in range(1, count + 1):
-        generator = torch.Generator().manual_seed(number)
-        permutation = torch.randperm(dataset.train[0].shape[1], generator=generator)
-        name = f"perm-{number}"
-        head = SHARED_HEAD if one_head else name
-        rows = dataset.train, dataset.test
-        tasks.append(Task(name, head, len(dataset.classes), *rows, permutation))
+    tasks, classes = [], len(dataset.classes)
+    new_classes = classes * (scenario == "class")  # each permuted digit is then a class
+    for number in range(count):
+        generator = torch.Generator().manual_seed(number + 1)
+        permutation = torch.randperm(dataset.train[0][0].numel(), generator=generator)
+        name = f"perm-{number + 1}"
+        head, outputs = name if scenario == "task" else SHARED_HEAD, new_classes * count or classes
+        train, test = ((x, y + number * new_classes) for x, y in (dataset.train, dataset.test))
+        tasks.append(Task(name, head, outputs, train, test, permutation))
     return tasks

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..config.settings import RunConfig
 from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import InputError
@@ -13,32 +12,28 @@ from . import cluster, processes
 from .folder import CONFIG
 from .monitor import Monitor
 from .results import MANIFEST, RUNS
-from .setup import checked_learner, load_tasks, scoring_of
+from .setup import checked_learner, load_tasks, scoring_of, task_key
 from .sweep import Run, Sweep, unfinished, write_manifest
 
 
-def task_key(config: RunConfig) -> tuple[object, ...]:
-    return tuple((config.group("tasks") | config.group("columns")).values())
-
-
 def _by_tasks(
-    runs: Sequence[Run], data_dir: Path | None, monitor: Monitor
+    runs: Sequence[Run], data_dir: Path | None, monitor: Monitor, device: str = "cpu"
 ) -> Iterator[tuple[list[Task], list[Run]]]:
     groups: dict[object, list[Run]] = {}
     for run in runs:
         groups.setdefault(task_key(run.config), []).append(run)
     for group in groups.values():
-        yield load_tasks(group[0].config, data_dir, monitor.downloading), group
+        yield load_tasks(group[0].config, data_dir, monitor, device), group
 
 
 def validate(runs: Sequence[Run], data_dir: Path | None, device: str, monitor: Monitor) -> None:
     """Check each run against its data, which also downloads that once, before any worker."""
     place = resolve_device(device)
-    for tasks, group in _by_tasks(runs, data_dir, monitor):
+    for tasks, group in _by_tasks(runs, data_dir, monitor, device):
         for run in {run.config.model_copy(update={"seed": 0}): run for run in group}.values():
             try:
                 checked_learner(run.config, tasks, place)
-                scoring_of(run.config, tasks, data_dir, monitor.downloading)
+                scoring_of(run.config, tasks, data_dir, monitor, device)
             except InputError as error:
                 raise InputError(f"In the run with {run.label}: {error}") from None
 

@@ -18,6 +18,7 @@ from ..files import write_atomically
 from ..learner import VCL, from_file, serialise
 from ..storage import vcl_file
 from ..storage.container import ModelFile
+from .encoded import digest_of
 from .monitor import Monitor, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
 from .setup import load_tasks
@@ -67,7 +68,7 @@ class RunFolder:
         path = self.path / VERSIONS
         return read_json(path, RESULTS_FORMAT) if path.is_file() else {}
 
-    def tasks(self, data_dir: Path | None, monitor: Monitor) -> list[Task]:
+    def tasks(self, data_dir: Path | None, monitor: Monitor, device: str) -> list[Task]:
         """The run's tasks again, by default from the data folder that it was given."""
         config, versions = self.config(), self._versions()
         if (digest := versions.get("data_digest")) and config.data_digest() not in (digest, None):
@@ -75,8 +76,13 @@ class RunFolder:
                 f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
                 "data back, or train a new run."
             )
+        if (weights := versions.get("encoder_digest")) and weights != digest_of(config):
+            raise InputError(
+                f"{config.encoder} has other weights than when {self.path} was trained. Put the "
+                "old ones back, or train a new run."
+            )
         as_released = self.reader < READER
-        return load_tasks(config, data_dir or self.data_dir(), monitor.downloading, as_released)
+        return load_tasks(config, data_dir or self.data_dir(), monitor, device, as_released)
 
     @property
     def reader(self) -> int:
@@ -112,6 +118,7 @@ class RunFolder:
             "threads": torch.get_num_threads(),
             "data_dir": data_dir and str(data_dir.resolve()),
             "data_digest": config.data_digest(),
+            "encoder_digest": digest_of(config),
             "reader": reader,
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
@@ -128,11 +135,11 @@ class RunFolder:
             write_atomically(self.path / PLOT, plots.render(plots.task_accuracy(results), "png"))
         write_atomically(self.path / RESULTS, json.dumps(results, indent=1) + "\n")
 
-    def load(self, device: str | torch.device) -> tuple[VCL, Results]:
+    def load(self, device: str | torch.device, **parts: Any) -> tuple[VCL, Results]:
         self.config()  # refuses a folder that holds no run
         if not self.model.is_file():
             raise InputError(f"{self.path} has no finished task. Continue it with train --resume.")
         file = ModelFile.read(self.model, vcl_file.KIND)
         if (note := file.note(ResultsNote)) is None:
             raise InputError(f"{self.model} was not written by train. Restore the run's own model.")
-        return from_file(file, device), note.results
+        return from_file(file, device, **parts), note.results

@@ -16,7 +16,7 @@ from .folder import READER, RunFolder
 from .monitor import Monitor, Results
 from .protocol import fits, learn_tasks, score, with_matrix
 from .results import RESULTS_FORMAT
-from .setup import checked_learner, load_tasks, scoring_of
+from .setup import checked_learner, load_tasks, own_code, scoring_of
 
 
 def _labelled(results: Results, config: RunConfig) -> Results:
@@ -60,18 +60,18 @@ def train(
                 f"{out} was started with other settings: {changed}. Resume with the same ones, "
                 "or choose another --out."
             )
-        tasks = tasks or folder.tasks(data_dir, monitor)
+        tasks = tasks or folder.tasks(data_dir, monitor, device)
     elif not overwrite:
         folder.require_vacant()
-    tasks = tasks or load_tasks(config, data_dir, monitor.downloading)
+    tasks = tasks or load_tasks(config, data_dir, monitor, device)
     learner = checked_learner(config, tasks, place)
     data_dir = data_dir or (folder.data_dir() if resume else None)
-    scoring = scoring_of(config, tasks, data_dir, monitor.downloading)
+    scoring = scoring_of(config, tasks, data_dir, monitor, device)
 
     out.mkdir(parents=True, exist_ok=True)
     with locked(folder.model):
         if resume and folder.model.exists():
-            learner, results = folder.load(place)
+            learner, results = folder.load(place, **own_code(config, tasks))
             folder.publish(results)
         else:
             if not (resume or overwrite):
@@ -104,14 +104,15 @@ def rescore(
     """Score a saved run, which stays as it is. `out` receives a copy with the new `settings`."""
     folder, monitor = RunFolder(path), monitor or Monitor()
     saved = folder.config()
-    config = RunConfig.checked(saved.model_dump() | dict(settings or {}))
+    saved.require_named((settings := dict(settings or {})).get("network"))
+    config = RunConfig.checked(saved.model_dump() | settings)
     if out:
         RunFolder(out).require_vacant()
-    learner, stored = folder.load(resolve_device(device))
-    tasks = folder.tasks(data_dir, monitor)
+    place, tasks = resolve_device(device), folder.tasks(data_dir, monitor, device)
+    learner, stored = folder.load(place, **own_code(config, tasks))
     adjust(learner, config)
     *earlier, _ = stored["accuracy"]
-    scoring = scoring_of(config, tasks, data_dir or folder.data_dir(), monitor.downloading)
+    scoring = scoring_of(config, tasks, data_dir or folder.data_dir(), monitor, device)
     scores = score(learner, tasks[: len(earlier) + 1], scoring, monitor, refine)
     is_same = config.model_copy(update={"unseen": saved.unseen}) == saved
     if is_same and (refine or config.coreset == "none"):

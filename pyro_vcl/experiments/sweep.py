@@ -77,7 +77,8 @@ def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
         for point in _points({key: axes[key] for key in axes if key not in fixed}):
             label = {"variant": name} if name else {}
             try:
-                config = recipes.resolve([base, point, variant, flags], RunConfig)
+                layers = [base, point, variant, flags]
+                config = recipes.resolve(layers, RunConfig, named=flags.get("network"))
             except InputError as error:
                 where = f" ({describe(label | point)})" if label or point else ""
                 raise InputError(f"In {source}{where}: {error}") from None

@@ -5,7 +5,7 @@ from pyro.infer.autoguide import AutoDelta, init_to_feasible
 from ..core.guides import Fit, gaussian_factors
 from ..core.posterior import Diagonal, Posterior
 from ..networks.model import MultiHead
-from .curvature import weight_sites, layer_statistics
+from .curvature import layer_statistics, weight_sites
 
 
 class AutoEWC(AutoDelta):

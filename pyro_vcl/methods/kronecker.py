@@ -10,7 +10,7 @@ from ..core.priors import moments
 from ..devices import require_memory
 from ..errors import require_positive
 from ..networks.model import MultiHead
-from .curvature import weight_sites, layer_statistics
+from .curvature import layer_statistics, weight_sites
 
 EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in double precision
 

@@ -1,5 +1,6 @@
 """A task's rows from arrays, or from a torch `Dataset` or `DataLoader`, whose inputs stay lazy."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -56,7 +57,7 @@ def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRow
             multiprocessing_context=loader.multiprocessing_context if is_long else None,
             generator=seeds,
         )
-        return (_pair(batch, check) for batch in batches)
+        return _pairs(batches, check)
 
     numbers, targets = torch.arange(len(places), device="cpu"), []
     for x, y in pairs(numbers.split(READ_ROWS), True):
@@ -78,7 +79,7 @@ def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRow
 
 
 def _places(loader: DataLoader) -> Tensor:
-    """The rows that the loader's sampler covers. Their order and batches are the fit's to choose."""
+    """The rows that the loader's sampler covers. The fit chooses their order and batches."""
     try:
         drawn: Any = loader.sampler
         if loader.batch_size is None:
@@ -101,8 +102,7 @@ def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tupl
     targets: list[Tensor] = []
 
     def inputs() -> Iterator[Tensor]:
-        for batch in loader:
-            x, y = _pair(batch, check)
+        for x, y in _pairs(loader, check):
             targets.append(y.clone())
             yield x
         if not targets:
@@ -115,6 +115,25 @@ def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tupl
 
     numbers = torch.arange(len(stored), device="cpu")
     return LazyRows(read, numbers, stored[:0].to(device, copy=True)), torch.cat(targets)
+
+
+def _pairs(loader: DataLoader, check: Check) -> Iterator[tuple[Tensor, Tensor]]:
+    done = 0
+    try:
+        for batch in loader:
+            x, y = _pair(batch, check)
+            done += len(y)
+            yield x, y
+    except InputError as error:  # which numbers a row within its batch
+        message = re.sub(r"(?<=^Row )\d+", lambda row: str(done + int(row[0])), str(error))
+        raise InputError(message) from None
+    except (TypeError, RuntimeError) as error:
+        if not re.search("default_collate|stack expects each tensor", str(error)):
+            raise
+        raise InputError(
+            "The dataset must give tensors of one shape. For pictures, give it the transforms "
+            f"Resize and ToTensor. torch says: {str(error).strip().splitlines()[-1]}"
+        ) from error
 
 
 def _pair(batch: Any, check: Check) -> tuple[Tensor, Tensor]:

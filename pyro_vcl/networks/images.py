@@ -15,7 +15,8 @@ from .batches import as_float
 from .layers import Conv
 from .network import BuiltinNetwork, Network, relu_layers
 
-STAGES, POOLED_SIDE = 4, 2
+CHANNELS, STAGES, POOLED_SIDE = 16, 4, 2
+FILTERS = 256
 SAMPLED_PATCHES = 20_000
 # Added to a patch's variance, and to the eigenvalues of the normalised patches' covariance, so
 # that neither normalising nor whitening blows noise up.
@@ -42,7 +43,7 @@ class AsImages(nn.Module):
 
 
 def cnn(
-    shape: Sequence[int], channels: int = 16, width: int = 256, *, head: Sequence[int] = ()
+    shape: Sequence[int], channels: int = CHANNELS, width: int = 256, *, head: Sequence[int] = ()
 ) -> Network:
     """Four 3×3 convolutions, each with a batch norm for every task, and then one dense layer.
 
@@ -126,7 +127,7 @@ class PatchFeatures(nn.Module):
 
 
 def patches(
-    images: Any, filters: int = 256, *, shape: Sequence[int] | None = None, seed: int = 0
+    images: Any, filters: int = FILTERS, *, shape: Sequence[int] | None = None, seed: int = 0
 ) -> Network:
     """Frozen filters that are whitened patches of some images (Coates, Lee and Ng, 2011).
 

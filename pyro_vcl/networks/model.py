@@ -1,8 +1,8 @@
 """The multi-head network, as a Pyro model."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pyro
@@ -22,7 +22,7 @@ from .likelihoods.base import Likelihood
 from .network import relu_layers
 from .norms import Statistics
 from .stem import Stem
-from .trunk import layers_by_site, norms_of
+from .trunk import layers_by_site, norms_of, training
 
 
 @effectful(type="likelihood")
@@ -76,7 +76,7 @@ class MultiHead(PyroModule):
             setattr(self.heads, str(architecture.head_number(head)), module)
         self._places = self._give_priors(prior.bases)
         self._norms = norms_of(self.trunk)
-        self._trained = [self.trunk.get_submodule(name) for name in trunk.trained]
+        self._trained = [self.trunk.get_submodule(name) for name in architecture.findings.trained]
         self.statistics = {
             site: Statistics.of(prior.statistics.get(site), norm)
             for head in heads
@@ -148,23 +148,15 @@ class MultiHead(PyroModule):
         features = self.trunk(stemmed).flatten(1)
         return features if len(features) == rows else features[:rows]
 
-    @contextmanager
-    def in_training(self) -> Iterator[None]:
+    def in_training(self) -> AbstractContextManager[None]:
         """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
-        for module in self._trained:
-            vars(module)["training"] = True
-        try:
-            yield
-        finally:
-            for module in self._trained:
-                vars(module)["training"] = False
+        return training(self._trained)
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
         module = self._head_of[head]
-        return module(features), module.latent(
-            "log_noise"
-        ) if self.likelihood.learns_noise else None
+        outputs = module(features)
+        return outputs, module.latent("log_noise") if self.likelihood.learns_noise else None
 
     def fixed_tensors(self) -> dict[str, Tensor]:
         return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())

@@ -65,4 +65,5 @@ class TaskNorm(nn.Module):
         measures = self.training and own.is_measured and x.numel() > len(scale)
         own.batches += measures
         momentum = max(1 / max(own.batches, 1), LEAST_MOMENTUM)
-        return F.batch_norm(x, *own.values, scale, shift, measures, momentum, self.eps)
+        mean, variance = own.values
+        return F.batch_norm(x, mean, variance, scale, shift, measures, momentum, self.eps)

@@ -11,11 +11,12 @@ import torch
 from pyro.nn import PyroModule, PyroSample
 from torch import Tensor, nn
 
+from ..devices import seeded
 from ..errors import InputError
 from .layers import Dense, Layer
-from .norms import Statistics
+from .norms import Statistics, TaskNorm
 from .substitute import Substitute
-from .trunk import Trunk, layers_by_site, norms_of
+from .trunk import DROPOUTS, Trunk, layers_by_site, norms_of, training
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Findings:
         takes_ids: Whether its inputs must be integers, as an embedding's are.
         needs_pairs: Whether a batch of one row breaks it, as a bare `squeeze()` does.
         stem_gives_tensor: Or else a tuple, say.
+        trained: Its modules that are in training mode during a step.
     """
 
     input_shape: tuple[int, ...] | None = None
@@ -40,6 +42,7 @@ class Findings:
     takes_ids: bool = False
     needs_pairs: bool = False
     stem_gives_tensor: bool = True
+    trained: Sequence[str] = ()
 
 
 def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> Findings:
@@ -56,10 +59,20 @@ def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> F
         with Substitute(weights):
             return _run(trunk.stem, root.trunk, zero.new_zeros(rows, *input_shape, dtype=dtype))
 
+    def trained(dtype: torch.dtype) -> list[str]:
+        """Some networks give more outputs in training mode. Then only dropout and norms get it."""
+        modules = {name: root.trunk.get_submodule(name) for name in trunk.trained}
+        try:
+            with seeded(0, device), training(modules.values()):
+                run(2, dtype)
+        except _UnsuitedError:
+            return [n for n, module in modules.items() if isinstance(module, (TaskNorm, *DROPOUTS))]
+        return trunk.trained
+
     failures = []
     for dtype in (zero.dtype, torch.long):
         try:
-            findings = run(2, dtype)
+            findings = replace(run(2, dtype), trained=trunk.trained and trained(dtype))
         except _UnsuitedError as failure:
             failures.append(failure)
             continue

@@ -3,6 +3,8 @@
 import copy
 import warnings
 from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -45,7 +47,7 @@ class Trunk:
         template: The rest. It never runs: each model gets a copy, and sets that copy's priors.
         first_site: The site of the template's first layer, if that is dense and only the stem
             feeds it. The stem can then rotate its inputs.
-        trained: The template's modules that are in training mode during a step.
+        trained: The template's modules that should be in training mode during a step.
     """
 
     stem: nn.Module
@@ -91,12 +93,29 @@ def norms_of(module: nn.Module) -> list[TaskNorm]:
     return [part for part in module.modules() if isinstance(part, TaskNorm)]
 
 
+@contextmanager
+def training(modules: Collection[nn.Module]) -> Iterator[None]:
+    """These modules alone, without their children."""
+    for module in modules:
+        vars(module)["training"] = True
+    try:
+        yield
+    finally:
+        for module in modules:
+            vars(module)["training"] = False
+
+
 def _has_modes(module: nn.Module) -> bool:
     """A user's own class may drop units too. One with buffers might move them, so never trains."""
     if isinstance(module, (TaskNorm, *DROPOUTS)):
         return module.training
     is_own = not isinstance(module, Layer) and not type(module).__module__.startswith("torch.")
     return is_own and module.training and not list(module.buffers(recurse=False))
+
+
+def _is_noisy(module: nn.Module) -> bool:
+    names = getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    return _has_modes(module) and (isinstance(module, DROPOUTS) or "training" in names)
 
 
 def _pyro_copy(template: nn.Module) -> PyroModule:
@@ -155,9 +174,8 @@ def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
     if not _varies(trunk):
         return trunk, nn.Sequential()
     if type(trunk) is not nn.Sequential:
-        return nn.Sequential(), nn.Sequential(trunk) if isinstance(
-            trunk, Layer | TaskNorm
-        ) else trunk
+        is_one_layer = isinstance(trunk, Layer | TaskNorm)
+        return nn.Sequential(), nn.Sequential(trunk) if is_one_layer else trunk
     parts = _children(trunk)
     first = next(i for i, (_, part) in enumerate(parts) if _varies(part))
     return nn.Sequential(OrderedDict(parts[:first])), nn.Sequential(OrderedDict(parts[first:]))
@@ -187,10 +205,7 @@ def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module], task_norms: bo
 
 def _varies(module: nn.Module) -> bool:
     """Whether its output can differ from one step of a fit to the next."""
-    return any(
-        isinstance(part, Layer | TaskNorm) or (isinstance(part, DROPOUTS) and part.training)
-        for part in module.modules()
-    )
+    return any(isinstance(part, Layer | TaskNorm) or _is_noisy(part) for part in module.modules())
 
 
 def _is_norm(module: nn.Module) -> bool:

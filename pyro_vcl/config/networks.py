@@ -1,0 +1,69 @@
+"""From a run's configuration to its network and its augmentation."""
+
+import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..catalogue import BENCHMARKS
+from ..devices import seeded
+from ..errors import InputError
+from ..networks.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
+from ..networks.network import Network
+from .build import head_widths
+from .settings import RunConfig, is_own_network
+
+
+def network_of(config: RunConfig, x: Tensor) -> Network | None:
+    """For a first task with the inputs `x`. An MLP is `None`, since any model can build that."""
+    if is_own_network(config.network):
+        return _own_network(config, tuple(x.shape[1:]))
+    if config.network == "mlp":
+        return None
+    _require_images(config, x, f"--network {config.network}")
+    if config.network == "cnn":
+        channels = config.channels or CHANNELS
+        return cnn(x.shape[1:], channels, config.width, head=head_widths(config))
+    if config.head_layers > 1:
+        raise InputError("--network patches has heads of one layer. Drop --head-layers.")
+    return patches(x, config.channels or FILTERS, seed=config.seed)
+
+
+def augment_of(config: RunConfig, x: Tensor) -> FlipsAndCrops | None:
+    if not config.augment:
+        return None
+    _require_images(config, x, "--augment")
+    flips = config.tasks not in BENCHMARKS or BENCHMARKS[config.tasks].flips
+    return FlipsAndCrops(x.shape[1:], flips)
+
+
+def _require_images(config: RunConfig, x: Tensor, option: str) -> None:
+    if x.ndim != 4:
+        raise InputError(f"{option} needs images, and {config.tasks} is a table. Drop it.")
+
+
+def _own_network(config: RunConfig, shape: tuple[int, ...]) -> Network:
+    """`RunConfig.require_named` has checked that the user asked for this import."""
+    module, _, name = config.network.partition(":")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # as under `python -m`, but behind the installed packages
+    try:
+        with seeded(config.seed, torch.device("cpu")):
+            network = getattr(import_module(module), name)(shape)
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(
+            f"--network {config.network} failed with {type(error).__name__}: {error}. It must "
+            f"name a function that takes a row's shape, here {shape}, in a module that is "
+            "installed or in the current folder."
+        ) from error
+    if isinstance(network, nn.Module):
+        network = Network(network, task_norms=True)
+    if not isinstance(network, Network):
+        raise InputError(
+            f"--network {config.network} returned a {type(network).__name__}. Return an nn.Module "
+            "that gives features, or a pyro_vcl.Network."
+        )
+    return replace(network, head=network.head or head_widths(config))

@@ -1,0 +1,51 @@
+"""A benchmark's images, as the vectors of a pretrained encoder."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import torch
+from PIL import Image
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from ..catalogue import BENCHMARKS
+from ..config.settings import RunConfig
+from ..data.tasks import Rows, Task
+from ..errors import InputError
+from ..own_data.pretrained.embedder import Embedder
+from ..own_data.pretrained.hub import RECOMMENDED, Files
+from .monitor import Monitor
+
+
+def embedder_of(config: RunConfig, device: str, monitor: Monitor) -> Embedder:
+    """A benchmark is public, so its vectors are cached unasked. The user's own are not."""
+    cache = Path(folder) if (folder := os.environ.get("PYRO_VCL_CACHE")) else None
+    if config.tasks in BENCHMARKS:
+        cache = cache or user_cache_path("pyro-vcl")
+    names = [config.encoder] if config.encoder else []
+    return Embedder(names, config.image_size, cache, device, monitor.step)
+
+
+def digest_of(config: RunConfig) -> str | None:
+    return Files.find(config.encoder).digest if config.encoder else None
+
+
+def encoded(tasks: list[Task], embedder: Embedder) -> list[Task]:
+    if (encoder := embedder.chosen("image")) is None:
+        raise InputError(
+            f"{embedder.names[0]!r} does not encode images. Try --encoder {RECOMMENDED['image']}."
+        )
+
+    def vectors(rows: Rows) -> Rows:
+        x, y = rows
+        keys = [hashlib.sha256(image.numpy().tobytes()).hexdigest() for image in x]
+        found = embedder.vectors(encoder, keys, lambda at: _photo(x[at]))
+        return torch.tensor(found) * encoder.width**0.5, y  # entries of about 1, as layers expect
+
+    return [Task(t.name, t.head, t.classes, vectors(t.train), vectors(t.test)) for t in tasks]
+
+
+def _photo(image: Tensor) -> Image.Image:
+    pixels = (255 * image).round().byte() if image.is_floating_point() else image
+    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())

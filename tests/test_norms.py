@@ -1,0 +1,87 @@
+"""Normalisation layers that belong to a task."""
+
+import copy
+
+import pytest
+import torch
+from helpers import assert_same, quick_learner, snapshot, teach
+from torch import nn
+
+import pyro_vcl as vcl
+
+NORMS = {
+    "batch": lambda: nn.BatchNorm1d(6),
+    "bare batch": lambda: nn.BatchNorm1d(6, affine=False, track_running_stats=False),
+    "group": lambda: nn.GroupNorm(2, 6),
+    "layer": lambda: nn.LayerNorm(6),
+}
+
+
+def network(norm="batch", **options):
+    trunk = nn.Sequential(nn.Linear(64, 6), NORMS[norm](), nn.ReLU())
+    return vcl.Network(trunk, task_norms=True, **options)
+
+
+def own_norm(learner):
+    first = learner.posterior.covering(["heads.0.norm_0"])
+    return copy.deepcopy((snapshot(first), dict(first.statistics)))
+
+
+@pytest.mark.parametrize("guide", ["normal", "kronecker", "ewc", "delta"])
+def test_a_tasks_norm_trains_and_is_then_the_same_bit_for_bit(guide, digits):
+    learner = teach(quick_learner(network(), guide=guide), digits[:1])
+    before = own_norm(learner)
+    assert learner.posterior.mean("heads.0.norm_0").abs().min() > 0
+    teach(learner, digits[1:3])
+    assert_same(own_norm(learner), before)
+    assert not torch.equal(*(learner.posterior.statistics[f"heads.{n}.norm_0"] for n in (0, 1)))
+
+
+def test_with_the_rest_frozen_an_old_task_predicts_the_same(digits):
+    learner = quick_learner(network(frozen=["0"]), coreset=vcl.Coreset("random", 10))
+    x, _ = digits[0].test
+    before = teach(learner, digits[:1]).predict(x, "0/1", refine=False).probs
+    assert_same(teach(learner, digits[1:3]).predict(x, "0/1", refine=False).probs, before)
+
+
+def test_the_statistics_are_those_of_the_tasks_rows(digits):
+    built, (x, y) = network(frozen=["0"]), digits[0].train
+    learner = quick_learner(built, schedule=vcl.Schedule(epochs=2, batch_size=None)).observe(x, y)
+    inputs = built.trunk[0](x).detach()
+    expected = torch.stack([inputs.mean(0), inputs.var(0)])
+    torch.testing.assert_close(learner.posterior.statistics["heads.0.norm_0"], expected)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_mean_network_is_torchs_own_with_the_tasks_values(norm, digits):
+    built, (x, _) = network(norm, frozen=["0"]), digits[1].test
+    learner = teach(quick_learner(built), digits[:2])
+    learner.save("model")
+    posterior, plain = learner.posterior, NORMS[norm.removeprefix("bare ")]().eval()
+    plain.weight.data += posterior.mean("heads.1.norm_0")[0]
+    plain.bias.data += posterior.mean("heads.1.norm_0")[1]
+    if "batch" in norm:
+        plain.running_mean, plain.running_var = posterior.statistics["heads.1.norm_0"]
+    head = posterior.mean("heads.1.0.weight")
+    expected = plain(built.trunk[0](x)).relu() @ head[:-1] + head[-1]
+    found = vcl.VCL.load("model", network=built).predict(x, "2/3", draws=0, keep_outputs=True)
+    torch.testing.assert_close(found.outputs[0], expected.detach())
+
+
+def test_rows_that_a_budget_evicts_pass_through_their_own_norm_and_leave_its_statistics(digits):
+    learner = teach(quick_learner(network(), coreset=vcl.Coreset("random", budget=40)), digits[:1])
+    offsets, statistics = own_norm(learner)
+    moved, same = own_norm(teach(learner, digits[1:2]))
+    assert_same(same, statistics)
+    assert not torch.equal(moved["heads.0.norm_0"][0], offsets["heads.0.norm_0"][0])
+
+
+def test_a_last_batch_of_one_row_and_a_single_prediction_work(digits):
+    x, y = digits[0].train
+    learner = quick_learner(network()).observe(x[:129], y[:129])
+    torch.testing.assert_close(learner.predict(x[:1]).probs, learner.predict(x[:9]).probs[:1])
+
+
+def test_a_norm_that_stays_fixed_gets_a_warning_with_the_remedy():
+    with pytest.warns(UserWarning, match=r"'1' will stay fixed.*task_norms=True"):
+        assert quick_learner(network().trunk).sites() == ["trunk.0.weight"]
