@@ -42,7 +42,7 @@ def digits():
 @pytest.fixture(scope="session")
 def real_data():
     if not REAL_DATA:
-        pytest.skip("set PYRO_VCL_DATA to a folder with MNIST, Fashion-MNIST and notMNIST")
+        pytest.skip("set PYRO_VCL_DATA to a folder with the MNIST family and CIFAR-100")
     return REAL_DATA
 
 

@@ -12,7 +12,12 @@ pytestmark = pytest.mark.real_data
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("split-mnist", 70_000), ("split-fashion-mnist", 70_000), ("split-notmnist", 18_724)],
+    [
+        ("split-mnist", 70_000),
+        ("split-fashion-mnist", 70_000),
+        ("split-notmnist", 18_724),
+        ("split-cifar100", 60_000),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:Skipped 2 unreadable")
 def test_every_image_is_in_one_task(real_data, name, rows):
@@ -32,8 +37,8 @@ def test_the_default_converges_to_variances_that_the_data_set(cli, real_data):
     assert stddev[0].min() > 0.9 and stddev.min() < 0.5  # the first pixel is always blank
 
 
-def test_best_keeps_three_tasks(cli, real_data):
-    results = split_mnist(cli, real_data, "--config best --order 2/3,4/5,8/9 --epochs 5")
+def test_the_kronecker_recipe_keeps_three_tasks(cli, real_data):
+    results = split_mnist(cli, real_data, "--config kronecker --order 2/3,4/5,8/9 --epochs 5")
     assert results["average_accuracy"] >= 0.992
 
 

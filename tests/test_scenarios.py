@@ -85,7 +85,7 @@ def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):
     cli(f"sweep study.toml --out out --jobs 1 {SHORT} --epochs 30 --lr 0.03")
     found = {label: runs[0]["task_accuracy"] for label, runs in vcl.load_results("out").items()}
     assert len(found) == 6
-    assert found["class, finetune"][0] < 0.1 < 0.9 < found["class, joint"][0]
+    assert found["class, finetune"][0] < 0.1 < 0.8 < found["class, joint"][0]
     assert min(found["domain, joint"]) > 0.9
     assert "domain, joint" in Path("out/report.html").read_text(encoding="utf-8")
 

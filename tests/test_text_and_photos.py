@@ -368,3 +368,28 @@ def test_the_recommended_encoders_carry_meaning_to_unseen_words_and_views():
         "temple",
         "flower",
     ]
+
+
+def test_train_encodes_a_benchmark_once_and_notices_other_weights(cli, encoders, encoded):
+    shutil.copytree(encoders / "image", "vit")
+    cli("train --order 0/1 --encoder vit --guide exact --width 200 --out run")
+    first = len(encoded)
+    assert first == 360
+    scores = json.loads(cli("evaluate run --json").stdout)
+    assert scores["average_accuracy"] > 0.7 and len(encoded) == first
+    weights = load_file("vit/model.safetensors")
+    save_file({name: 2 * w for name, w in weights.items()}, "vit/model.safetensors")
+    cli("evaluate run", fails="other weights")
+    cli("train --encoder", encoders / "text", fails="does not encode images")
+
+
+def test_train_encodes_the_users_photos_and_text(cli, encoders):
+    photos("photos", count=10)
+    tickets(0).to_csv("tickets.csv", index=False)
+    for flags in (
+        ["--tasks photos --encoder", encoders / "image"],
+        ["--tasks tickets.csv --text message --encoder", encoders / "text"],
+        ["--tasks tickets.csv --text message"],
+    ):
+        output = cli("train --guide exact --width 200 --json", *flags).stdout
+        assert json.loads(output)["average_accuracy"] > 0.8

@@ -9,6 +9,7 @@ from ..config.settings import RunConfig
 from ..data.tasks import VALIDATION_SHARE, Dataset, Task, hold_out, parse_order, split_tasks
 from ..errors import InputError, listing
 from .encoders.batches import Reading, find_label, first_schema, read_first, read_later
+from .encoders.embedded import Embedded
 from .encoders.labels import Labelled, labelled
 from .encoders.matrix import Encoded
 from .encoders.released import read_as_released, released_schema
@@ -76,9 +77,9 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool) -> Datase
         schema.require_room(rows.table)
         columns = schema.read(rows.table, cells)
         x = Encoded(schema.grown(columns), columns, len(rows.y))[:]
-        if shape and config.wants_images:  # a pixel's colours are side by side, not in planes
-            x = x.reshape(len(x), -1, shape[0]).mT.flatten(1).contiguous()
-        return x, torch.from_numpy(rows.y)
+        if shape and config.wants_images:
+            x = x[:, _in_planes(schema, shape[0])]
+        return x.mul_(_gains(schema)) if schema.embedded else x, torch.from_numpy(rows.y)
 
     if test is None:
         return Dataset(*hold_out(encoded(rows), TEST_SHARE), classes, shape)
@@ -91,3 +92,16 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool) -> Datase
             "images in both."
         )
     return Dataset(encoded(rows), encoded(held), classes, shape)
+
+
+def _in_planes(schema: Schema, channels: int) -> torch.Tensor:
+    """The inputs in an image's order. Their names number the colours of each pixel in turn."""
+    numbers = torch.tensor([int(f.name.removeprefix("pixel")) for f in schema.features])
+    return numbers.argsort().view(-1, channels).T.flatten()
+
+
+def _gains(schema: Schema) -> torch.Tensor:
+    """They give a vector of unit length entries of about 1, as layers expect."""
+    gains = [f.width**0.5 if isinstance(f, Embedded) else 1.0 for f in schema.features]
+    counts = [len(inputs) for inputs in schema.inputs_by_feature]
+    return torch.tensor(gains).repeat_interleave(torch.tensor(counts))
