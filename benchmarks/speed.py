@@ -39,7 +39,7 @@ def headline(device: torch.device) -> None:
 
 def recipes(device: torch.device) -> None:
     results = {}
-    for recipe in ("default", "best"):
+    for recipe in ("default", "kronecker"):
         with tempfile.TemporaryDirectory() as out:
             flags = ("--config", recipe, "--out", out, "--device", device)
             results[recipe] = in_new_process(*COMMAND, "train", "--tasks", "split-mnist", *flags)
