@@ -53,7 +53,7 @@ def plain_torch(x: Tensor, y: Tensor, layout: torch.memory_format) -> Step:
 
 if __name__ == "__main__":
     rows = []
-    for batch in (64, 128, 256):
+    for batch in (64, 256):
         x, y = torch.rand(batch, *SHAPE), torch.arange(batch) % CLASSES
         with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore"):
             steps = {
