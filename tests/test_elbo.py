@@ -1,5 +1,6 @@
 """The objective that SVI optimises, against hand-written mathematics."""
 
+from functools import partial
 from operator import attrgetter
 
 import pyro
@@ -225,13 +226,25 @@ def test_in_training_equal_rows_get_different_noise():
     assert len(tracer.trace.nodes["y.0"]["fn"].base_dist.logits.unique(dim=0)) == 6
 
 
+def plain_draw(layer, x, moments):
+    stddev = layer.linear_map(x * x, moments[1]).clamp_min(1e-16).sqrt()
+    noise = torch.empty_like(stddev)
+    noise.as_strided((noise.numel(),), (1,)).normal_()
+    return layer.linear_map(x, moments[0]) + stddev * noise
+
+
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_fused_layer_equals_autograd(bias):
-    layer = Dense(4, 3, bias)
-    x = torch.cat([torch.randn(5, 4), torch.zeros(1, 4)])  # with no bias, that row has no variance
+@pytest.mark.parametrize("kind", ["dense", "convolution", "channels last"])
+def test_the_fused_layer_equals_autograd(kind, bias):
+    layer = Dense(4, 3, bias) if kind == "dense" else bayesian_twin(nn.Conv2d(2, 3, 2, bias=bias))
+    x = torch.randn(6, 4) if kind == "dense" else torch.randn(6, 2, 3, 3)
+    x[-1] = 0  # with no bias, that row has no variance
+    if kind == "channels last":
+        x = x.contiguous(memory_format=torch.channels_last)
     inputs = [t.requires_grad_() for t in (x, torch.rand(2, *layer.shape))]
+    fused = NoisyAffine.apply if kind == "dense" else partial(draw_preactivation, layer)
     results = []
-    for function in (NoisyAffine.apply, lambda *a: draw_preactivation(layer, *a)):
+    for function in (fused, partial(plain_draw, layer)):
         torch.manual_seed(1)
         output = function(*inputs)
         results.append((output, torch.autograd.grad(output.sin().sum(), inputs)))

@@ -5,9 +5,12 @@ import copy
 import pytest
 import torch
 from helpers import assert_same, quick_learner, snapshot, teach
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import pyro_vcl as vcl
+from pyro_vcl.networks.batches import as_float, shuffled_batches
 
 NORMS = {
     "batch": lambda: nn.BatchNorm1d(6),
@@ -74,6 +77,30 @@ def test_rows_that_a_budget_evicts_pass_through_their_own_norm_and_leave_its_sta
     moved, same = own_norm(teach(learner, digits[1:2]))
     assert_same(same, statistics)
     assert not torch.equal(moved["heads.0.norm_0"][0], offsets["heads.0.norm_0"][0])
+
+
+def test_joint_training_measures_old_statistics_again_as_the_trunk_moves(digits):
+    schedule = vcl.Schedule(epochs=12, batch_size=64, lr=0.05, objective="likelihood")
+    learner = teach(quick_learner(network(), guide="replay", schedule=schedule), digits[:3])
+    weights = learner.posterior.mean("trunk.0.weight")
+    for number, task in enumerate(digits[:3]):
+        inputs = as_float(task.train[0]) @ weights[:-1] + weights[-1]
+        mean, variance = learner.posterior.statistics[f"heads.{number}.norm_0"]
+        assert ((mean - inputs.mean(0)) / inputs.std(0)).abs().max() < 0.25
+        torch.testing.assert_close(variance, inputs.var(0), rtol=0.3, atol=0)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=5), st.integers(1, 12))
+def test_batches_by_head_hold_each_row_once_and_mix_only_where_a_head_ends(sizes, batch_size):
+    rows = torch.arange(sum(sizes)).split(sizes)
+    data = {str(head): (y[:, None].float(), y) for head, y in enumerate(rows)}
+    batches = list(shuffled_batches(data, batch_size, by_head=True))
+    assert len(batches) == -(-sum(sizes) // batch_size)
+    assert sum(len(batch) - 1 for batch in batches) < len(sizes)
+    for head, (_, y) in data.items():
+        xs, ys = map(torch.cat, zip(*(b[head] for b in batches if head in b), strict=True))
+        assert xs[:, 0].tolist() == ys.tolist()
+        assert sorted(ys.tolist()) == y.tolist()
 
 
 def test_a_last_batch_of_one_row_and_a_single_prediction_work(digits):

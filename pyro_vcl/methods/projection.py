@@ -123,9 +123,14 @@ class NetworkProjection(Projection):
                     if on_record and on_record(self.history, self.posterior):
                         return
 
+    def _shuffled(self) -> Iterator[Data]:
+        # Among many heads, each would have too few rows of a mixed batch to normalise by.
+        by_head = sum(map(self.fit.model.measures_statistics, self.fit.data)) > 1
+        return shuffled_batches(self.fit.data, self.batch_size, by_head)
+
     def _batches(self, is_recorded: bool) -> Iterator[Data]:
         last = self.schedule.batches(self.rows)
-        for number, batch in enumerate(shuffled_batches(self.fit.data, self.batch_size), 1):
+        for number, batch in enumerate(self._shuffled(), 1):
             self.tally.reads_kl = is_recorded and number == last
             yield batch
 
@@ -134,7 +139,7 @@ class NetworkProjection(Projection):
 
         def loss() -> float:
             with seeded(0, device):
-                batches = islice(shuffled_batches(self.fit.data, self.batch_size), TRIAL_BATCHES)
+                batches = islice(self._shuffled(), TRIAL_BATCHES)
                 trials = [
                     (self._loss_of(self.svi.evaluate_loss, b), count_rows(b)) for b in batches
                 ]

@@ -1,6 +1,7 @@
 """Rows grouped by the head that they belong to, and minibatches of them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -50,15 +51,19 @@ def _concatenate(parts: list[Rows]) -> tuple[Any, Tensor]:
     return torch.cat(xs), torch.cat(ys)
 
 
-def shuffled_batches(data: Data, batch_size: int | None) -> Iterator[Data]:
-    """One pass over all heads' rows together, in random order. The last batch may be short."""
+def shuffled_batches(data: Data, batch_size: int | None, by_head: bool = False) -> Iterator[Data]:
+    """One pass over all heads' rows together, in random order. One batch may be short.
+
+    With `by_head`, a batch has the rows of one head, except where that head's rows run out.
+    """
     total = count_rows(data)
     if batch_size is None or batch_size >= total:
         yield {head: (as_float(x[:]), y) for head, (x, y) in data.items()}
         return
     # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
-    places = torch.randperm(total, device="cpu").split([len(y) for _, y in data.values()])
-    batches = -(-total // batch_size)
+    sizes, batches = [len(y) for _, y in data.values()], -(-total // batch_size)
+    order = _order_by_head(sizes, batch_size) if by_head else torch.randperm(total, device="cpu")
+    places = order.split(sizes)
     indices = {}
     for (head, (x, _)), place in zip(data.items(), places, strict=True):
         counts = torch.bincount(place // batch_size, minlength=batches)
@@ -70,6 +75,15 @@ def shuffled_batches(data: Data, batch_size: int | None) -> Iterator[Data]:
             for head, (_, y) in data.items()
             if len(rows := indices[head][batch])
         }
+
+
+def _order_by_head(sizes: list[int], batch_size: int) -> Tensor:
+    """Each row's place: shuffle each head's rows, cut them all into batches, and shuffle those."""
+    starts = accumulate(sizes[:-1], initial=0)
+    own = (torch.randperm(size, device="cpu") for size in sizes)
+    places = torch.cat([rows + start for rows, start in zip(own, starts, strict=True)])
+    batches = torch.randperm(-(-sum(sizes) // batch_size), device="cpu")
+    return batches[places // batch_size] * batch_size + places % batch_size
 
 
 def _rows_at(x: Tensor | LazyRows, wanted: list[Tensor]) -> Iterator[Tensor]:

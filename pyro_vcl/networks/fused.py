@@ -1,6 +1,6 @@
-"""The two costly parts of a step, with gradients derived by hand to make few passes over memory.
+"""The costly parts of a step, with gradients derived by hand to make few passes over memory.
 
-tests/test_elbo.py checks both against autograd.
+tests/test_elbo.py checks them against autograd.
 """
 
 from collections.abc import Callable
@@ -110,3 +110,22 @@ class NoisyAffine(Function):
         if ctx.estimate:
             ctx.estimate(d_output, d_variances)
         return d_x, torch.bmm(powers.mT, d_products), None, None
+
+
+class NormalDraw(Function):
+    """A draw from N(mean, variance). It overwrites both, which must be fresh tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, variance: Tensor) -> Tensor:
+        stddev, noise = variance.clamp_min_(MIN_VARIANCE).sqrt_(), torch.empty_like(variance)
+        # Filled in memory's order: torch is ten times slower on a tensor with its channels last.
+        noise.as_strided((noise.numel(),), (1,)).normal_()
+        mean.addcmul_(stddev, noise)
+        ctx.mark_dirty(mean)
+        ctx.save_for_backward(noise.div_(stddev).mul_(0.5))
+        return mean
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
+        return d_output, d_output * ctx.saved_tensors[0]

@@ -152,6 +152,10 @@ class MultiHead(PyroModule):
         """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
         return training(self._trained)
 
+    def measures_statistics(self, head: str) -> bool:
+        own = map(self.statistics.get, self.architecture.norm_sites(head))
+        return any(statistics and statistics.is_measured for statistics in own)
+
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
         module = self._head_of[head]

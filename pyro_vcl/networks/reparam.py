@@ -11,19 +11,18 @@ from torch import Tensor
 from ..core.guides import AUXILIARY
 from ..core.mean_field import LogScaleNormal
 from ..core.priors import normal_parameters
-from .fused import MIN_VARIANCE, MomentsAndKL, NoisyAffine, NormalPrior, VarianceGradient
+from .fused import MomentsAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceGradient
 from .layers import Conv, Dense, Layer
 
 
 def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
-    """Local reparameterization (Kingma, Salimans and Welling, 2015), in plain autograd.
+    """Local reparameterization (Kingma, Salimans and Welling, 2015), for any layer.
 
     Under independent Normal weights each output is Normal, with these two moments. Where one
     weight serves several positions, as in a convolution, their correlation is dropped.
     """
     loc, variance = moments
-    stddev = layer.linear_map(x * x, variance).clamp_min(MIN_VARIANCE).sqrt()
-    return layer.linear_map(x, loc) + stddev * torch.randn_like(stddev)
+    return NormalDraw.apply(layer.linear_map(x, loc), layer.linear_map(x * x, variance))
 
 
 def _loc_and_log_scale(guide: dist.Distribution) -> tuple[Tensor, Tensor] | None:
