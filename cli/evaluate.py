@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 
 from . import options
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 
 from . import options
 from .report import write_and_print

@@ -1,13 +1,15 @@
 """`pyro-vcl train`"""
 
 import time
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
+from pyro_vcl.config.settings import flag
 from pyro_vcl.errors import InputError
 
 from . import options
@@ -53,6 +55,9 @@ def train(
     if resume and out and not config:
         base = recipes.read(out / "config.toml")
     settings = recipes.resolve([base, options.given(flags)], RunConfig, named=flags["network"])
+    for key in settings.unused:
+        if flags[key] is not None:
+            warnings.warn(f"--network {settings.network} does not use {flag(key)}.", stacklevel=1)
 
     from pyro_vcl.experiments import run
 

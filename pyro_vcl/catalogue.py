@@ -6,11 +6,14 @@ One entry here makes a new one known to Python, the command line, configs and sa
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .errors import InputError, unknown
 
-SCENARIOS = ("task", "domain", "class")
+Scenario = Literal["task", "domain", "class"]
+"""What a prediction must tell (van de Ven, Tuytelaars and Tolias, 2022): the class, given its task;
+the class's place in its task, which is not given; or the class among all."""
+SCENARIOS = get_args(Scenario)
 NETWORKS = ("mlp", "cnn", "patches")
 
 

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -25,6 +26,11 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("PYRO_VCL_DATA", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ def test_a_currency_or_a_unit_leaves_a_number(cells, values):
         ["1.2.3", "1.2.10"],
         ["1. Yes", "1. Yes"],
         ["2-High", "2-High"],
+        ["5. kg", "6- kg"],  # which no rule can tell from the items of a list
     ],
 )
 def test_names_that_hold_numbers_stay_names(cells):

@@ -13,7 +13,7 @@ from PIL import Image, features
 from tables import labels_of, later, read
 
 from pyro_vcl import InputError
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.own_data.tasks import own_tasks
 
 SHADES = np.random.default_rng(0).integers(0, 256, (6, 8, 8))

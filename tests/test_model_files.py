@@ -12,7 +12,7 @@ from helpers import quick_learner, teach
 
 import pyro_vcl as vcl
 from pyro_vcl import files
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.run import new_folder
 
 FRAME = pd.DataFrame({"x": np.arange(20.0), "label": ["a"] * 10 + ["b"] * 10})

@@ -17,7 +17,7 @@ from torch import nn
 import pyro_vcl as vcl
 from pyro_vcl.config.build import build_learner
 from pyro_vcl.config.recipes import read, resolve
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.core.projection import Inference, fitting
 from pyro_vcl.methods.projection import NetworkProjection
 from pyro_vcl.networks.model import MultiHead

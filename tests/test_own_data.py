@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.files import locked
 from pyro_vcl.own_data import update
 from pyro_vcl.own_data.model import TableModel

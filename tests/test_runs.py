@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import pyro_vcl as vcl
 from pyro_vcl.config import recipes
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.monitor import Monitor
 from pyro_vcl.experiments.run import train
 from pyro_vcl.files import locked

@@ -15,7 +15,7 @@ from PIL import Image
 
 import pyro_vcl as vcl
 from pyro_vcl.config import recipes
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.data import readers
 from pyro_vcl.own_data.tasks import own_tasks
 
@@ -76,6 +76,20 @@ def test_best_gives_way_to_settings_that_tune_a_network():
         assert resolved(best, flags) == resolved(best | {"recipe": "kronecker"}, flags)
     assert resolved(best, {"network": "cnn"}).guide == "kronecker"
     assert resolved(best, {"encoder": "any"}).network == "mlp"
+
+
+def test_best_follows_a_network_or_an_encoder_that_is_named():
+    best = {"recipe": "best", "tasks": "split-cifar100"}
+    assert (resolved(best).network, resolved(best).augment) == ("cnn", True)
+    assert resolved(best, {"network": "patches"}).guide == "exact"
+    for layer in ({"encoder": "any"}, {"when": {"tasks": {"split-cifar100": {"encoder": "any"}}}}):
+        assert (resolved(best, layer).network, resolved(best, layer).augment) == ("mlp", False)
+
+
+def test_a_size_that_the_network_does_not_use_gets_a_warning(cli):
+    said = cli(f"train {SHORT} --network cnn --channels 2 --shared-layers 3").stderr
+    assert "does not use --shared-layers" in said and "--width" not in said
+    assert "does not use --width" in cli(f"train {SHORT} --network patches --channels 2").stderr
 
 
 def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):

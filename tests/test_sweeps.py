@@ -12,7 +12,7 @@ from helpers import start, wait_until
 import pyro_vcl as vcl
 from pyro_vcl import plots
 from pyro_vcl.config import recipes
-from pyro_vcl.config.settings import RunConfig
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.setup import checked_learner
 from pyro_vcl.experiments.sweep import POSTER_STUDIES, plan
 

@@ -11,6 +11,7 @@ from ..core.schedule import Schedule
 from ..coresets import Coreset
 from ..errors import InputError
 from ..learner import VCL
+from ..networks.images import FlipsAndCrops
 from ..networks.network import Network, mlp, random_features
 from ..networks.priors import NamedPrior
 from ..schedules import default_refinement
@@ -25,22 +26,22 @@ def build_learner(
     inputs: int,
     device: str | torch.device,
     regression: bool = False,
-    **parts: Any,
+    network: Network | None = None,
+    augment: FlipsAndCrops | None = None,
 ) -> VCL:
-    """`parts` are a run's `network` and `augment`, where it has them."""
+    """With no `network`, the settings describe a dense one."""
     entry = GUIDES[config.guide_name]
-    network = parts.pop("network", None) or _dense_network(config, inputs)
     options = {key: getattr(config, key) for key in entry.options}
     return VCL(
-        network,
+        network or _dense_network(config, inputs),
         prior=NamedPrior(config.prior, config.prior_scale),
         guide=partial(entry.load(), **options) if options else config.guide_name,
         likelihood=_likelihood(config, regression),
         init_epochs=None if config.init_epochs == "auto" else config.init_epochs,
         centre_prior=config.centre_prior,
+        augment=augment,
         device=device,
         **_adjustable_parts(config, rows=1),
-        **parts,
     )
 
 

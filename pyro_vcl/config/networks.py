@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..networks.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
 from ..networks.network import Network
 from .build import head_widths
-from .settings import RunConfig, is_own_network
+from .run import RunConfig, is_own_network
 
 
 def network_of(config: RunConfig, x: Tensor) -> Network | None:

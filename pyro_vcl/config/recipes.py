@@ -10,7 +10,8 @@ import tomli_w
 
 from ..catalogue import BENCHMARKS, NETWORKS, SCENARIOS, scenario_of
 from ..errors import InputError, require_format, unknown
-from .settings import ModelConfig, RunConfig, choices, flag, from_format_1, is_for_numbers
+from .run import RunConfig
+from .settings import ModelConfig, choices, flag, from_format_1, is_for_numbers
 
 FORMAT = 3
 MAX_BYTES = 1_000_000
@@ -108,7 +109,7 @@ def resolve(
     if issubclass(kind, RunConfig) and tasks not in BENCHMARKS:
         stack.append({"tasks": _own_data(tasks)})
         tasks = OWN_DATA
-    if given.get("encoder"):  # no section may then choose a network for images
+    if _merged(stack, {"tasks": tasks}).get("encoder"):  # which rules out a network for images
         stack.append({"network": given.get("network", "mlp")})
     chosen = _conditions(stack, tasks)
     values = {"variances": chosen["variances"], **_merged(stack, chosen)}

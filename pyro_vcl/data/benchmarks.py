@@ -6,10 +6,10 @@ from typing import Literal
 
 from platformdirs import user_cache_path
 
-from ..catalogue import BENCHMARKS, scenario_of
+from ..catalogue import BENCHMARKS, Scenario, scenario_of
 from ..errors import InputError, require_count, unknown
 from .download import OnBytes
-from .tasks import Scenario, Task, parse_order, permuted_tasks, split_tasks
+from .tasks import Task, parse_order, permuted_tasks, split_tasks
 
 PERMUTED_TASKS = 10
 
@@ -61,7 +61,7 @@ def benchmark(
     else:
         if permutations is not None:
             raise InputError(f"{name} has no permutations. Drop them, or give an order.")
-        groups = parse_order(order := order or entry.order, entry.classes)
+        groups = parse_order(order or entry.order, entry.classes)
 
     dataset = entry.load()(data_folder(data_dir), on_download)
     if validation:
@@ -70,4 +70,4 @@ def benchmark(
         dataset = dataset.as_images()
     if entry.order is None:
         return permuted_tasks(dataset, count, chosen)
-    return split_tasks(dataset, groups, chosen, order)
+    return split_tasks(dataset, groups, chosen)

@@ -16,13 +16,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..catalogue import BENCHMARKS
 from ..errors import InputError
 from .download import OnBytes, Remote, download
 from .tasks import Dataset, Rows, hold_out
 
-DIGITS, LETTERS = tuple("0123456789"), tuple("ABCDEFGHIJ")
+DIGITS, LETTERS, CIFAR_CLASSES = (
+    BENCHMARKS[f"split-{name}"].classes for name in ("mnist", "notmnist", "cifar100")
+)
 SIDE = 28
-GLYPH_SHAPE, CIFAR_SHAPE, CIFAR_CLASSES = (1, SIDE, SIDE), (3, 32, 32), 100
+GLYPH_SHAPE, CIFAR_SHAPE = (1, SIDE, SIDE), (3, 32, 32)
 IDX_FILES = [
     f"{split}-{kind}-ubyte"
     for split in ("train", "t10k")
@@ -117,7 +120,7 @@ def cifar100(root: Path, on_download: OnBytes | None) -> Dataset:
         if not (folder / CIFAR100.name).is_file():
             download([CIFAR100], folder, on_download)
         train, test = _cifar_archive(folder / CIFAR100.name)
-    return Dataset(train, test, [*map(str, range(CIFAR_CLASSES))], CIFAR_SHAPE)
+    return Dataset(train, test, CIFAR_CLASSES, CIFAR_SHAPE)
 
 
 def _cifar_archive(path: Path) -> list[Rows]:
@@ -146,7 +149,7 @@ def _cifar_rows(path: Path, content: bytes) -> Rows:
     if not content or len(content) % length:
         raise _damaged(path, f"it should hold records of {length:,} bytes")
     records = np.frombuffer(content, np.uint8).reshape(-1, length)
-    if records[:, 1].max() >= CIFAR_CLASSES:
+    if records[:, 1].max() >= len(CIFAR_CLASSES):
         raise _damaged(path, "its labels should run from 0 to 99")
     return torch.tensor(records[:, 2:]), torch.tensor(records[:, 1]).long()
 

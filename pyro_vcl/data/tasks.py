@@ -3,17 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..catalogue import Scenario
 from ..errors import InputError, unknown
 
 Rows = tuple[Tensor, Tensor]
-Scenario = Literal["task", "domain", "class"]
-"""What a prediction must tell (van de Ven, Tuytelaars and Tolias, 2022): the class, given its task;
-the class's place in its task, which is not given; or the class among all."""
 DEFAULT_HEAD, SHARED_HEAD = "default", "shared"
 VALIDATION_SHARE = 6  # one training row in six
 
@@ -118,12 +116,23 @@ class Task:
         return x.flatten(1)[:, self._permutation].view(x.shape), y
 
 
-def parse_order(order: str, classes: Sequence[str]) -> list[list[int]]:
-    """`"0/8,1/3"` as the indices of each task's classes. `"0-9"` stands for ten numbers."""
+class Group(NamedTuple):
+    """One task's name, and the indices of its classes."""
+
+    name: str
+    indices: list[int]
+
+    @classmethod
+    def of(cls, indices: list[int], classes: Sequence[str]) -> "Group":
+        return cls("/".join(classes[index] for index in indices), indices)
+
+
+def parse_order(order: str, classes: Sequence[str]) -> list[Group]:
+    """The tasks of an order such as `"0/8,1/3"`. `"0-9"` stands for ten numbers."""
     groups, seen = [], set()
     for text in order.split(","):
-        group = []
-        for name in (name for part in text.split("/") for name in _names(part.strip(), classes)):
+        group, parts = [], [part.strip() for part in text.split("/")]
+        for name in (name for part in parts for name in _names(part, classes)):
             matches = [c for c in classes if c == name] or [
                 c for c in classes if c.casefold() == name.casefold()
             ]
@@ -133,7 +142,8 @@ def parse_order(order: str, classes: Sequence[str]) -> list[list[int]]:
                 raise InputError(f"The order repeats class {name!r}. Give each class once.")
             seen.add(matches[0])
             group.append(classes.index(matches[0]))
-        groups.append(group)
+        has_range = len(parts) < len(group)  # which keeps its short name
+        groups.append(Group("/".join(parts), group) if has_range else Group.of(group, classes))
     return groups
 
 
@@ -144,17 +154,13 @@ def _names(part: str, classes: Sequence[str]) -> list[str]:
     return [str(number) for number in range(int(ends[1]), int(ends[2]) + 1)]
 
 
-def split_tasks(
-    dataset: Dataset, groups: list[list[int]], scenario: Scenario, order: str | None = None
-) -> list[Task]:
+def split_tasks(dataset: Dataset, groups: list[Group], scenario: Scenario) -> list[Task]:
     """A task for each group of classes. Labels count from 0 in each head, in the given order."""
-    tasks, sizes, offset = [], [*map(len, groups)], 0
+    tasks, sizes, offset = [], [len(group.indices) for group in groups], 0
     outputs = sum(sizes) if scenario == "class" else max(sizes)
-    for at, group in enumerate(groups):
-        name = "/".join(dataset.classes[index] for index in group)
-        if order and len(parts := order.split(",")[at].split("/")) < len(group):
-            name = "/".join(part.strip() for part in parts)  # a range keeps its short name
-        if (len(group) if scenario == "task" else outputs) == 1 and scenario != "class":
+    for name, group in groups:
+        head, classes = (name, len(group)) if scenario == "task" else (SHARED_HEAD, outputs)
+        if classes == 1 and scenario != "class":
             raise InputError(
                 f"Task {name!r} has one class, so its head has nothing to tell apart. "
                 "Group it with another, or use a single head with --scenario class."
@@ -164,7 +170,6 @@ def split_tasks(
         train, test = (_select(rows, relabel) for rows in (dataset.train, dataset.test))
         if not len(train[1]) or not len(test[1]):
             raise InputError(f"Task {name!r} has too few rows to train and test on. Leave it out.")
-        head, classes = (name, len(group)) if scenario == "task" else (SHARED_HEAD, outputs)
         tasks.append(Task(name, head, classes, train, test))
         offset += len(group) * (scenario == "class")
     return tasks

@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..config.settings import RunConfig
+from ..config.run import RunConfig
 from ..data.tasks import Task
 from ..devices import working_gpus
 from ..errors import InputError, VCLError

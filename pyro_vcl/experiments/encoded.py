@@ -10,10 +10,10 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from ..catalogue import BENCHMARKS
-from ..config.settings import RunConfig
+from ..config.run import RunConfig
 from ..data.tasks import Rows, Task
 from ..errors import InputError
-from ..own_data.pretrained.embedder import Embedder
+from ..own_data.pretrained.embedder import Embedder, layer_gain
 from ..own_data.pretrained.hub import RECOMMENDED, Files
 from .monitor import Monitor
 
@@ -41,7 +41,7 @@ def encoded(tasks: list[Task], embedder: Embedder) -> list[Task]:
         x, y = rows
         keys = [hashlib.sha256(image.numpy().tobytes()).hexdigest() for image in x]
         found = embedder.vectors(encoder, keys, lambda at: _photo(x[at]))
-        return torch.tensor(found) * encoder.width**0.5, y  # entries of about 1, as layers expect
+        return torch.tensor(found) * layer_gain(encoder.width), y
 
     return [Task(t.name, t.head, t.classes, vectors(t.train), vectors(t.test)) for t in tasks]
 

@@ -11,7 +11,7 @@ import torch
 
 from .. import __version__
 from ..config import recipes
-from ..config.settings import RunConfig
+from ..config.run import RunConfig
 from ..data.tasks import Task
 from ..errors import InputError, require_format
 from ..files import write_atomically

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.build import adjust
-from ..config.settings import RunConfig, differences
+from ..config.run import RunConfig
+from ..config.settings import differences
 from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError, expecting_early_stop

@@ -8,7 +8,8 @@ import torch
 from ..catalogue import BENCHMARKS
 from ..config.build import build_learner
 from ..config.networks import augment_of, network_of
-from ..config.settings import RunConfig, flag, is_own_network
+from ..config.run import RunConfig, is_own_network
+from ..config.settings import flag
 from ..data.benchmarks import benchmark
 from ..data.tasks import Task
 from ..errors import InputError
@@ -88,8 +89,8 @@ def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.de
     """A new learner, once everything that can be known before training has been checked."""
     first = tasks[0]
     x, y = first.train
-    parts: Any = {"network": network_of(config, x), "augment": augment_of(config, x)}
-    learner = build_learner(config, x[0].numel(), device, **parts)
+    network, augment = network_of(config, x), augment_of(config, x)
+    learner = build_learner(config, x[0].numel(), device, network=network, augment=augment)
     if learner.coreset:
         for number, task in enumerate(tasks, 1):
             learner.coreset.require_room(number, len(task), task.name)

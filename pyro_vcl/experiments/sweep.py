@@ -13,7 +13,7 @@ from typing import Any
 
 from ..config import recipes
 from ..config.recipes import Layer, normalised, table
-from ..config.settings import RunConfig
+from ..config.run import RunConfig
 from ..errors import InputError, unknown
 from ..files import write_atomically
 from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json

@@ -62,7 +62,7 @@ def _as_tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} must be an array of numbers. {remedy}") from error
 
 
-def finite_tensor(values: Any, name: str) -> Tensor:
+def finite_tensor(values: Any, name: str, first_row: int = 0) -> Tensor:
     tensor = _as_tensor(values, name)
     if tensor.is_inference():  # autograd cannot use it
         tensor = tensor.clone()
@@ -71,15 +71,15 @@ def finite_tensor(values: Any, name: str) -> Tensor:
     if tensor.is_floating_point():
         tensor = tensor.to(torch.get_default_dtype())
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            row = int((~tensor.isfinite()).nonzero()[0, 0])
+            row = first_row + int((~tensor.isfinite()).nonzero()[0, 0])
             raise InputError(f"Row {row} of {name} is not finite. Fill in or drop such values.")
     return tensor
 
 
 def checked_inputs(
-    values: Any, row_shape: tuple[int, ...] | None, takes_ids: bool = False
+    values: Any, row_shape: tuple[int, ...] | None, takes_ids: bool = False, first_row: int = 0
 ) -> Tensor:
-    x = finite_tensor(values, "x")
+    x = finite_tensor(values, "x", first_row)
     if x.ndim < 2:
         raise InputError("x needs one row for each example. For one feature, pass x[:, None].")
     if row_shape is not None and x.shape[1:] != row_shape:

@@ -14,21 +14,21 @@ from .arrays import checked_inputs, finite_tensor
 from .lazy import READ_ROWS, LazyRows, on_disk
 from .probe import probe
 
-Check = Callable[[Any], Tensor]
-"""From a batch's inputs as they were collated, to a tensor that the network takes."""
+Check = Callable[[Any, int], Tensor]
+"""From a batch's inputs as they were collated, and its first row's number, to a checked tensor."""
 
 
 def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Tensor | LazyRows, Any]:
     """A task's inputs as the network takes them, and its targets, which are not yet checked."""
     findings, device = architecture.findings, architecture.device
 
-    def check(values: Any) -> Tensor:
+    def check(values: Any, first_row: int = 0) -> Tensor:
         nonlocal findings
         if findings.input_shape is None:
             findings = probe(
                 architecture.trunk, tuple(checked_inputs(values, None).shape[1:]), device
             )
-        return checked_inputs(values, findings.input_shape, findings.takes_ids)
+        return checked_inputs(values, findings.input_shape, findings.takes_ids, first_row)
 
     if not isinstance(x, Dataset | DataLoader):
         if y is None:
@@ -121,12 +121,9 @@ def _pairs(loader: DataLoader, check: Check) -> Iterator[tuple[Tensor, Tensor]]:
     done = 0
     try:
         for batch in loader:
-            x, y = _pair(batch, check)
+            x, y = _pair(batch, check, done)
             done += len(y)
             yield x, y
-    except InputError as error:  # which numbers a row within its batch
-        message = re.sub(r"(?<=^Row )\d+", lambda row: str(done + int(row[0])), str(error))
-        raise InputError(message) from None
     except (TypeError, RuntimeError) as error:
         if not re.search("default_collate|stack expects each tensor", str(error)):
             raise
@@ -136,9 +133,9 @@ def _pairs(loader: DataLoader, check: Check) -> Iterator[tuple[Tensor, Tensor]]:
         ) from error
 
 
-def _pair(batch: Any, check: Check) -> tuple[Tensor, Tensor]:
+def _pair(batch: Any, check: Check, first_row: int) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise InputError("Each row of the dataset must be a pair: its inputs, and its target.")
     if not isinstance(batch[0], Tensor):
         raise InputError("The dataset must give each row's inputs as one tensor or array.")
-    return check(batch[0]), finite_tensor(batch[1], "y")
+    return check(batch[0], first_row), finite_tensor(batch[1], "y", first_row)

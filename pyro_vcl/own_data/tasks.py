@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..config.settings import RunConfig
-from ..data.tasks import VALIDATION_SHARE, Dataset, Task, hold_out, parse_order, split_tasks
+from ..config.run import RunConfig
+from ..data.tasks import VALIDATION_SHARE, Dataset, Group, Task, hold_out, parse_order, split_tasks
 from ..errors import InputError, listing
 from .encoders.batches import Reading, find_label, first_schema, read_first, read_later
 from .encoders.embedded import Embedded
@@ -15,7 +15,7 @@ from .encoders.matrix import Encoded
 from .encoders.released import read_as_released, released_schema
 from .encoders.schema import Schema
 from .encoders.targets import Target
-from .pretrained.embedder import Embedder
+from .pretrained.embedder import Embedder, layer_gain
 from .readers.cells import Cells
 from .readers.images import split_folders
 from .readers.request import Dialect
@@ -35,12 +35,13 @@ def own_tasks(
         groups = parse_order(config.order, dataset.classes)
     else:
         count = len(dataset.classes)
-        groups = [[first, first + 1] for first in range(0, count - 1, 2)]
-        groups[-1] += range(groups[-1][-1] + 1, count)  # an odd one joins the last pair
+        pairs = [[first, first + 1] for first in range(0, count - 1, 2)]
+        pairs[-1] += range(pairs[-1][-1] + 1, count)  # an odd one joins the last pair
+        groups = [Group.of(pair, dataset.classes) for pair in pairs]
     dataset = dataset.for_validation() if config.validation else dataset
     if config.wants_images and dataset.image_shape:
         dataset = dataset.as_images()
-    return split_tasks(dataset, groups, config.scenario_name, config.order)
+    return split_tasks(dataset, groups, config.scenario_name)
 
 
 def _dataset(config: RunConfig, embedder: Embedder, as_released: bool) -> Dataset:
@@ -101,7 +102,6 @@ def _in_planes(schema: Schema, channels: int) -> torch.Tensor:
 
 
 def _gains(schema: Schema) -> torch.Tensor:
-    """They give a vector of unit length entries of about 1, as layers expect."""
-    gains = [f.width**0.5 if isinstance(f, Embedded) else 1.0 for f in schema.features]
+    gains = [layer_gain(f.width) if isinstance(f, Embedded) else 1.0 for f in schema.features]
     counts = [len(inputs) for inputs in schema.inputs_by_feature]
     return torch.tensor(gains).repeat_interleave(torch.tensor(counts))

@@ -34,6 +34,11 @@ class Encoder:
     image_size: int | None = None
 
 
+def layer_gain(width: int) -> float:
+    """What gives a vector of unit length entries of about 1, as a network's layers expect."""
+    return width**0.5
+
+
 @dataclass
 class Embedder:
     """`names` are the encoders that the user gave: for new columns, or a new place for old ones."""
