@@ -24,6 +24,7 @@ _HOMES = {
     "Likelihood": "networks.likelihoods.base",
     "Categorical": "networks.likelihoods.classes",
     "OneHot": "networks.likelihoods.classes",
+    "CalibratedOneHot": "networks.likelihoods.classes",
     "Gaussian": "networks.likelihoods.gaussian",
     "Heteroscedastic": "networks.likelihoods.heteroscedastic",
     "Poisson": "networks.likelihoods.poisson",
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from .networks.images import cnn as cnn
     from .networks.images import patches as patches
     from .networks.likelihoods.base import Likelihood as Likelihood
+    from .networks.likelihoods.classes import CalibratedOneHot as CalibratedOneHot
     from .networks.likelihoods.classes import Categorical as Categorical
     from .networks.likelihoods.classes import OneHot as OneHot
     from .networks.likelihoods.gaussian import Gaussian as Gaussian

@@ -100,6 +100,7 @@ GUIDES = {
 LIKELIHOODS = {
     "categorical": Likelihood(".networks.likelihoods.classes:Categorical", "classes"),
     "one-hot": Likelihood(".networks.likelihoods.classes:OneHot", "classes"),
+    "calibrated": Likelihood(".networks.likelihoods.classes:CalibratedOneHot", "classes"),
     "gaussian": Likelihood(".networks.likelihoods.gaussian:Gaussian", "quantities"),
     "heteroscedastic": Likelihood(
         ".networks.likelihoods.heteroscedastic:Heteroscedastic", "quantities"

@@ -123,6 +123,12 @@ def test_patch_features_are_rectified_products_of_whitened_patches():
     torch.testing.assert_close(found, (expected / 54).sqrt())
 
 
+def test_patches_with_flips_average_an_image_and_its_mirror_image():
+    x = torch.rand(30, 2, 8, 9)
+    plain, both = (vcl.patches(x, 3, flips=flips).trunk for flips in (False, True))
+    torch.testing.assert_close(both(x.flatten(1)), (plain(x) + plain(x.flip(3))) / 2)
+
+
 def test_patches_come_back_from_their_file(digits):
     x, y = digits[0].train
     learner = vcl.VCL(vcl.patches(x, 4, shape=SHAPE, seed=3), guide="exact").observe(x, y)

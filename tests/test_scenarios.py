@@ -80,8 +80,9 @@ def test_best_gives_way_to_settings_that_tune_a_network():
 
 def test_best_follows_a_network_or_an_encoder_that_is_named():
     best = {"recipe": "best", "tasks": "split-cifar100"}
-    assert (resolved(best).network, resolved(best).augment) == ("cnn", True)
-    assert resolved(best, {"network": "patches"}).guide == "exact"
+    for network, guide in (("patches", "exact"), ("cnn", "kronecker")):
+        config = resolved(best, {"network": network})
+        assert (config.guide, config.augment) == (guide, True)
     for layer in ({"encoder": "any"}, {"when": {"tasks": {"split-cifar100": {"encoder": "any"}}}}):
         assert (resolved(best, layer).network, resolved(best, layer).augment) == ("mlp", False)
 
@@ -191,6 +192,9 @@ def test_a_users_own_images_reach_the_network_in_planes_of_colour(cli):
     torch.testing.assert_close(task.test[0], torch.tensor(pixels[2:, 4]).permute(0, 3, 1, 2) / 255)
     assert (task.head, task.test[1].tolist()) == ("shared", [0, 1])
     assert trained(cli, f"--tasks pets --network cnn --augment {TINY}")["complete"]
+    trained(cli, "--tasks pets --network patches --channels 2 --augment", "both")
+    learner, (x, _) = vcl.VCL.load("both/model.safetensors"), task.test
+    assert_same(*(learner.predict(rows, "2/3").probs for rows in (x, x.flip(3))))
 
 
 def cifar_archive(records, names=("train", "test")):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..catalogue import BENCHMARKS
+from ..catalogue import BENCHMARKS, GUIDES
 from ..devices import seeded
 from ..errors import InputError
 from ..networks.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
@@ -29,15 +29,24 @@ def network_of(config: RunConfig, x: Tensor) -> Network | None:
         return cnn(x.shape[1:], channels, config.width, head=head_widths(config))
     if config.head_layers > 1:
         raise InputError("--network patches has heads of one layer. Drop --head-layers.")
-    return patches(x, config.channels or FILTERS, seed=config.seed)
+    return patches(x, config.channels or FILTERS, flips=_averages_flips(config), seed=config.seed)
 
 
 def augment_of(config: RunConfig, x: Tensor) -> FlipsAndCrops | None:
-    if not config.augment:
+    if not config.augment or _averages_flips(config):
         return None
     _require_images(config, x, "--augment")
-    flips = config.tasks not in BENCHMARKS or BENCHMARKS[config.tasks].flips
-    return FlipsAndCrops(x.shape[1:], flips)
+    return FlipsAndCrops(x.shape[1:], _may_flip(config))
+
+
+def _may_flip(config: RunConfig) -> bool:
+    return config.tasks not in BENCHMARKS or BENCHMARKS[config.tasks].flips
+
+
+def _averages_flips(config: RunConfig) -> bool:
+    """The exact guide sees each row once, so its patches take both of an image's directions."""
+    is_exact = config.network == "patches" and GUIDES[config.guide].fixed_features
+    return config.augment and is_exact and _may_flip(config)
 
 
 def _require_images(config: RunConfig, x: Tensor, option: str) -> None:

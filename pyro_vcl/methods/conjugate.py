@@ -1,21 +1,26 @@
 """The exact update of a linear head on fixed features, which needs no projection."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from pyro.optim import PyroOptim
+from torch import Tensor
 
 from ..core.history import History
 from ..core.posterior import Diagonal, Posterior
 from ..core.priors import normal_parameters
 from ..core.projection import Loss, OnStep
 from ..core.schedule import Schedule
+from ..data.tasks import Rows
 from ..devices import require_memory
 from ..errors import DivergenceError, InputError
 from ..networks.architecture import Architecture
-from ..networks.batches import Data, chunks
-from ..networks.likelihoods.classes import OneHot
+from ..networks.batches import Data, as_float, chunks
+from ..networks.likelihoods.classes import CalibratedOneHot, OneHot
 from ..networks.likelihoods.gaussian import Gaussian
 from ..networks.model import MultiHead
+from . import sharpness
 from .base import Method, OnRecord, new_columns
 from .kronecker import EIGH_FLOATS, eigenvectors
 
@@ -25,7 +30,7 @@ class Conjugate(Method):
 
     With noise σ and the KL weight β, a row's weight w is 1 / (βσ²). All outputs share Λ, so the
     posterior is diagonal in its eigenbasis. The result does not depend on how the rows were
-    divided into tasks: nothing is forgotten.
+    divided into tasks: nothing is forgotten. Only the sharpness of `CalibratedOneHot` does.
     """
 
     default_likelihood = OneHot()
@@ -60,11 +65,9 @@ class Conjugate(Method):
             if normal is None or not is_shared or site in model.correlated:
                 raise InputError("The exact guide needs a Normal prior, the same for every output.")
             loc, scale = (tensor.cpu().double() for tensor in normal)
-            basis = prior.bases.get(site, torch.eye(len(loc), device="cpu")).cpu().double()
-            weighted = basis / scale[:, 0].square()
-            precision, shift = weighted @ basis.T, weighted @ loc
+            precision, shift = _natural_parameters(loc, scale[:, 0], prior.bases.get(site))
             for _, x, y in chunks({head: rows}, max(architecture.chunk_rows, 2048)):
-                features = F.pad(model.encode(head, x), (0, 1), value=1.0).cpu().double()
+                features = _features(model, head, x)
                 targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
                 precision.addmm_(features.T, features, alpha=weight)
                 shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
@@ -74,7 +77,10 @@ class Conjugate(Method):
             values = values.clamp_min(scale.max() ** -2)[:, None]  # rounding must not add variance
             mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
             factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
-            posterior = posterior.updated(Posterior([factor], {site: vectors.to(normal[0])}))
+            fitted = Posterior([factor], {site: vectors.to(normal[0])})
+            if isinstance(model.likelihood, CalibratedOneHot):
+                fitted = _calibrated(fitted, model, head, rows, weight)
+            posterior = posterior.updated(fitted)
         return posterior, History(converged=True)
 
     def grow(
@@ -92,6 +98,38 @@ class Conjugate(Method):
             pull = posterior.bases[site].T @ pull
         prior = posterior.widened(site, scale.square() * pull, scale)
         return prior, prior
+
+
+def _natural_parameters(loc: Tensor, scale: Tensor, basis: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Λ and Λm, from the means and each input's deviation in `basis`."""
+    if basis is None:
+        return torch.diag(scale**-2), loc / scale[:, None].square()
+    weighted = (basis := basis.cpu().double()) / scale.square()
+    return weighted @ basis.T, weighted @ loc
+
+
+def _features(model: MultiHead, head: str, x: Tensor) -> Tensor:
+    return F.pad(model.encode(head, x), (0, 1), value=1.0).cpu().double()
+
+
+def _calibrated(
+    fitted: Posterior, model: MultiHead, head: str, rows: Rows, weight: float
+) -> Posterior:
+    """With a sharpness, from some of the rows just learned.
+
+    The posterior favours no task, so these rows can stand for the older ones.
+    """
+    site, (x, y) = model.architecture.output_site(head), rows
+    some = torch.randperm(len(y), device="cpu")[: sharpness.ROWS].to(y.device)
+    parts = as_float(x[some]).split(model.architecture.chunk_rows)
+    loc, scale, basis = (
+        t.cpu().double() for t in (*fitted[site].marginal(site), fitted.bases[site])
+    )
+    rotated, y = torch.cat([_features(model, head, part) for part in parts]) @ basis, y[some].cpu()
+    moments = rotated @ loc, rotated.square() @ scale[:, :1].square()
+    last = model.likelihood_of(head).sharpness
+    found = sharpness.fitted_sharpness(*sharpness.left_out(*moments, y, weight), y, last)
+    return replace(fitted, statistics={site: fitted.bases[site].new_tensor(found)})
 
 
 def _row_weight(architecture: Architecture, schedule: Schedule) -> float:

@@ -84,9 +84,17 @@ class PatchFeatures(nn.Module):
     filters: Tensor
     offsets: Tensor
 
-    def __init__(self, shape: Sequence[int], count: int, size: int, stride: int, grid: int) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        count: int,
+        size: int,
+        stride: int,
+        grid: int,
+        flips: bool = False,
+    ) -> None:
         super().__init__()
-        self.shape, self.size, self.stride = shape, size, stride
+        self.shape, self.size, self.stride, self.flips = shape, size, stride, flips
         places = [(side - size) // stride + 1 for side in shape[1:]]
         self.grid = (min(grid, places[0]), min(grid, places[1]))
         self.register_buffer("filters", torch.zeros(shape[0] * size**2, count, device="cpu"))
@@ -100,6 +108,12 @@ class PatchFeatures(nn.Module):
         return F.layer_norm(values, values.shape[3:], eps=CONTRAST_FLOOR)
 
     def forward(self, x: Tensor) -> Tensor:
+        features = self._features(x)
+        if self.flips:
+            features.lerp_(self._features(x.reshape(len(x), *self.shape).flip(3)), 0.5)
+        return features
+
+    def _features(self, x: Tensor) -> Tensor:
         # A few rows at a time, since the responses before pooling would not stay in the cache.
         return torch.cat([self._pooled(rows) for rows in x.split(8)])
 
@@ -128,7 +142,12 @@ class PatchFeatures(nn.Module):
 
 
 def patches(
-    images: Any, filters: int = FILTERS, *, shape: Sequence[int] | None = None, seed: int = 0
+    images: Any,
+    filters: int = FILTERS,
+    *,
+    shape: Sequence[int] | None = None,
+    flips: bool = False,
+    seed: int = 0,
 ) -> Network:
     """Frozen filters that are whitened patches of some images (Coates, Lee and Ng, 2011).
 
@@ -138,6 +157,7 @@ def patches(
         images: Those to take the patches from, such as the first task's. Bytes are pixels / 255.
         filters: How many patches to take. Each gives 18 features.
         shape: An image's channels, height and width, if `images` are flat.
+        flips: Average each image's features with its mirror image's, which suits photos.
         seed: Fixes the choice.
 
     Example:
@@ -153,7 +173,7 @@ def patches(
         raise InputError(f"Rows of shape {tuple(x.shape[1:])} must be images of 4×4 or more.")
     size = max(round(side / 5.5), 3)
     sizes = {"count": int(filters), "size": size, "stride": max(size // 3, 1), "grid": 3}
-    network = blank_patches({"kind": "patches", "shape": shape, **sizes})
+    network = blank_patches({"kind": "patches", "shape": shape, "flips": bool(flips), **sizes})
     assert isinstance(network.trunk, PatchFeatures)
     network.trunk.sample_filters(x, torch.Generator().manual_seed(seed))
     return network

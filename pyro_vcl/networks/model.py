@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import pyro
@@ -19,6 +20,7 @@ from ..core.priors import PosteriorAsPrior
 from .architecture import Architecture
 from .layers import Dense, Layer
 from .likelihoods.base import Likelihood
+from .likelihoods.classes import CalibratedOneHot
 from .network import relu_layers
 from .norms import Statistics
 from .stem import Stem
@@ -77,6 +79,7 @@ class MultiHead(PyroModule):
         self._places = self._give_priors(prior.bases)
         self._norms = norms_of(self.trunk)
         self._trained = [self.trunk.get_submodule(name) for name in architecture.findings.trained]
+        self._sharpness = {h: prior.statistics.get(architecture.output_site(h)) for h in heads}
         self.statistics = {
             site: Statistics.of(prior.statistics.get(site), norm)
             for head in heads
@@ -122,7 +125,7 @@ class MultiHead(PyroModule):
         outputs, log_noise = self.head_outputs(head, self.encode(head, x))
         with pyro.plate("rows", len(x)):
             pyro.deterministic("outputs", outputs, event_dim=1)
-            return pyro.sample("y", self.likelihood(outputs, log_noise), obs=y)
+            return pyro.sample("y", self.likelihood_of(head)(outputs, log_noise), obs=y)
 
     def _draw_latents(self) -> None:
         """Before the layers run, so that they are not scaled with the rows, and none is missed."""
@@ -151,6 +154,13 @@ class MultiHead(PyroModule):
     def in_training(self) -> AbstractContextManager[None]:
         """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
         return training(self._trained)
+
+    def likelihood_of(self, head: str) -> Any:
+        """The likelihood that predicts, which has the head's own sharpness if one was fitted."""
+        own = self._sharpness[head]
+        if own is None or not isinstance(self.likelihood, CalibratedOneHot):
+            return self.likelihood
+        return replace(self.likelihood, sharpness=float(own))
 
     def measures_statistics(self, head: str) -> bool:
         own = map(self.statistics.get, self.architecture.norm_sites(head))

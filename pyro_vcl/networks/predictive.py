@@ -105,11 +105,12 @@ def predict(
                 outputs = model.head_outputs(head, model.features(head, stemmed, len(chunk)))
             if keep_outputs:
                 kept[draw].append(outputs[0].clone())
-            yield model.likelihood(*outputs)
+            yield likelihood(*outputs)
 
     with pyro.validation_enabled(False):
         model, chunks = MultiHead(architecture, posterior, [head]), x.split(architecture.chunk_rows)
-        parts = [model.likelihood.average(distributions(chunk)) for chunk in chunks]
+        likelihood = model.likelihood_of(head)
+        parts = [likelihood.average(distributions(chunk)) for chunk in chunks]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
     prediction = type(parts[0])(*map(torch.cat, columns))
     if keep_outputs:

@@ -90,3 +90,13 @@ class OneHot(Categorical):
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         return Gaussian(self.noise).fisher_root(outputs, None, temperature)
+
+
+@dataclass(frozen=True)
+class CalibratedOneHot(OneHot):
+    """`OneHot`, whose sharpness the exact guide fits again for each head that it updates.
+
+    Args:
+        noise: The standard deviation of the targets around the outputs.
+        sharpness: Where a new head's starts. Under any other guide it stays there.
+    """
