@@ -120,6 +120,18 @@ def test_a_format_5_learner_knows_its_columns():
     assert learner.predict(frame).probs.equal(learner.predict([[2.0, 0.0]]).probs)
 
 
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("cnn", [0.9861525, 0.1334310, 0.9900940]), ("patches", [0.9998593, 1.661668e-05, 0.9999676])],
+)
+def test_a_format_5_learner_of_images_predicts_as_it_did_and_learns_on(kind, expected, digits):
+    """One has task norms and augments. The other has flipped patches, and a fitted sharpness."""
+    learner = vcl.VCL.load(FIXTURES.with_name("format-5") / f"{kind}.safetensors")
+    found = learner.predict(digits[0].test[0][:3], "0/1", draws=0).probs[:, 0]
+    assert found.tolist() == pytest.approx(expected, rel=1e-3)
+    assert list(teach(learner, digits[2:3]).heads) == ["0/1", "2/3", "4/5"]
+
+
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
     Path("mine.toml").write_text('format = 1\nguide = "exact"\nkl_weight = 0.5')
     assert recipes.read("mine.toml")["kl_weight"] == 0.5
