@@ -16,7 +16,7 @@ from rich.table import Table
 
 from pyro_vcl.errors import listing
 from pyro_vcl.experiments.monitor import Monitor, Results
-from pyro_vcl.experiments.results import UNCHECKED, predates_checks
+from pyro_vcl.experiments.results import UNCHECKED, predates_checks, scenario_in
 from pyro_vcl.text import printable
 
 PHASES = {
@@ -166,7 +166,11 @@ def print_results(results: Results) -> None:
     }
     for measure, aurocs in results.get("unseen_auroc", {}).items():
         columns[f"AUROC, {measure.replace('_', ' ')}"] = [f"{auroc:.3f}" for auroc in aurocs]
-    print_table("After the last task", list(columns), zip(*columns.values(), strict=True))
+    print_table(
+        f"After the last task, {scenario_in(results)}",
+        list(columns),
+        zip(*columns.values(), strict=True),
+    )
     print_lines(f"Average accuracy   {results['average_accuracy']:.2%}")
     if results["forgetting"] is not None:
         print_lines(

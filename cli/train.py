@@ -54,10 +54,11 @@ def train(
     base = recipes.read(config) if config else {}
     if resume and out and not config:
         base = recipes.read(out / "config.toml")
-    settings = recipes.resolve([base, options.given(flags)], RunConfig, named=flags["network"])
-    for key in settings.unused:
+    layers = [base, options.given(flags)]
+    settings = recipes.resolve(layers, RunConfig, named=flags["network"])
+    for key, choice in settings.unused.items():
         if flags[key] is not None:
-            warnings.warn(f"--network {settings.network} does not use {flag(key)}.", stacklevel=1)
+            warnings.warn(f"{choice} does not use {flag(key)}.", stacklevel=1)
 
     from pyro_vcl.experiments import run
 
@@ -65,6 +66,8 @@ def train(
 
     began = time.monotonic()
     with nullcontext(out) if out else run.new_folder(settings) as out, display.Bars() as bars:
+        if recipes.gives_way(layers):
+            bars.say(f"Your settings tune a network, so {config} takes the {settings.guide} guide.")
         results = run.train(
             settings,
             out,

@@ -150,6 +150,9 @@ def test_mistakes_with_images_are_explained(digits):
     x, y = digits[0].train
     for call, message in [
         (lambda: vcl.cnn((8, 8)), "channels, height, width"),
+        (lambda: vcl.VCL(vcl.cnn((3, 8, 8))).observe(torch.rand(2, 8, 8, 3), [0, 1]), "permute"),
+        (lambda: vcl.FlipsAndCrops((3, 8, 8))(torch.rand(2, 8, 8, 3)), "permute"),
+        (lambda: vcl.patches(torch.rand(2, 8, 8, 3), shape=(3, 8, 8)), "permute"),
         (lambda: vcl.patches(x), "channels, height, width"),
         (lambda: vcl.patches(0 * x, shape=SHAPE), "blank"),
         (lambda: vcl.VCL(vcl.cnn((3, 8, 8))).observe(x, y), "cannot turn rows"),

@@ -135,3 +135,11 @@ def test_a_dataset_of_pictures_names_the_transform_that_it_lacks():
 
     with pytest.raises(vcl.InputError, match="ToTensor"):
         quick_learner().observe(FakeData(4, (1, 8, 8)))
+
+
+def test_a_streams_last_rows_are_not_dropped_and_predict_says_what_it_takes(digits):
+    x, y = digits[0].train
+    learner = quick_learner().observe(loader := DataLoader(Stream(x, y), 100, drop_last=True))
+    assert_same(snapshot(learner.posterior), snapshot(quick_learner().observe(x, y).posterior))
+    with pytest.raises(vcl.InputError, match="Only observe"):
+        learner.predict(loader)

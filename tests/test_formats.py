@@ -122,7 +122,7 @@ def test_a_format_5_learner_knows_its_columns():
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
-    [("cnn", [0.9861525, 0.1334310, 0.9900940]), ("patches", [0.9998593, 1.661668e-05, 0.9999676])],
+    [("cnn", [0.9861525, 0.1334310, 0.9900940]), ("patches", [0.9998593, 1.661619e-05, 0.9999676])],
 )
 def test_a_format_5_learner_of_images_predicts_as_it_did_and_learns_on(kind, expected, digits):
     """One has task norms and augments. The other has flipped patches, and a fitted sharpness."""

@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same, quick_learner, snapshot, teach
 from hypothesis import given
 from hypothesis import strategies as st
+from pyro.infer import Predictive
 from torch import nn
 
 import pyro_vcl as vcl
@@ -107,6 +108,41 @@ def test_a_last_batch_of_one_row_and_a_single_prediction_work(digits):
     x, y = digits[0].train
     learner = quick_learner(network()).observe(x[:129], y[:129])
     torch.testing.assert_close(learner.predict(x[:1]).probs, learner.predict(x[:9]).probs[:1])
+
+
+def test_statistics_that_one_row_could_not_give_are_measured_by_the_next_fit(digits):
+    built, (x, y) = network(frozen=["0"]), digits[0].train
+    learner = quick_learner(built, schedule=vcl.Schedule(epochs=1, batch_size=None))
+    assert not learner.observe(x[:1], y[:1]).posterior.statistics
+    mean, _ = learner.observe(x, y).posterior.statistics["heads.0.norm_0"]
+    torch.testing.assert_close(mean, built.trunk[0](x).detach().mean(0))
+
+
+def test_a_row_that_is_doubled_for_a_squeeze_is_not_measured_as_a_batch(digits):
+    class Squeezing(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    plain, (x, y) = network(), digits[0].train
+    found = []
+    for trunk in (plain.trunk, Squeezing(*plain.trunk)):
+        learner = quick_learner(vcl.Network(trunk, frozen=["0"], task_norms=True))
+        found.append(learner.observe(x[:129], y[:129]).posterior.statistics["heads.0.norm_0"])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+def test_a_norm_before_the_first_layer_is_drawn_anew_for_each_network(guide, digits):
+    trunk = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 6), nn.ReLU())
+    schedule = vcl.Schedule(epochs=3, lr=1e-2, start_log_variance=-2, variances="adam")
+    learner = quick_learner(vcl.Network(trunk, task_norms=True), guide=guide, schedule=schedule)
+    x = digits[0].test[0][:5]
+    model, drawn = teach(learner, digits[:1]).as_pyro()
+    outputs = Predictive(model, guide=drawn, num_samples=400)(x)["outputs"]
+    found = learner.predict(x, draws=400, keep_outputs=True).outputs
+    torch.testing.assert_close(found.std(0), outputs.std(0).squeeze(), rtol=0.25, atol=0)
+    expected = outputs.softmax(-1).mean(0).squeeze()
+    torch.testing.assert_close(learner.predict(x, draws=400).probs, expected, rtol=0, atol=0.08)
 
 
 def test_a_norm_that_stays_fixed_gets_a_warning_with_the_remedy():

@@ -91,6 +91,10 @@ def test_a_size_that_the_network_does_not_use_gets_a_warning(cli):
     said = cli(f"train {SHORT} --network cnn --channels 2 --shared-layers 3").stderr
     assert "does not use --shared-layers" in said and "--width" not in said
     assert "does not use --width" in cli(f"train {SHORT} --network patches --channels 2").stderr
+    result = cli(f"train {SHORT} --config best --channels 2 --scenario domain")
+    assert "mlp does not use --channels" in result.stderr
+    assert "so best takes the kronecker guide" in result.stderr
+    assert "domain-incremental" in result.stdout
 
 
 def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):
@@ -103,6 +107,7 @@ def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):
     assert found["class, finetune"][0] < 0.1 < 0.8 < found["class, joint"][0]
     assert min(found["domain, joint"]) > 0.9
     assert "domain, joint" in Path("out/report.html").read_text(encoding="utf-8")
+    assert not Path("out/figures/study-learning.png").exists()  # a point estimate has no ELBO
 
 
 @pytest.mark.parametrize(
@@ -126,6 +131,7 @@ def own_module(monkeypatch):
         "def small(shape):\n"
         "    return nn.Sequential(nn.Conv2d(shape[0], 2, 3), nn.BatchNorm2d(2), nn.ReLU())\n"
         "def nothing(shape): pass\n"
+        "def typo(shape): return nn.Lineer(2, 2)\n"
     )
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield "--network my_nets:small"
@@ -157,6 +163,20 @@ def test_a_users_network_is_imported_only_when_it_is_named_again(cli, own_module
     assert json.loads(again.stdout)["nll"] == results["nll"]
 
 
+def test_naming_a_sweeps_own_network_leaves_its_other_networks(cli, own_module):
+    Path("study.toml").write_text('channels = 2\n[grid]\nnetwork = ["mlp", "my_nets:small", "cnn"]')
+    cli("sweep study.toml --dry-run", fails="If you trust it")
+    cli(f"sweep study.toml --out out --jobs 1 {SHORT} {own_module}")
+    found = {name: runs[0]["config"]["network"] for name, runs in vcl.load_results("out").items()}
+    assert found == {name: name for name in ("mlp", "my_nets:small", "cnn")}
+
+
+def test_heads_may_not_undo_a_sweeps_scenarios(cli):
+    Path("study.toml").write_text('[grid]\nscenario = ["task", "domain"]')
+    for heads in ("single", "multi"):
+        cli("sweep study.toml --dry-run --heads", heads, fails="Drop --heads")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -164,7 +184,8 @@ def test_a_users_network_is_imported_only_when_it_is_named_again(cli, own_module
         ("--network absent:net", "ModuleNotFoundError"),
         ("--network my_nets:nothing", "returned a NoneType"),
         ("--network cnn --guide exact", "learns no features"),
-        ("--channels 8", "--network cnn or patches"),
+        ("--network my_nets:typo", "my_nets.py, line 7"),
+        ("--config best --method joint", "or the --config"),
         ("--network patches --augment", "cannot augment"),
         ("--scenario class --heads multi", "Drop --heads"),
         ("--scenario domain --order 0,1", "nothing to tell apart"),

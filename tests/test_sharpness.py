@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_same, teach
 from pyro import poutine
+from torch.utils.data import TensorDataset
 
 import pyro_vcl as vcl
 from pyro_vcl.methods.sharpness import fitted_sharpness, left_out
@@ -57,14 +58,33 @@ def test_classes_that_arrive_apart_are_calibrated_where_a_fixed_scale_is_not(cla
     assert_same(*means)
 
 
+def test_a_few_wrong_labels_do_not_outweigh_many_right_ones():
+    [task] = vcl.benchmark(order="0-9")
+    learner = exact(vcl.random_features(64, 300), vcl.CalibratedOneHot()).observe(*task.train)
+    learner.observe(task.train[0][:50], torch.randint(10, (50,)))
+    assert learner.predict(task.test[0]).score(task.test[1])["nll"] < 0.1
+
+
+def test_a_dataset_with_random_transforms_is_calibrated_on_the_rows_that_were_learned():
+    class Noisy(TensorDataset):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + 0.1 * torch.randn_like(x), y
+
+    [task] = vcl.benchmark(order="0-9")
+    learner = exact(vcl.random_features(64, 1000), vcl.CalibratedOneHot())
+    learner.observe(Noisy(*(part[::4] for part in task.train)))
+    assert learner.predict(task.test[0]).score(task.test[1])["nll"] < 0.3
+
+
 def test_each_head_keeps_its_sharpness_in_its_file_and_as_a_pyro_model(digits):
     learner = exact(vcl.random_features(64, 30), vcl.CalibratedOneHot())
     x, _ = digits[0].test
     before = teach(learner, digits[:1]).predict(x, "0/1").probs
     teach(learner, digits[1:2]).save("model")
     assert_same(vcl.VCL.load("model").predict(x, "0/1").probs, before)
-    sharpness = learner.posterior.statistics["heads.0.0.weight"]
-    assert sharpness != 12
+    sharpness, rows = learner.posterior.statistics["heads.0.0.weight"]
+    assert sharpness != 12 and rows == len(digits[0])
     nodes = poutine.trace(learner.as_pyro("0/1")[0]).get_trace(x).nodes
     torch.testing.assert_close(
         nodes["y"]["fn"].base_dist.logits, sharpness * nodes["outputs"]["value"]

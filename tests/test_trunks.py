@@ -161,3 +161,31 @@ def test_a_torchvision_resnet_trains_from_scratch(digits):
     [task] = vcl.benchmark("split-digits", order="3/8/9", images=True)
     assert vcl.run_tasks(learner, [task], draws=2)["average_accuracy"] > 0.85
     assert len(learner.posterior.statistics) == 6
+
+
+def test_dropout_that_cannot_act_gets_a_warning(recwarn):
+    quick_learner(vcl.Network(nn.Sequential(nn.LSTM(4, 4, 2), OwnDropout()), frozen=["0"]))
+    quick_learner(nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4, 2)))
+    assert not [each for each in recwarn if "dropout" in str(each.message)]
+    (with_buffer := OwnDropout()).register_buffer("mean", torch.zeros(1))
+    for module in (with_buffer, nn.LSTM(4, 4, 2, dropout=0.5)):
+        with pytest.warns(UserWarning) as caught:
+            quick_learner(nn.Sequential(nn.Linear(4, 4), module))
+        assert any("dropout in '1' stays off" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:Only plain linear")
+def test_a_network_may_refuse_a_row_that_is_all_padding():
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.rnn = nn.Embedding(5, 4), nn.GRU(4, 4)
+
+        def forward(self, x):
+            lengths = (x != 0).sum(1)
+            packed = nn.utils.rnn.pack_padded_sequence(self.embedding(x), lengths, True, False)
+            return self.rnn(packed)[1][0]
+
+    x = torch.tensor([[1, 2, 0], [3, 4, 4]] * 20)
+    learner = quick_learner(Packed(), epochs=100).observe(x, [0, 1] * 20)
+    assert learner.predict(x[:2]).labels.tolist() == [0, 1]

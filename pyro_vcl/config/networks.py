@@ -1,6 +1,7 @@
 """From a run's configuration to its network and its augmentation."""
 
 import sys
+import traceback
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -63,6 +64,12 @@ def _own_network(config: RunConfig, shape: tuple[int, ...]) -> Network:
         with seeded(config.seed, torch.device("cpu")):
             network = getattr(import_module(module), name)(shape)
     except Exception as error:  # the user's code may raise anything
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if frame.name == name:
+                raise InputError(
+                    f"--network {config.network} failed with {type(error).__name__}: {error}. "
+                    f"Correct it at {frame.filename}, line {frame.lineno}."
+                ) from error
         raise InputError(
             f"--network {config.network} failed with {type(error).__name__}: {error}. It must "
             f"name a function that takes a row's shape, here {shape}, in a module that is "

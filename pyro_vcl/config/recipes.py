@@ -124,9 +124,18 @@ def resolve(
     return config
 
 
+def gives_way(layers: Sequence[Layer]) -> bool:
+    """Whether the user's settings replace a part of their recipe."""
+    return len(_stack(layers)) < len(_whole_stack(layers))
+
+
+def _whole_stack(layers: Sequence[Layer]) -> list[Layer]:
+    return [read("default"), *(part for layer in layers for part in _with_recipe(layer, ()))]
+
+
 def _stack(layers: Sequence[Layer]) -> list[Layer]:
     """A layer that is `unless_tuned` is left out if a later one sets how a network learns."""
-    stack = [read("default"), *(part for layer in layers for part in _with_recipe(layer, ()))]
+    stack = _whole_stack(layers)
     return [
         {key: value for key, value in layer.items() if key != "unless_tuned"}
         for at, layer in enumerate(stack, 1)

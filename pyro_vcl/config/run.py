@@ -60,7 +60,9 @@ class RunConfig(ModelConfig):
     channels: Annotated[int, Field(gt=0, le=10_000)] | None = option(
         None, "The first convolution's channels in cnn, or the filters of patches."
     )
-    augment: bool = option(False, "Flip and crop the images. Digits and letters are not flipped.")
+    augment: bool = option(
+        False, "Shift and mirror the images. The benchmarks of digits and letters are not mirrored."
+    )
     encoder: str | None = option(
         None, "A pretrained network for the images or text, from Hugging Face or a folder."
     )
@@ -86,7 +88,10 @@ class RunConfig(ModelConfig):
         if self.method in ("finetune", "ewc", "joint") and self.coreset != "none":
             raise InputError(f"--method {self.method} takes no coreset. Drop --coreset and --size.")
         if self.method != "vcl" and self.guide != "normal":
-            raise InputError(f"--method {self.method} trains a plain network. Drop --guide.")
+            raise InputError(
+                f"--method {self.method} trains a plain network. Drop --guide, or the --config "
+                "that sets it."
+            )
         if self.unseen is not None and self.unseen not in BENCHMARKS:
             raise unknown("benchmark for --unseen", self.unseen, BENCHMARKS)
         if self.kl_weight == "auto":
@@ -99,8 +104,6 @@ class RunConfig(ModelConfig):
     def _check_network(self) -> None:
         if self.network not in NETWORKS and not is_own_network(self.network):
             raise unknown("network", self.network, [*NETWORKS, "package.module:function"])
-        if self.channels and self.network not in ("cnn", "patches"):
-            raise InputError("--channels is for --network cnn or patches. Add one, or drop it.")
         if self.network == "cnn" and GUIDES[self.guide].fixed_features:
             raise InputError(f"--guide {self.guide} learns no features. Use --network patches.")
         if self.encoder and (self.augment or self.network in ("cnn", "patches")):
@@ -120,8 +123,6 @@ class RunConfig(ModelConfig):
                 f"This run's network is the code at {self.network}, and a file never makes "
                 f"pyro-vcl import code. If you trust it, add --network {self.network}."
             )
-        if network not in (None, self.network):
-            raise InputError(f"This run's network is {self.network}. Drop --network.")
 
     @property
     def scenario_name(self) -> Scenario:
@@ -133,12 +134,18 @@ class RunConfig(ModelConfig):
         return self.network != "mlp" or self.augment
 
     @property
-    def unused(self) -> list[str]:
-        """The sizes of the `mlp` that this run's network does not read."""
-        if self.network == "mlp":
-            return []
-        reads_width = self.network == "cnn" or self.head_layers > 1
-        return ["shared_layers"] if reads_width else ["shared_layers", "width"]
+    def unused(self) -> dict[str, str]:
+        """The settings that this run does not read, each with the choice that leaves it out."""
+        sizes = {
+            "mlp": ["channels"],
+            "cnn": ["shared_layers"],
+            "patches": ["shared_layers", "width"],
+        }
+        others = ["shared_layers", "channels", *["width"] * (self.head_layers == 1)]
+        unused = dict.fromkeys(sizes.get(self.network, others), f"--network {self.network}")
+        if GUIDES[self.guide].fixed_features:
+            unused |= dict.fromkeys(["epochs", "batch_size", "lr"], f"The {self.guide} guide")
+        return unused
 
     @property
     def guide_name(self) -> str:

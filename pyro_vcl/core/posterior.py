@@ -190,7 +190,7 @@ class Posterior:
         bases: For some matrix-valued sites, an orthogonal matrix Q. Such a site's factor
             describes the rotated value Qᵀw; `mean` and `stddev` rotate it back.
         statistics: For a batch norm's site, the means and variances of its inputs, as two rows.
-            For the output layer under `CalibratedOneHot`, its sharpness.
+            For the output layer under `CalibratedOneHot`, its sharpness and its count of rows.
 
     Example:
         >>> posterior = vcl.Posterior([vcl.Diagonal("slope", torch.ones(2), torch.full((2,), 0.5))])

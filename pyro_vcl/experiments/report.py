@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from .. import pages, plots
 from ..files import write_atomically
 from ..text import spreadsheet_safe
-from .results import UNCHECKED, Cell, Study, predates_checks, read_studies
+from .results import UNCHECKED, Cell, Study, predates_checks, read_studies, scenario_in
 from .sweep import slug
 
 MAX_LINES = 12  # more settings than this in one figure cannot be told apart
@@ -65,6 +65,8 @@ def summary_rows(study: Study) -> list[list[str]]:
 
 def notes(study: Study) -> list[str]:
     found = ["Mean ± standard deviation over seeds, after the last task."]
+    if len(scenarios := {scenario_in(cell.runs[0]) for cell in study.cells}) == 1:
+        found.append(f"Scenario: {scenarios.pop()}.")
     if any(cell.runs[0]["config"]["validation"] for cell in study.cells):
         found.append("Runs with `validation` are scored on held-out training rows.")
     departures = dict.fromkeys(", ".join(cell.runs[0]["departures"]) for cell in study.cells)
@@ -117,9 +119,15 @@ def _benchmark_figures(cells: list[Cell], benchmark: str) -> Iterator[tuple[str,
         yield "average", "Accuracy over the tasks so far.", plots.average_accuracy(timed)
         yield "matrix", "Accuracy on each task, after each task.", plots.accuracy_matrix(timed)
     yield "reliability", "Accuracy against confidence, over all tasks.", plots.reliability(runs)
-    if fitted := {label: r for label, r in runs.items() if all(map(plots.has_curves, r))}:
+    if fitted := {label: r for label, r in runs.items() if all(map(_has_an_elbo, r))}:
         caption = "Each fit's ELBO and its two terms, for the first seed."
         yield "learning", caption, plots.learning_curves(fitted)
+
+
+def _has_an_elbo(run: dict[str, Any]) -> bool:
+    """A point estimate's "KL" is only a penalty, which may be negative."""
+    is_point = run["config"]["method"] != "vcl" or run["config"]["guide"] == "delta"
+    return plots.has_curves(run) and not is_point
 
 
 def _tidy_rows(study: Study) -> Iterator[dict[str, Any]]:

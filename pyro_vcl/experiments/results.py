@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ..catalogue import scenario_of
 from ..errors import InputError, require_format, unknown
 
 RESULTS_FORMAT = 2
@@ -41,6 +42,12 @@ def describe(settings: dict[str, Any]) -> str:
     """Such as "kcenter, size 40": a name speaks for itself, and a number needs its key."""
     words = [v if isinstance(v, str) else f"{k} {v}" for k, v in settings.items() if v is not None]
     return ", ".join("no coreset" if word == "none" else word for word in words)
+
+
+def scenario_in(results: dict[str, Any]) -> str:
+    config = results["config"]
+    name = scenario_of(config["tasks"], config["heads"], config.get("scenario"))
+    return "task known" if name == "task" else f"{name}-incremental"
 
 
 def predates_checks(results: dict[str, Any]) -> bool:

@@ -106,6 +106,8 @@ def rescore(
     folder, monitor = RunFolder(path), monitor or Monitor()
     saved = folder.config()
     saved.require_named((settings := dict(settings or {})).get("network"))
+    if settings.get("network", saved.network) != saved.network:
+        raise InputError(f"This run's network is {saved.network}. Drop --network.")
     config = RunConfig.checked(saved.model_dump() | settings)
     if out:
         RunFolder(out).require_vacant()

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..config import recipes
 from ..config.recipes import Layer, normalised, table
-from ..config.run import RunConfig
+from ..config.run import RunConfig, is_own_network
 from ..errors import InputError, unknown
 from ..files import write_atomically
 from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
@@ -69,16 +69,25 @@ def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
         grid |= preview
         flags = {"tasks": "split-digits", **flags}
 
+    variants = {name: normalised(table(own, f"variants.{name}")) for name, own in variants.items()}
+    grids = {name: grid | _grid(own.pop("grid", {})) for name, own in variants.items()}
+    networks = [own.get("network") for own in (base, *variants.values())]
+    networks += [network for axes in grids.values() for network in axes.get("network", ())]
+    if is_own_network(named := flags.get("network", "")) and named in networks:
+        # The flag then only says that the user trusts this code. Other networks stay as they are.
+        flags = {key: value for key, value in flags.items() if key != "network"}
+
     runs: dict[str, Run] = {}
     for name, variant in variants.items():
-        variant = normalised(table(variant, f"variants.{name}"))
-        axes = grid | _grid(variant.pop("grid", {}))
+        axes = grids[name]
         fixed = {*variant, *flags} | (set(SIZES) if {*variant, *flags} & set(SIZES) else set())
         for point in _points({key: axes[key] for key in axes if key not in fixed}):
             label = {"variant": name} if name else {}
             try:
                 layers = [base, point, variant, flags]
-                config = recipes.resolve(layers, RunConfig, named=flags.get("network"))
+                config = recipes.resolve(layers, RunConfig, named=named)
+                if point.get("scenario") and config.scenario is None:
+                    raise InputError(f"it does not go with --heads {config.heads}. Drop --heads.")
             except InputError as error:
                 where = f" ({describe(label | point)})" if label or point else ""
                 raise InputError(f"In {source}{where}: {error}") from None

@@ -12,17 +12,16 @@ from ..core.posterior import Diagonal, Posterior
 from ..core.priors import normal_parameters
 from ..core.projection import Loss, OnStep
 from ..core.schedule import Schedule
-from ..data.tasks import Rows
 from ..devices import require_memory
 from ..errors import DivergenceError, InputError
 from ..networks.architecture import Architecture
-from ..networks.batches import Data, as_float, chunks
+from ..networks.batches import Data, chunks
 from ..networks.likelihoods.classes import CalibratedOneHot, OneHot
 from ..networks.likelihoods.gaussian import Gaussian
 from ..networks.model import MultiHead
-from . import sharpness
 from .base import Method, OnRecord, new_columns
 from .kronecker import EIGH_FLOATS, eigenvectors
+from .sharpness import Sample
 
 
 class Conjugate(Method):
@@ -66,8 +65,13 @@ class Conjugate(Method):
                 raise InputError("The exact guide needs a Normal prior, the same for every output.")
             loc, scale = (tensor.cpu().double() for tensor in normal)
             precision, shift = _natural_parameters(loc, scale[:, 0], prior.bases.get(site))
+            sample = None
+            if isinstance(model.likelihood, CalibratedOneHot):
+                sample = Sample(len(rows[1]), model.likelihood.sharpness)
             for _, x, y in chunks({head: rows}, max(architecture.chunk_rows, 2048)):
                 features = _features(model, head, x)
+                if sample:
+                    sample.add(features, y)
                 targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
                 precision.addmm_(features.T, features, alpha=weight)
                 shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
@@ -78,8 +82,9 @@ class Conjugate(Method):
             mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
             factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
             fitted = Posterior([factor], {site: vectors.to(normal[0])})
-            if isinstance(model.likelihood, CalibratedOneHot):
-                fitted = _calibrated(fitted, model, head, rows, weight)
+            if sample:
+                found = sample.updated(prior.statistics.get(site), mean, stddev, vectors, weight)
+                fitted = replace(fitted, statistics={site: found.to(normal[0])})
             posterior = posterior.updated(fitted)
         return posterior, History(converged=True)
 
@@ -109,27 +114,8 @@ def _natural_parameters(loc: Tensor, scale: Tensor, basis: Tensor | None) -> tup
 
 
 def _features(model: MultiHead, head: str, x: Tensor) -> Tensor:
-    return F.pad(model.encode(head, x), (0, 1), value=1.0).cpu().double()
-
-
-def _calibrated(
-    fitted: Posterior, model: MultiHead, head: str, rows: Rows, weight: float
-) -> Posterior:
-    """With a sharpness, from some of the rows just learned.
-
-    The posterior favours no task, so these rows can stand for the older ones.
-    """
-    site, (x, y) = model.architecture.output_site(head), rows
-    some = torch.randperm(len(y), device="cpu")[: sharpness.ROWS].to(y.device)
-    parts = as_float(x[some]).split(model.architecture.chunk_rows)
-    loc, scale, basis = (
-        t.cpu().double() for t in (*fitted[site].marginal(site), fitted.bases[site])
-    )
-    rotated, y = torch.cat([_features(model, head, part) for part in parts]) @ basis, y[some].cpu()
-    moments = rotated @ loc, rotated.square() @ scale[:, :1].square()
-    last = model.likelihood_of(head).sharpness
-    found = sharpness.fitted_sharpness(*sharpness.left_out(*moments, y, weight), y, last)
-    return replace(fitted, statistics={site: fitted.bases[site].new_tensor(found)})
+    parts = [model.encode(head, part) for part in x.split(model.architecture.chunk_rows)]
+    return F.pad(torch.cat(parts), (0, 1), value=1.0).cpu().double()
 
 
 def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
@@ -142,7 +128,9 @@ def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
             "The exact guide needs a frozen trunk and one-layer heads, as in random_features()."
         )
     if architecture.augment:
-        raise InputError("The exact guide sees each row once, so it cannot augment. Drop that.")
+        raise InputError(
+            "The exact guide sees each row once, so it cannot augment. Drop --augment."
+        )
     if not kl_weight:
         raise InputError(
             "The likelihood alone has no posterior for the exact guide to find. Use the "

@@ -86,8 +86,11 @@ class NetworkProjection(Projection):
             return self._loss_of(self.svi.step, batch, self.tally) / self.rows
 
     def posterior(self) -> Posterior:
-        statistics = {site: own.values.clone() for site, own in self.fit.model.statistics.items()}
-        return super().posterior().updated(Posterior(statistics=statistics))
+        statistics = self.fit.model.statistics.items()
+        known = {
+            s: own.values.clone() for s, own in statistics if own.batches or not own.is_measured
+        }
+        return super().posterior().updated(Posterior(statistics=known))
 
     def _loss_of(self, run: Callable[..., float], batch: Data, tally: Tally | None = None) -> float:
         # A short last batch counts by its size, or its few rows would jolt the whole fit.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError, listing, require_count
 from .likelihoods.base import Likelihood
@@ -49,6 +50,8 @@ def _as_tensor(values: Any, name: str) -> Tensor:
         )
     if isinstance(values, Tensor):
         return values.detach()
+    if isinstance(values, Dataset | DataLoader):
+        raise InputError("Only observe takes a dataset or a loader. Pass one batch at a time.")
     try:
         if hasattr(values, "dtypes") and np.asarray(values[:1]).dtype == object:
             values = _as_numbers(values)

@@ -100,6 +100,15 @@ def _places(loader: DataLoader) -> Tensor:
 def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tuple[LazyRows, Tensor]:
     """A stream cannot be shuffled, and may not repeat, so it is copied to a temporary file."""
     targets: list[Tensor] = []
+    if loader.drop_last:
+        kept = (
+            "batch_size",
+            "num_workers",
+            "collate_fn",
+            "worker_init_fn",
+            "multiprocessing_context",
+        )
+        loader = DataLoader(loader.dataset, **{name: getattr(loader, name) for name in kept})
 
     def inputs() -> Iterator[Tensor]:
         for x, y in _pairs(loader, check):

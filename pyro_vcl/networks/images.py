@@ -33,6 +33,15 @@ def _checked_shape(shape: Sequence[int]) -> tuple[int, int, int]:
     return channels, height, width
 
 
+def _as_images(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.ndim > 2 and x.shape[-2:] != tuple(shape[1:]):  # a reshape would scramble these
+        raise InputError(
+            f"Rows must be flat, or have the shape {tuple(shape)}, but have {tuple(x.shape[1:])}. "
+            "If the channels come last, pass x.permute(0, 3, 1, 2)."
+        )
+    return x.reshape(len(x), *shape)
+
+
 class AsImages(nn.Module):
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -40,7 +49,7 @@ class AsImages(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Each layer keeps this layout, in which a step on a CPU is about a third faster.
-        return x.reshape(len(x), *self.shape).contiguous(memory_format=torch.channels_last)
+        return _as_images(x, self.shape).contiguous(memory_format=torch.channels_last)
 
 
 def cnn(
@@ -102,7 +111,7 @@ class PatchFeatures(nn.Module):
 
     def normalised_patches(self, x: Tensor) -> Tensor:
         """With the shape (rows, down, across, values in a patch)."""
-        images = x.reshape(len(x), *self.shape)
+        images = _as_images(x, self.shape)
         windows = images.unfold(2, self.size, self.stride).unfold(3, self.size, self.stride)
         values = windows.permute(0, 2, 3, 1, 4, 5).flatten(3)
         return F.layer_norm(values, values.shape[3:], eps=CONTRAST_FLOOR)
@@ -110,7 +119,7 @@ class PatchFeatures(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         features = self._features(x)
         if self.flips:
-            features.lerp_(self._features(x.reshape(len(x), *self.shape).flip(3)), 0.5)
+            features.lerp_(self._features(_as_images(x, self.shape).flip(3)), 0.5)
         return features
 
     def _features(self, x: Tensor) -> Tensor:
@@ -209,7 +218,7 @@ class FlipsAndCrops:
         if self.flips:
             columns = columns.where(torch.rand(len(x), 1, device=x.device) < 0.5, columns.flip(1))
         pixels = (rows[:, :, None] * width + columns[:, None]).view(len(x), 1, -1)
-        planes = x.reshape(len(x), -1, height * width)
+        planes = _as_images(x, self.shape).flatten(2)
         return planes.gather(2, pixels.expand_as(planes)).view(x.shape)
 
 

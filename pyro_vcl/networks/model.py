@@ -145,7 +145,7 @@ class MultiHead(PyroModule):
         if self._norms:
             for site, norm in zip(self.architecture.norm_sites(head), self._norms, strict=True):
                 offsets = self._head_of[head].latent(site.rpartition(".")[2])
-                norm.use(offsets, self.statistics.get(site))
+                norm.use(offsets, self.statistics.get(site), is_batch=rows > 1)
         if self.stem.edits_input:
             stemmed = stemmed.clone() if isinstance(stemmed, Tensor) else copy.deepcopy(stemmed)
         features = self.trunk(stemmed).flatten(1)
@@ -160,7 +160,7 @@ class MultiHead(PyroModule):
         own = self._sharpness[head]
         if own is None or not isinstance(self.likelihood, CalibratedOneHot):
             return self.likelihood
-        return replace(self.likelihood, sharpness=float(own))
+        return replace(self.likelihood, sharpness=float(own[0]))
 
     def measures_statistics(self, head: str) -> bool:
         own = map(self.statistics.get, self.architecture.norm_sites(head))

@@ -41,6 +41,7 @@ class TaskNorm(nn.Module):
     initial: Tensor
     offsets: Tensor
     statistics: Statistics | None
+    is_batch: bool
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -53,8 +54,9 @@ class TaskNorm(nn.Module):
         initial = [plain if own is None else own.detach().flatten().cpu() for own, plain in rows]
         self.register_buffer("initial", torch.stack(initial))
 
-    def use(self, offsets: Tensor, statistics: Statistics | None) -> None:
-        vars(self).update(offsets=offsets, statistics=statistics)
+    def use(self, offsets: Tensor, statistics: Statistics | None, is_batch: bool = True) -> None:
+        """One row alone is no batch to measure, even if it was doubled to suit the network."""
+        vars(self).update(offsets=offsets, statistics=statistics, is_batch=is_batch)
 
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = (self.initial + self.offsets).view(2, *self.shape)
@@ -62,7 +64,7 @@ class TaskNorm(nn.Module):
             return F.group_norm(x, self.groups, scale, shift, self.eps)
         if (own := self.statistics) is None:
             return F.layer_norm(x, self.shape, scale, shift, self.eps)
-        measures = self.training and own.is_measured and x.numel() > len(scale)
+        measures = self.training and own.is_measured and self.is_batch
         own.batches += measures
         momentum = max(1 / max(own.batches, 1), LEAST_MOMENTUM)
         mean, variance = own.values

@@ -26,6 +26,7 @@ class SharedDraws(Substitute):
     depend on which rows are beside it. The first layer's input is the same in every draw, so
     its output's moments are computed once, and only that output is drawn. That is right for
     each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
+    A task's norm may come before the first layer, and then `first_is_fixed` is false.
     """
 
     def __init__(
@@ -34,10 +35,11 @@ class SharedDraws(Substitute):
         sites: Mapping[str, NetworkSite],
         generator: torch.Generator,
         whole_networks: bool,
+        first_is_fixed: bool,
     ) -> None:
         super().__init__({name: posterior[name].marginal(name)[0] for name in posterior})
         self.posterior, self.sites, self.generator = posterior, sites, generator
-        self.whole_networks = whole_networks
+        self.whole_networks, self.first_is_fixed = whole_networks, first_is_fixed
         self.first_rotated: Tensor | None = None
         self.first_moments: tuple[Tensor, Tensor] | None = None
         self.outputs: dict[int, Tensor] = {}  # reused, as fresh memory costs more than the maths
@@ -45,7 +47,7 @@ class SharedDraws(Substitute):
 
     def next_draw(self) -> None:
         self.drawn: dict[str, Tensor] = {}
-        self.depth = 0
+        self.depth = 0 if self.first_is_fixed else 1
 
     def _value(self, name: str) -> Tensor:
         if name not in self.drawn:
@@ -98,7 +100,9 @@ def predict(
     def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
         stemmed = model.stemmed(as_float(chunk.to(model.device)))
         generator = torch.Generator(model.device).manual_seed(seed)
-        shared = SharedDraws(posterior, model.active, generator, keep_outputs)
+        shared = SharedDraws(
+            posterior, model.active, generator, keep_outputs, not architecture.trunk.norms
+        )
         for draw in range(draws or 1):
             shared.next_draw()
             with shared if draws else Substitute(shared.values):

@@ -16,7 +16,7 @@ from ..errors import InputError
 from .layers import Dense, Layer
 from .norms import Statistics, TaskNorm
 from .substitute import Substitute
-from .trunk import DROPOUTS, Trunk, layers_by_site, norms_of, training
+from .trunk import DROPOUTS, Trunk, layers_by_site, norms_of, training, warn_of_lost_dropout
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,30 @@ def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> F
         statistics = Statistics.of(None, norm) if norm.has_statistics else None
         norm.use(torch.zeros_like(norm.initial), statistics)
 
-    def run(rows: int, dtype: torch.dtype) -> Findings:
+    def run(rows: int, value: Tensor) -> Findings:
         with Substitute(weights):
-            return _run(trunk.stem, root.trunk, zero.new_zeros(rows, *input_shape, dtype=dtype))
+            return _run(trunk.stem, root.trunk, value.repeat(rows, *input_shape))
 
-    def trained(dtype: torch.dtype) -> list[str]:
+    def trained(value: Tensor) -> list[str]:
         """Some networks give more outputs in training mode. Then only dropout and norms get it."""
         modules = {name: root.trunk.get_submodule(name) for name in trunk.trained}
         try:
             with seeded(0, device), training(modules.values()):
-                run(2, dtype)
+                run(2, value)
         except _UnsuitedError:
+            warn_of_lost_dropout(modules, "the network gives other outputs in training mode")
             return [n for n, module in modules.items() if isinstance(module, (TaskNorm, *DROPOUTS))]
         return trunk.trained
 
     failures = []
-    for dtype in (zero.dtype, torch.long):
+    for value in (zero, zero.long(), zero.long() + 1):  # an id of 0 may mean padding
         try:
-            findings = replace(run(2, dtype), trained=trunk.trained and trained(dtype))
+            findings = replace(run(2, value), trained=trunk.trained and trained(value))
         except _UnsuitedError as failure:
             failures.append(failure)
             continue
         with suppress(_UnsuitedError):
-            if run(1, dtype).features == findings.features:
+            if run(1, value).features == findings.features:
                 return findings
         return replace(findings, needs_pairs=True)
     has_embedding = any(

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -114,8 +114,26 @@ def _has_modes(module: nn.Module) -> bool:
 
 
 def _is_noisy(module: nn.Module) -> bool:
-    names = getattr(getattr(module.forward, "__code__", None), "co_names", ())
-    return _has_modes(module) and (isinstance(module, DROPOUTS) or "training" in names)
+    reads_mode = "training" in _names_in_forward(module)
+    return _has_modes(module) and (isinstance(module, DROPOUTS) or reads_mode)
+
+
+def _names_in_forward(module: nn.Module) -> Collection[str]:
+    return getattr(getattr(module.forward, "__code__", None), "co_names", ())
+
+
+def warn_of_lost_dropout(modules: Mapping[str, nn.Module], reason: str) -> None:
+    """For modules that will stay in evaluation mode. An `nn.Dropout` inside one still acts."""
+    for name, module in modules.items():
+        names = () if isinstance(module, DROPOUTS) else _names_in_forward(module)
+        drops = "training" in names and any("dropout" in each for each in names)
+        own = getattr(module, "dropout", None)  # a rate, as in an LSTM, or a module
+        if drops and own != 0 and not isinstance(own, nn.Module):
+            warnings.warn(
+                f"The dropout in {name or 'the trunk'!r} stays off, because {reason}. Use an "
+                "nn.Dropout module in place of the function.",
+                stacklevel=2,
+            )
 
 
 def _pyro_copy(template: nn.Module) -> PyroModule:
@@ -171,6 +189,8 @@ def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
             f"will stay fixed. List them in Network(frozen=...) to confirm that.{remedy}",
             stacklevel=6,
         )
+    stuck = {n: m for n, m in trunk.named_modules() if m.training and not _has_modes(m)}
+    warn_of_lost_dropout(stuck, "that module has tensors of its own, which must not move")
     if not _varies(trunk):
         return trunk, nn.Sequential()
     if type(trunk) is not nn.Sequential:

@@ -97,5 +97,6 @@ def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> Histor
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:
     if differing := sorted(name for name in {*saved, *own} if saved.get(name) != own.get(name)):
         raise InputError(
-            f"the network differs from the saved one at {listing(differing)}. Pass the same one."
+            f"the network differs from the saved one at {listing(differing)}. Pass the same one, "
+            "with the same `frozen` and `task_norms`."
         )

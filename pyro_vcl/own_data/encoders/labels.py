@@ -126,7 +126,7 @@ def _with_classes(
     if not target.classes and are_numbers and len(new) > max(10, len(table) / 4):
         warnings.warn(
             f"{target.label!r} has {len(new)} different numbers, each learned as a class. "
-            "If it is a quantity, start a model with --regression.",
+            "If it is a quantity, start a model with learn --regression.",
             stacklevel=2,
         )
     return grown
@@ -136,7 +136,7 @@ def _too_many(table: Table, target: Target, count: int) -> InputError:
     return InputError(
         f"{table.path}, column {target.label!r}: {count:,} new classes in rows {table.rows[0]} to "
         f"{table.rows[-1]} are too many to learn (the limit is {MAX_CLASSES:,}, and rows must "
-        "share them). For a quantity, start a model with --regression; otherwise check --label."
+        "share them). For a quantity, use learn --regression; otherwise check --label."
     )
 
 
