@@ -1,10 +1,14 @@
 """The exact update of a linear head on fixed features, which needs no projection."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pyro.optim import PyroOptim
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ..core.history import History
@@ -20,7 +24,7 @@ from ..networks.likelihoods.classes import CalibratedOneHot, OneHot
 from ..networks.likelihoods.gaussian import Gaussian
 from ..networks.model import MultiHead
 from .base import Method, OnRecord, new_columns
-from .kronecker import EIGH_FLOATS, eigenvectors
+from .kronecker import EIGH_FLOATS
 from .sharpness import Sample
 
 
@@ -73,11 +77,12 @@ class Conjugate(Method):
                 if sample:
                     sample.add(features, y)
                 targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
-                precision.addmm_(features.T, features, alpha=weight)
+                precision.add_(_gram(features), alpha=weight)
                 shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
             if not precision.isfinite().all():
                 raise DivergenceError("overflowed. Scale the inputs.")
-            values, vectors = eigenvectors(precision)
+            with _numpy_like_torch():
+                values, vectors = map(torch.from_numpy, np.linalg.eigh(precision.numpy()))
             values = values.clamp_min(scale.max() ** -2)[:, None]  # rounding must not add variance
             mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
             factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
@@ -109,8 +114,23 @@ def _natural_parameters(loc: Tensor, scale: Tensor, basis: Tensor | None) -> tup
     """Λ and Λm, from the means and each input's deviation in `basis`."""
     if basis is None:
         return torch.diag(scale**-2), loc / scale[:, None].square()
-    weighted = (basis := basis.cpu().double()) / scale.square()
-    return weighted @ basis.T, weighted @ loc
+    root = basis.cpu().double() / scale
+    return _gram(root.T), root @ (loc / scale[:, None])
+
+
+def _gram(rows: Tensor) -> Tensor:
+    with _numpy_like_torch():
+        return torch.from_numpy((array := rows.numpy()).T @ array)
+
+
+@contextmanager
+def _numpy_like_torch() -> Iterator[None]:
+    """With torch's count of threads, and silent on overflow.
+
+    NumPy exploits the symmetry of XᵀX, and on an AMD CPU its `eigh` takes half of torch's time.
+    """
+    with threadpool_limits(torch.get_num_threads(), "blas"), np.errstate(all="ignore"):
+        yield
 
 
 def _features(model: MultiHead, head: str, x: Tensor) -> Tensor:
