@@ -32,8 +32,8 @@ class Conjugate(Method):
     """Bayesian linear regression: Λ₁ = Λ₀ + w ΦᵀΦ, and Λ₁m₁ = Λ₀m₀ + w ΦᵀY.
 
     With noise σ and the KL weight β, a row's weight w is 1 / (βσ²). All outputs share Λ, so the
-    posterior is diagonal in its eigenbasis. The result does not depend on how the rows were
-    divided into tasks: nothing is forgotten. Only the sharpness of `CalibratedOneHot` does.
+    posterior is diagonal in its eigenbasis. It does not depend on how the rows were
+    divided into tasks, so nothing is forgotten.
     """
 
     default_likelihood = OneHot()

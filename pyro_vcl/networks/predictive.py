@@ -26,7 +26,8 @@ class SharedDraws(Substitute):
     depend on which rows are beside it. The first layer's input is the same in every draw, so
     its output's moments are computed once, and only that output is drawn. That is right for
     each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
-    A task's norm may come before the first layer, and then `first_is_fixed` is false.
+    A task's norm may come before the first layer. Without `first_is_fixed`, no layer counts as
+    the first.
     """
 
     def __init__(
