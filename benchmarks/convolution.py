@@ -12,8 +12,8 @@ from torch import Tensor, nn
 import pyro_vcl as vcl
 from pyro_vcl.catalogue import GUIDES
 from pyro_vcl.core.projection import Inference
-from pyro_vcl.methods.projection import NetworkProjection
-from pyro_vcl.networks.images import CHANNELS
+from pyro_vcl.networks.methods.projection import NetworkProjection
+from pyro_vcl.networks.model.images import CHANNELS
 
 SHAPE, CLASSES, WIDTH, ROWS = (3, 32, 32), 10, 256, 5000
 

@@ -12,7 +12,7 @@ from steps import ROWS, StockNetwork
 from timing import medians, print_table
 
 import pyro_vcl as vcl
-from pyro_vcl.coresets import kcenter
+from pyro_vcl.networks.coresets import kcenter
 
 
 def kcenter_by_rows(x: np.ndarray, count: int) -> list[int]:

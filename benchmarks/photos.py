@@ -4,8 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from pyro_vcl.data.benchmarks import data_folder
-from pyro_vcl.data.readers import cifar100
+from pyro_vcl.experiments.benchmarks.load import data_folder
+from pyro_vcl.experiments.benchmarks.readers import cifar100
 
 ROWS_FOR_A_CLASS = {"train": 50, "test": 20}
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import pyro_vcl as vcl
 from pyro_vcl.core.projection import Inference
 from pyro_vcl.core.schedule import MAX_NATURAL_GAP
-from pyro_vcl.methods.projection import NetworkProjection
+from pyro_vcl.networks.methods.projection import NetworkProjection
 
 ROWS = 12_000
 CYCLE = MAX_NATURAL_GAP

@@ -17,9 +17,9 @@ def headline(device: str) -> dict[str, float]:
     from pyro_vcl_cli.main import main
     from timing import synchronise
 
-    from pyro_vcl import coresets, learner
     from pyro_vcl.experiments import folder, run
-    from pyro_vcl.methods.svi import SVIMethod
+    from pyro_vcl.networks import coresets, learner
+    from pyro_vcl.networks.methods.svi import SVIMethod
 
     seconds = Counter({"Imports": time.perf_counter() - BEGAN})
 

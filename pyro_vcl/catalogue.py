@@ -15,6 +15,7 @@ Scenario = Literal["task", "domain", "class"]
 the class's place in its task, which is not given; or the class among all."""
 SCENARIOS = get_args(Scenario)
 NETWORKS = ("mlp", "cnn", "patches")
+DEFAULT_HEAD = "default"
 
 
 @dataclass(frozen=True)
@@ -83,18 +84,18 @@ GUIDES = {
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates"),
     "kronecker": Guide(
-        ".methods.kronecker:AutoKronecker",
+        ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight", "temperature"),
         "curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
         is_mean_field=True,
     ),
     "exact": Guide(
-        ".methods.conjugate:Conjugate",
+        ".networks.methods.conjugate:Conjugate",
         departure="exact linear regression on one-hot targets, over fixed features",
         fixed_features=True,
     ),
-    "ewc": Guide(".methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
-    "replay": Guide(".methods.replay:Replay", is_offered=False),
+    "ewc": Guide(".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
+    "replay": Guide(".networks.methods.replay:Replay", is_offered=False),
 }
 
 LIKELIHOODS = {
@@ -110,15 +111,15 @@ LIKELIHOODS = {
 }
 
 BENCHMARKS = {
-    "split-digits": Benchmark(".data.readers:digits"),
-    "split-mnist": Benchmark(".data.readers:mnist"),
-    "split-fashion-mnist": Benchmark(".data.readers:fashion_mnist", flips=True),
+    "split-digits": Benchmark(".experiments.benchmarks.readers:digits"),
+    "split-mnist": Benchmark(".experiments.benchmarks.readers:mnist"),
+    "split-fashion-mnist": Benchmark(".experiments.benchmarks.readers:fashion_mnist", flips=True),
     "split-notmnist": Benchmark(
-        ".data.readers:notmnist", "A/F,B/G,C/H,D/I,E/J", tuple("ABCDEFGHIJ")
+        ".experiments.benchmarks.readers:notmnist", "A/F,B/G,C/H,D/I,E/J", tuple("ABCDEFGHIJ")
     ),
-    "permuted-mnist": Benchmark(".data.readers:mnist", order=None),
+    "permuted-mnist": Benchmark(".experiments.benchmarks.readers:mnist", order=None),
     "split-cifar100": Benchmark(
-        ".data.readers:cifar100",
+        ".experiments.benchmarks.readers:cifar100",
         ",".join(f"{first}-{first + 9}" for first in range(0, 100, 10)),
         tuple(map(str, range(100))),
         flips=True,
@@ -141,3 +142,11 @@ def scenario_of(tasks: str, heads: str | None, scenario: str | None) -> Any:
 
 def name_of(value: object, entries: Mapping[str, Entry]) -> str | None:
     return next((name for name, entry in entries.items() if entry.load() is value), None)
+
+
+def named_guide(guide: Any) -> Any:
+    if callable(guide):
+        return guide
+    if not isinstance(guide, str) or guide not in GUIDES:
+        raise unknown("guide", guide, GUIDES)
+    return GUIDES[guide].load()

@@ -5,8 +5,8 @@ import time
 import torch
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.architecture import Architecture
-from pyro_vcl.networks.trunk import Trunk
+from pyro_vcl.networks.model.architecture import Architecture
+from pyro_vcl.networks.model.trunk import Trunk
 
 COMMAND = [sys.executable, "-m", "pyro_vcl_cli"]
 TINY = "--width 8 --epochs 3 --init-epochs 1 --refine-epochs 2 --draws 3 --device cpu"

@@ -7,11 +7,11 @@ from helpers import architecture, assert_same, quick_learner, snapshot, teach
 from pyro import poutine
 
 import pyro_vcl as vcl
-from pyro_vcl.coresets import SELECTORS
-from pyro_vcl.networks.batches import shuffled_batches
-from pyro_vcl.networks.model import MultiHead
-from pyro_vcl.networks.priors import FAMILIES, layer_prior
-from pyro_vcl.networks.reparam import LocalReparameterization
+from pyro_vcl.networks.coresets import SELECTORS
+from pyro_vcl.networks.layers.reparam import LocalReparameterization
+from pyro_vcl.networks.model.multi_head import MultiHead
+from pyro_vcl.networks.model.priors import FAMILIES, layer_prior
+from pyro_vcl.networks.rows.batches import shuffled_batches
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 META = torch.device("meta")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FILES = {
-    "methods/sharp.py": """
+    "networks/methods/sharp.py": """
 from pyro.infer.autoguide import AutoDelta
-from ..core.posterior import Diagonal, Posterior
+from ...core.posterior import Diagonal, Posterior
 
 class Sharp(AutoDelta):
     def to_posterior(self, fit):
@@ -27,7 +27,7 @@ class Cold(Likelihood):
     def __call__(self, outputs, log_noise=None):
         return dist.Categorical(logits=4 * outputs)
 """,
-    "data/corners.py": """
+    "experiments/benchmarks/corners.py": """
 import torch
 from .tasks import Dataset
 
@@ -37,9 +37,10 @@ def corners(folder, on_download):
 """,
 }
 LINES = {
-    "GUIDES = {": '"sharp": Guide(".methods.sharp:Sharp", departure="a fixed width"),',
+    "GUIDES = {": '"sharp": Guide(".networks.methods.sharp:Sharp", departure="a fixed width"),',
     "LIKELIHOODS = {": '"cold": Likelihood(".networks.likelihoods.cold:Cold", "classes"),',
-    "BENCHMARKS = {": '"corners": Benchmark(".data.corners:corners", "w/x,y/z", tuple("wxyz")),',
+    "BENCHMARKS = {": '"corners": Benchmark(".experiments.benchmarks.corners:corners", '
+    '"w/x,y/z", tuple("wxyz")),',
 }
 SCRIPT = """
 from pyro_vcl_cli.main import main

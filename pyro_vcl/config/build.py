@@ -8,13 +8,13 @@ import torch
 
 from ..catalogue import GUIDES, LIKELIHOODS
 from ..core.schedule import Schedule
-from ..coresets import Coreset
 from ..errors import InputError
-from ..learner import VCL
-from ..networks.images import FlipsAndCrops
-from ..networks.network import Network, mlp, random_features
-from ..networks.priors import NamedPrior
-from ..schedules import default_refinement
+from ..networks.coresets import Coreset
+from ..networks.learner import VCL
+from ..networks.model.images import FlipsAndCrops
+from ..networks.model.network import Network, mlp, random_features
+from ..networks.model.priors import NamedPrior
+from ..networks.schedules import default_refinement
 from .settings import ModelConfig
 
 # On a few dozen rows, the exact objective prunes a network until it predicts little.

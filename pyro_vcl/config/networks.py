@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..catalogue import BENCHMARKS, GUIDES
 from ..devices import seeded
 from ..errors import InputError
-from ..networks.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
-from ..networks.network import Network
+from ..networks.model.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
+from ..networks.model.network import Network
 from .build import head_widths
 from .run import RunConfig, is_own_network
 

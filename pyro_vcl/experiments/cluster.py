@@ -16,10 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..config.run import RunConfig
-from ..data.tasks import Task
 from ..devices import working_gpus
 from ..errors import InputError, VCLError
 from ..files import write_atomically
+from .benchmarks.tasks import Task
 from .folder import FILES
 from .processes import Outcomes, explain
 from .run import train

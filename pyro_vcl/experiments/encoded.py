@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..catalogue import BENCHMARKS
 from ..config.run import RunConfig
-from ..data.tasks import Rows, Task
 from ..errors import InputError
+from ..networks.rows.batches import Rows
 from ..own_data.pretrained.embedder import Embedder, layer_gain
 from ..own_data.pretrained.hub import RECOMMENDED, Files
+from .benchmarks.tasks import Task
 from .monitor import Monitor
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import InputError
 from ..files import locked
 from . import cluster, processes
+from .benchmarks.tasks import Task
 from .folder import CONFIG
 from .monitor import Monitor
 from .results import MANIFEST, RUNS

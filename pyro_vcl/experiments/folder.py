@@ -12,12 +12,12 @@ import torch
 from .. import __version__
 from ..config import recipes
 from ..config.run import RunConfig
-from ..data.tasks import Task
 from ..errors import InputError, require_format
 from ..files import write_atomically
-from ..learner import VCL, from_file, serialise
-from ..storage import vcl_file
+from ..networks import vcl_file
+from ..networks.learner import VCL, from_file, serialise
 from ..storage.container import ModelFile
+from .benchmarks.tasks import Task
 from .encoded import digest_of
 from .monitor import Monitor, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json

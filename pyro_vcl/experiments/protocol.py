@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from .. import metrics
-from ..callbacks import Callback
 from ..core import history
-from ..data.tasks import Task
 from ..errors import InputError, expecting_early_stop
-from ..learner import VCL, untaught
-from ..networks.arrays import checked_inputs, finite_tensor
+from ..networks.callbacks import Callback
+from ..networks.learner import VCL, untaught
+from ..networks.rows.arrays import checked_inputs, finite_tensor
+from .benchmarks.tasks import Task
 from .monitor import Monitor, Results
 
 HEADLINES = ("accuracy", "rmse")  # the score that is kept after every task

@@ -9,10 +9,10 @@ from typing import Any
 from ..config.build import adjust
 from ..config.run import RunConfig
 from ..config.settings import differences
-from ..data.tasks import Task
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError, expecting_early_stop
 from ..files import locked
+from .benchmarks.tasks import Task
 from .folder import READER, RunFolder
 from .monitor import Monitor, Results
 from .protocol import fits, learn_tasks, score, with_matrix

@@ -10,10 +10,10 @@ from ..config.build import build_learner
 from ..config.networks import augment_of, network_of
 from ..config.run import RunConfig, is_own_network
 from ..config.settings import flag
-from ..data.benchmarks import benchmark
-from ..data.tasks import Task
 from ..errors import InputError
-from ..learner import VCL, check_task
+from ..networks.learner import VCL, check_task
+from .benchmarks.load import benchmark
+from .benchmarks.tasks import Task
 from .encoded import embedder_of, encoded
 from .monitor import Monitor
 from .protocol import Scoring
@@ -27,7 +27,7 @@ def load_tasks(
     as_released: bool = False,
 ) -> list[Task]:
     if config.tasks not in BENCHMARKS:
-        from ..own_data.tasks import own_tasks  # pandas is slow to import
+        from .own_tasks import own_tasks  # pandas is slow to import
 
         return own_tasks(config, as_released, embedder_of(config, device, monitor))
     defaults = RunConfig().group("columns")

@@ -1,1 +1,1 @@
-"""The multi-head network as a Pyro model: its layers, priors, likelihoods and predictions."""
+"""`VCL`: the recursion on a multi-head Bayesian network. Start reading at `recursion.py`."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..errors import InputError
-from .architecture import Architecture
-from .arrays import checked_inputs, finite_tensor
-from .lazy import READ_ROWS, LazyRows, on_disk
-from .probe import probe
+from .model.architecture import Architecture
+from .model.probe import probe
+from .rows.arrays import checked_inputs, finite_tensor
+from .rows.lazy import READ_ROWS, LazyRows, on_disk
 
 Check = Callable[[Any, int], Tensor]
 """From a batch's inputs as they were collated, and its first row's number, to a checked tensor."""

@@ -8,10 +8,10 @@ from typing import Any, Self, TextIO, TypeAlias
 
 import pandas as pd
 
+from ..catalogue import DEFAULT_HEAD
 from ..config.recipes import read
-from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, unknown
-from ..recursion import Progress
+from ..networks.recursion import Progress
 from . import arithmetic, output
 from .drift import check_min_score, checked_forget
 from .encoders.batches import Batch, Reading, read_first, read_later

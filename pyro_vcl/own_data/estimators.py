@@ -12,9 +12,9 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted
 
+from ..catalogue import DEFAULT_HEAD
 from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
-from ..data.tasks import DEFAULT_HEAD
 from ..errors import InputError, listing
 from .api import Model, settings_of
 from .array_batches import GivenLabels, checked_labels, checked_table, checked_weights, label_name

@@ -7,16 +7,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from ..catalogue import LIKELIHOODS
+from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
 from ..config.recipes import Layer, needs_network, resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
-from ..data.tasks import DEFAULT_HEAD
 from ..devices import resolve_device
 from ..errors import InputError, listing, require_format, unknown
-from ..learner import from_file
+from ..networks import vcl_file
+from ..networks.learner import from_file
+from ..networks.recursion import Progress
 from ..predictions import ClassPrediction, RealPrediction
-from ..recursion import Progress
-from ..storage import exact_file, vcl_file
 from ..storage.container import TABLE_NOTE, ModelFile
 from .drift import Forget, calibration, checked_forget, require_score, surprise
 from .encoders.batches import (
@@ -34,6 +33,7 @@ from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
 from .journal import Update, described, new_update, standing
+from .learners import exact_file
 from .learners.exact import ExactLearner
 from .learners.network import NetworkLearner
 from .readers.cells import Cells

@@ -14,7 +14,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .. import __version__
-from ..core.posterior import Diagonal, Factor, Joint, Posterior
 from ..errors import InputError, require_format
 from .migrations import FORMAT, upgraded
 
@@ -138,33 +137,3 @@ class ModelFile:
         with self.explained():
             notes = self.document["notes"]
             return kind.from_json(notes[kind.key]) if kind.key in notes else None
-
-
-def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor]) -> Any:
-    """Add its tensors to `tensors`, and return the JSON that describes them."""
-    for number, factor in enumerate(posterior.factors):
-        for key, value in vars(factor).items():
-            if isinstance(value, Tensor):
-                tensors[f"{prefix}/{number}/{key}"] = value
-    tensors |= {f"{prefix}/basis/{site}": basis for site, basis in posterior.bases.items()}
-    tensors |= {f"{prefix}/statistics/{site}": rows for site, rows in posterior.statistics.items()}
-    factors = [list(factor.shapes.items()) for factor in posterior.factors]
-    return {"factors": factors, "bases": [*posterior.bases], "statistics": [*posterior.statistics]}
-
-
-def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -> Posterior:
-    factors: list[Factor] = []
-    for number, sites in enumerate(stored["factors"]):
-        key = f"{prefix}/{number}"
-        loc, scale = tensors[f"{key}/loc"], f"{key}/scale"
-        if f"{key}/factor" in tensors:
-            shapes = {site: tuple(shape) for site, shape in sites}
-            factors.append(Joint(shapes, loc, tensors[f"{key}/factor"], tensors.get(scale)))
-        else:
-            factors.append(Diagonal(sites[0][0], loc, tensors[scale]))
-    bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
-    statistics = {s: tensors[f"{prefix}/statistics/{s}"] for s in stored.get("statistics", ())}
-    posterior = Posterior(tuple(factors), bases, statistics=statistics)
-    if not posterior.is_finite():
-        raise ValueError(f"its {prefix} is not finite")
-    return posterior

@@ -15,14 +15,14 @@ from ...exact.blend import RATES, Blend
 from ...exact.classes import ClassHead
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
+from ...networks.recursion import Progress
 from ...predictions import ClassPrediction, RealPrediction
-from ...recursion import Progress
-from ...storage import exact_file
 from ...storage.container import Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.targets import Target
 from ..journal import Rates, Update
+from . import exact_file
 
 
 @dataclass(frozen=True)

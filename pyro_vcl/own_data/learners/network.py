@@ -16,9 +16,9 @@ from ...config.build import adjust, build_learner
 from ...config.recipes import Layer, resolve
 from ...config.settings import ModelConfig, differences
 from ...errors import InputError, expecting_early_stop, listing
-from ...learner import VCL, forgetful, serialise
+from ...networks.learner import VCL, forgetful, serialise
+from ...networks.recursion import Progress
 from ...predictions import ClassPrediction, RealPrediction
-from ...recursion import Progress
 from ...storage.container import Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...devices import resolve_device
 from ...errors import InputError, require_count
-from ...recursion import Progress
+from ...networks.recursion import Progress
 from . import cache
 from .hub import Files, Kind
 from .networks import Network, load

@@ -1,0 +1,40 @@
+# The public API. lazy_loader reads this file, and so do editors and type checkers.
+from . import plots as plots
+from .any_model.learner import Continual as Continual
+from .core.history import History as History
+from .core.mean_field import AutoMeanField as AutoMeanField
+from .core.posterior import Diagonal as Diagonal
+from .core.posterior import Joint as Joint
+from .core.posterior import Posterior as Posterior
+from .core.schedule import Schedule as Schedule
+from .errors import DivergenceError as DivergenceError
+from .errors import FitWarning as FitWarning
+from .errors import InputError as InputError
+from .errors import VCLError as VCLError
+from .experiments.benchmarks.load import benchmark as benchmark
+from .experiments.benchmarks.tasks import Task as Task
+from .experiments.protocol import run_tasks as run_tasks
+from .experiments.results import load_results as load_results
+from .networks.coresets import Coreset as Coreset
+from .networks.learner import VCL as VCL
+from .networks.likelihoods.base import Likelihood as Likelihood
+from .networks.likelihoods.classes import CalibratedOneHot as CalibratedOneHot
+from .networks.likelihoods.classes import Categorical as Categorical
+from .networks.likelihoods.classes import OneHot as OneHot
+from .networks.likelihoods.gaussian import Gaussian as Gaussian
+from .networks.likelihoods.heteroscedastic import Heteroscedastic as Heteroscedastic
+from .networks.likelihoods.multi_label import MultiLabel as MultiLabel
+from .networks.likelihoods.poisson import Poisson as Poisson
+from .networks.methods.kronecker import AutoKronecker as AutoKronecker
+from .networks.model.images import FlipsAndCrops as FlipsAndCrops
+from .networks.model.images import cnn as cnn
+from .networks.model.images import patches as patches
+from .networks.model.network import Network as Network
+from .networks.model.network import mlp as mlp
+from .networks.model.network import random_features as random_features
+from .networks.model.priors import NamedPrior as NamedPrior
+from .own_data.api import Model as Model
+from .own_data.estimators import VCLClassifier as VCLClassifier
+from .own_data.estimators import VCLRegressor as VCLRegressor
+
+__version__: str

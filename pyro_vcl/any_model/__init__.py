@@ -1,0 +1,1 @@
+"""`Continual`: the VCL recursion on any Pyro model."""

@@ -1,0 +1,73 @@
+"""The built-in benchmarks."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from platformdirs import user_cache_path
+
+from ...catalogue import BENCHMARKS, Scenario, scenario_of
+from ...errors import InputError, require_count, unknown
+from .download import OnBytes
+from .tasks import Task, parse_order, permuted_tasks, split_tasks
+
+PERMUTED_TASKS = 10
+
+
+def data_folder(given: str | os.PathLike[str] | None) -> Path:
+    folder = given or os.environ.get("PYRO_VCL_DATA")
+    return Path(folder).expanduser() if folder else user_cache_path("pyro-vcl")
+
+
+def benchmark(
+    name: str = "split-digits",
+    *,
+    order: str | None = None,
+    heads: Literal["multi", "single"] | None = None,
+    scenario: Scenario | None = None,
+    permutations: int | None = None,
+    validation: bool = False,
+    images: bool = False,
+    data_dir: str | os.PathLike[str] | None = None,
+    on_download: OnBytes | None = None,
+) -> list[Task]:
+    """The tasks of a benchmark, downloading its data if need be.
+
+    Args:
+        name: `split-digits`, `split-mnist`, `split-fashion-mnist`, `split-notmnist`,
+            `split-cifar100` or `permuted-mnist`.
+        order: Each task's classes, such as `"0/8,1/3,2/7"` or `"0-4,5-9"`. Split benchmarks only.
+        heads: A head for each task, or one for all. Only Permuted MNIST has one by default.
+        scenario: In place of `heads`. `"task"` gives each task a head. Under `"domain"` they share
+            one, and a label is a class's place in its task. Under `"class"` it has every class.
+        permutations: The number of tasks of Permuted MNIST, 10 by default.
+        validation: Test on a held-out sixth of the training rows, for tuning.
+        images: Give each row the shape (channels, height, width). By default rows are flat.
+        data_dir: By default `PYRO_VCL_DATA`, else the user's cache folder.
+        on_download: Called with a file's name, the bytes received, and its size if known.
+
+    Example:
+        >>> [task.name for task in vcl.benchmark("split-digits", order="0/8,1/3")]
+        ['0/8', '1/3']
+    """
+    if name not in BENCHMARKS:
+        raise unknown("benchmark", name, BENCHMARKS)
+    entry, chosen = BENCHMARKS[name], scenario_of(name, heads, scenario)
+    if entry.order is None:
+        if order is not None:
+            raise InputError(f"Every task of {name} has all the classes. Drop the order.")
+        count = PERMUTED_TASKS if permutations is None else permutations
+        require_count("permutations", count)
+    else:
+        if permutations is not None:
+            raise InputError(f"{name} has no permutations. Drop them, or give an order.")
+        groups = parse_order(order or entry.order, entry.classes)
+
+    dataset = entry.load()(data_folder(data_dir), on_download)
+    if validation:
+        dataset = dataset.for_validation()
+    if images:
+        dataset = dataset.as_images()
+    if entry.order is None:
+        return permuted_tasks(dataset, count, chosen)
+    return split_tasks(dataset, groups, chosen)

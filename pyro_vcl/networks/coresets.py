@@ -1,0 +1,139 @@
+"""Choosing the few rows that are kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, require_count, unknown
+
+LOOKAHEAD = 15
+
+Selector = Callable[[Tensor, Tensor, int], Tensor | Sequence[int]]
+"""From a task's inputs and targets, the indices of `count` distinct rows, the best first."""
+
+
+def random(x: Tensor, y: Tensor, count: int) -> Tensor:
+    return torch.randperm(len(x), device=x.device)[:count]
+
+
+def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
+    """Greedy k-center: the first row, then each time the row farthest from all chosen."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return farthest_first(x.flatten(1).to(dtype, copy=True), count, not x.is_floating_point())
+
+
+def farthest_first(points: Tensor, count: int, are_whole: bool) -> Tensor:
+    """It overwrites `points`."""
+    # ‖a‖² − 2a·b + ‖b‖² cancels badly far from the origin. Whole numbers stay whole, so exact.
+    centre = points.mean(0)
+    points -= centre.round() if are_whole else centre
+    norms = torch.einsum("ij,ij->i", points, points)
+    nearest = torch.full_like(norms, torch.inf)
+    chosen: list[int] = []
+    ready: dict[int, Tensor] = {}
+    while len(chosen) < count:
+        row = int(nearest.argmax())
+        if row not in ready:
+            # Reading the points costs more than the products, so measure the likely next rows too.
+            rows = [row, *nearest.topk(min(LOOKAHEAD, len(points))).indices.tolist()]
+            distances = torch.addmm(norms[rows, None] + norms, points[rows], points.T, alpha=-2)
+            ready = dict(zip(rows, distances, strict=True))
+        torch.minimum(nearest, ready[row], out=nearest)[row] = -torch.inf
+        chosen.append(row)
+    return torch.tensor(chosen, device=points.device)
+
+
+def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:
+    """Random rows, taking from each class in turn while it has any left."""
+    if y.is_floating_point():
+        raise InputError("A balanced coreset needs classes. For regression, use 'random'.")
+    shuffled = torch.randperm(len(y), device=y.device)
+    labels, order = y[shuffled].sort(stable=True)
+    rank_in_class = torch.arange(len(y), device=y.device) - torch.searchsorted(labels, labels)
+    return shuffled[order][rank_in_class.argsort(stable=True)[:count]]
+
+
+SELECTORS: dict[str, Selector] = {"random": random, "kcenter": kcenter, "balanced": balanced}
+
+
+class TaskRows(NamedTuple):
+    """Rows of one task, and the head that they belong to. A new task's `x` may be lazy."""
+
+    head: str
+    x: Any
+    y: Tensor
+
+    def take(self, rows: Tensor | slice) -> "TaskRows":
+        return TaskRows(self.head, self.x[rows], self.y[rows])
+
+
+@dataclass(frozen=True)
+class Coreset:
+    """Which rows to keep out of the recursion, for refining predictions.
+
+    Args:
+        select: `"random"`, `"kcenter"`, `"balanced"`, or a function `(x, y, count) -> indices`.
+        size: Rows to keep from each task.
+        budget: Or rows to keep in all, shared equally. As tasks arrive, each older one gives
+            up the rows that were selected last, and those enter the recursion.
+
+    Example:
+        >>> vcl.Coreset("kcenter", budget=100).shares(tasks=3)
+        [34, 33, 33]
+    """
+
+    select: str | Selector
+    size: int | None = None
+    budget: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not callable(self.select) and self.select not in SELECTORS:
+            raise unknown("coreset method", self.select, SELECTORS)
+        if (self.size is None) == (self.budget is None):
+            raise InputError("A coreset needs a size for each task or a total budget, not both.")
+        require_count("A coreset's size", self.size if self.budget is None else self.budget)
+
+    def shares(self, tasks: int) -> list[int]:
+        """How many rows each task may keep, once `tasks` have arrived."""
+        if self.budget is None:
+            return [self.size or 0] * tasks
+        return [self.budget // tasks + (task < self.budget % tasks) for task in range(tasks)]
+
+    def require_room(self, task_number: int, rows: int, head: str) -> None:
+        """Refuse a coreset that would take all `rows` of task `task_number`, on `head`."""
+        if (count := self.shares(task_number)[-1]) >= rows:
+            raise InputError(
+                f"A coreset of {count:,} would take all {rows:,} rows of task {head!r}, and leave "
+                f"none to learn from. Lower its {'size' if self.size else 'budget'}."
+            )
+
+    def divide(
+        self, old: Sequence[TaskRows], task: TaskRows
+    ) -> tuple[list[TaskRows], list[TaskRows]]:
+        """Partition the `old` coreset and a `task` into the new coreset, and rows to learn now."""
+        self.require_room(len(old) + 1, len(task.y), task.head)
+        *shares, count = self.shares(len(old) + 1)
+        if self.budget is None:  # a size that was lowered since applies to new tasks only
+            shares = [len(part.y) for part in old]
+        chosen = self._choose(task, count)
+        is_left = torch.ones_like(task.y.reshape(len(task.y), -1)[:, 0], dtype=torch.bool)
+        is_left[chosen] = False
+        kept = [part.take(slice(share)) for part, share in zip(old, shares, strict=True)]
+        evicted = [part.take(slice(share, None)) for part, share in zip(old, shares, strict=True)]
+        return [*kept, task.take(chosen)], [task.take(is_left), *evicted]
+
+    def _choose(self, task: TaskRows, count: int) -> Tensor:
+        if count == 0:
+            return task.y.new_zeros(0, dtype=torch.long)
+        select = SELECTORS[self.select] if isinstance(self.select, str) else self.select
+        chosen = torch.as_tensor(select(task.x, task.y, count), device=task.x.device)
+        whole = chosen.shape == (count,) and not chosen.is_floating_point()
+        chosen = chosen.long()
+        if not whole or len(chosen[(chosen >= 0) & (chosen < len(task.y))].unique()) != count:
+            raise InputError(
+                f"A coreset selector must return {count} distinct row numbers below {len(task.y)}."
+            )
+        return chosen

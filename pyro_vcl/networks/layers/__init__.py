@@ -1,0 +1,1 @@
+"""Bayesian layers, and the handlers that reparameterize them."""

@@ -1,0 +1,412 @@
+"""`VCL`: a stateful face for the pure functions of `recursion.py`."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pyro.optim import PyroOptim
+from torch import nn
+
+from ..catalogue import DEFAULT_HEAD
+from ..core import codecs
+from ..core.guides import GuideFactory
+from ..core.history import History
+from ..core.mean_field import AutoMeanField
+from ..core.posterior import Posterior
+from ..core.posterior_guide import PosteriorGuide
+from ..core.priors import moments
+from ..core.projection import Loss, exclusive, isolated
+from ..core.schedule import Schedule
+from ..core.tempering import tempered
+from ..devices import derive_seed, resolve_device
+from ..errors import DivergenceError, InputError, listing, require_count, unknown
+from ..files import write_atomically
+from ..storage.container import TABLE_NOTE, ModelFile, Note
+from . import recursion, vcl_file
+from .callbacks import Callback, Epoch
+from .codecs import CODECS
+from .coresets import Coreset, TaskRows
+from .datasets import checked_rows
+from .diagnosis import diagnosed
+from .likelihoods.base import Function, Likelihood
+from .model.as_pyro import HeadModel
+from .model.multi_head import MultiHead
+from .model.network import Network
+from .model.predictive import predict
+from .model.priors import Prior
+from .recursion import Progress
+from .rows.arrays import checked_inputs, checked_targets, column_names, in_order
+from .rows.batches import Rows, group_by_head
+from .schedules import START_EPOCHS, usual_fits
+from .state import OBSERVING_ONLY, Spec, State
+
+
+def _setting(name: str) -> Any:
+    """An attribute that is a field of the learner's `Spec`, and may be replaced between tasks."""
+
+    def change(learner: "VCL", value: Any) -> None:
+        if hasattr(learner, "_spec"):  # or a subclass is setting what `__init__` will replace
+            learner._change(name, value)
+
+    return property(lambda learner: getattr(learner._spec, name), change)
+
+
+def _silent(*_: object) -> None:
+    """A progress callback that does nothing."""
+
+
+class VCL:
+    """Variational Continual Learning: each task's posterior is the next task's prior.
+
+    Args:
+        network: A `Network`, such as `mlp(784, 256, 256)`, or an `nn.Module` as the trunk.
+        prior: For weights that have seen no data: a Pyro distribution, a prior's name, a
+            function `(site, shape) -> distribution`, or a dict of those by site pattern.
+        guide: An autoguide class, any function from the model to a guide, or a guide's name.
+        likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
+            default `Categorical()`, or `OneHot()` under the exact guide.
+        coreset: Which rows to keep for refinement. By default, none.
+        schedule: How each task is fitted. By default as on the command line: `Schedule()`, or
+            `Schedule(variances="adam")` with another guide or an `optim`.
+        refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
+            least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
+        init_epochs: Passes of maximum likelihood that find the first task's starting means.
+            By default 3, but none before natural steps.
+        centre_prior: Centre the trunk's first prior on those means, with the starting variance.
+        point_scale: The standard deviation of the Normal that a point estimate becomes.
+        loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
+        optim: An optimizer from `pyro.optim`, in place of Adam at the schedule's rate.
+        augment: A function that perturbs the inputs of each step, such as `FlipsAndCrops(shape)`.
+        seed: Fixes every draw. The learner leaves torch's own random state as it was.
+        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
+
+    Example:
+        >>> tasks = vcl.benchmark("split-digits", order="0/1,2/3")
+        >>> learner = vcl.VCL(vcl.mlp(64, 20), coreset=vcl.Coreset("kcenter", 10))
+        >>> for task in tasks:
+        ...     _ = learner.observe(*task.train, head=task.name)
+        >>> x, y = tasks[0].test
+        >>> bool((learner.predict(x, head="0/1").labels == y).float().mean() > 0.9)
+        True
+    """
+
+    guide, coreset = _setting("guide"), _setting("coreset")
+    schedule, refinement = _setting("schedule"), _setting("refinement")
+    init_epochs, centre_prior = _setting("init_epochs"), _setting("centre_prior")
+    loss, optim = _setting("loss"), _setting("optim")
+    point_scale, seed = _setting("point_scale"), _setting("seed")
+
+    def __init__(
+        self,
+        network: Network | nn.Module,
+        *,
+        prior: Prior = "normal",
+        guide: GuideFactory | str = AutoMeanField,
+        likelihood: Likelihood | Function | None = None,
+        coreset: Coreset | None = None,
+        schedule: Schedule | None = None,
+        refinement: Schedule | None = None,
+        init_epochs: int | None = None,
+        centre_prior: bool = False,
+        point_scale: float = 0.02,
+        loss: Loss | None = None,
+        optim: PyroOptim | None = None,
+        augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        schedule, usual_refinement, usual_start = usual_fits(guide, loss, optim, schedule)
+        if init_epochs is None:
+            init_epochs = START_EPOCHS if centre_prior else usual_start
+        self._spec = Spec(
+            network=network if isinstance(network, Network) else Network(network),
+            prior=prior,
+            guide=guide,
+            likelihood=likelihood,
+            coreset=coreset,
+            schedule=schedule,
+            refinement=refinement or usual_refinement,
+            init_epochs=init_epochs,
+            centre_prior=centre_prior,
+            point_scale=point_scale,
+            loss=loss,
+            optim=optim,
+            augment=augment,
+            seed=seed,
+        )
+        with exclusive():
+            self._state = State.initial(self._spec, resolve_device(device))
+        self._refined: dict[str, Posterior] = {}  # by head, for this state and spec
+
+    @property
+    def posterior(self) -> Posterior:
+        """The recursion's posterior, which is the next task's prior."""
+        return self._state.posterior
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """Each head's number of outputs, in order of arrival."""
+        return dict(self._state.architecture.heads)
+
+    @property
+    def memory(self) -> dict[str, Rows]:
+        """The coreset's inputs and targets, by head."""
+        return group_by_head(self._state.memory)
+
+    @property
+    def history(self) -> tuple[History, ...]:
+        """Each task's fit, in order: the ELBO and its terms by epoch, and whether it converged."""
+        return self._state.history
+
+    @property
+    def device(self) -> torch.device:
+        """Where the network, the posterior and the coreset are."""
+        return self._state.architecture.device
+
+    def observe(
+        self,
+        x: Any,
+        y: Any = None,
+        head: str = DEFAULT_HEAD,
+        *,
+        classes: int | None = None,
+        progress: Progress | None = None,
+        callback: Callback | None = None,
+    ) -> Self:
+        """Learn a task. Until this returns, and if it raises, the learner is as it was.
+
+        Args:
+            x: One row for each example, as a tensor or an array. Bytes count as pixels / 255.
+                If the first task's is a DataFrame, later ones are matched by their columns' names.
+                Or a `Dataset` or `DataLoader` of pairs, in place of both `x` and `y`.
+            y: Class numbers from 0, or whatever targets the likelihood takes.
+            head: A new name adds a head. A known head grows if `y` holds a higher class.
+            classes: The least number of classes that the head should have.
+            progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
+                done, the steps in all, and the loss for each row. It may predict and save.
+            callback: Called with an `Epoch` for each record of the fit's `History`. That has the
+                newest figures, a `learner` that predicts from the fit so far, and `stop()`.
+        """
+        with exclusive():
+            before, (task, outputs) = self._state, self._checked_task(x, y, head, classes)
+            named = before if before.memory else replace(before, columns=column_names(x))
+            name = f"Task {len(before.memory) + 1} ({task.head!r})"
+            watch = partial(self._watch, callback, task.head)
+            try:
+                with self._isolated("observe"):
+                    after = recursion.observe(
+                        self._spec, named, task, outputs, progress or _silent, watch
+                    )
+                    after = diagnosed(after, task, name, self._spec.method.is_point)
+            except DivergenceError as error:
+                raise DivergenceError(f"{name} {error}") from None
+            if self._state is not before:
+                raise InputError("A callback taught this learner. Teach a deepcopy of it.")
+            self._state, self._refined = after, {}
+        return self
+
+    def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
+        """The posterior, updated on a head's coreset. It predicts, and never becomes a prior.
+
+        Args:
+            head: Its name, which may be left out if there is only one.
+            progress: As for `observe`, with the phase `"refine"`.
+        """
+        head = self._known_head(head)
+        with self._isolated("refine", head):
+            refined = self._refined  # a callback that changes a setting replaces this dict
+            if head not in refined:
+                try:
+                    posterior = recursion.refine(self._spec, self._state, head, progress or _silent)
+                except DivergenceError as error:
+                    raise DivergenceError(f"The refinement of {head!r} {error}") from None
+                if posterior is self.posterior:  # there was nothing to refine on
+                    return posterior
+                refined[head] = posterior
+            return refined[head]
+
+    def predict(
+        self,
+        x: Any,
+        head: str | None = None,
+        *,
+        draws: int = 100,
+        refine: bool = True,
+        keep_outputs: bool = False,
+    ) -> Any:
+        """Average the likelihood over networks drawn from the posterior.
+
+        Args:
+            x: One row for each example.
+            head: Its name, which may be left out if there is only one.
+            draws: How many networks to average. With 0, the mean network alone predicts.
+            refine: Whether to draw from the posterior as refined on the head's coreset.
+            keep_outputs: Also return each network's `outputs`, such as logits, with the shape
+                (draws, rows, outputs).
+
+        Returns:
+            For classes or labels, an object with `labels`, `probs`, `entropy` and
+            `mutual_information`. For numbers, one with `mean`, `stddev`, `epistemic_stddev`
+            and `interval(level)`.
+        """
+        head = self._known_head(head)
+        require_count("draws", draws, least=0)
+        with exclusive():
+            architecture = self._state.architecture
+            x = in_order(x, self._state.columns)
+            x = checked_inputs(x, architecture.input_shape, architecture.findings.takes_ids)
+            posterior = self.refine(head) if refine else self.posterior
+            seed = derive_seed(self.seed, "predict")
+            return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
+
+    def as_pyro(
+        self, head: str | None = None, *, refine: bool = True
+    ) -> tuple[Callable[..., Any], PosteriorGuide]:
+        """One head as an ordinary Pyro model and guide, both called with `(x, y=None)`.
+
+        The model's prior is the present posterior, and the guide starts there. Its sites are the
+        weights, `outputs` and `y`. Training the guide leaves this learner as it is.
+
+        Args:
+            head: Its name, which may be left out if there is only one.
+            refine: Whether to use the posterior as refined on the head's coreset.
+
+        Example:
+            >>> x = torch.randn(20, 3)
+            >>> model, guide = vcl.VCL(vcl.mlp(3, 4)).observe(x, x[:, 0] > 0).as_pyro()
+            >>> pyro.infer.Predictive(model, guide=guide, num_samples=7)(x)["y"].shape
+            torch.Size([7, 20])
+        """
+        head = self._known_head(head)
+        with exclusive():
+            posterior = self.refine(head) if refine else self.posterior
+            model = HeadModel(MultiHead(self._state.architecture, posterior, [head]), head)
+            return model, PosteriorGuide(model, posterior)
+
+    def sites(self, head: str | None = None) -> list[str]:
+        """The names of the trunk's sample sites, followed by those of `head` if given."""
+        return list(
+            self._state.architecture.sites([] if head is None else [self._known_head(head)])
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the posterior, the coreset and the settings to `path`, atomically."""
+        write_atomically(Path(path), serialise(self))
+
+    @classmethod
+    def load(
+        cls, path: str | PathLike[str], *, device: str | torch.device = "cpu", **parts: Any
+    ) -> Self:
+        """Read a saved learner.
+
+        Args:
+            path: The safetensors file that `save` wrote.
+            device: Where to put it.
+            parts: Any argument of `VCL`, in place of the saved one. A file holds no code, so
+                pass your own network, prior, guide or other function or class again.
+        """
+        file = ModelFile.read(Path(path), vcl_file.KIND)
+        learner = cls._from_file(file, device, parts)
+        if TABLE_NOTE in file.document["notes"]:
+            warnings.warn(
+                f"{path} was made by `pyro-vcl learn`, so this learner takes encoded and scaled "
+                "inputs. To predict from raw columns, use pyro_vcl.Model.load.",
+                stacklevel=2,
+            )
+        return learner
+
+    @classmethod
+    def _from_file(
+        cls, file: ModelFile, device: str | torch.device, parts: Mapping[str, Any]
+    ) -> Self:
+        with file.explained():
+            settings = codecs.arguments(file.document["settings"], parts, CODECS, "VCL.load(path")
+            learner = cls(**settings, device=device)
+            with learner._isolated("load"):
+                learner._state, refined = vcl_file.restore(file, learner._state)
+        # A part that is passed in may not be the one that the saved refinements were made with.
+        learner._refined = refined if parts.keys() <= {*OBSERVING_ONLY} else {}
+        return learner
+
+    def _watch(
+        self, callback: Callback | None, head: str, history: History, state: Callable[[], State]
+    ) -> bool:
+        def learner() -> VCL:
+            twin = copy.copy(self)
+            vars(twin).update(_state=state(), _refined={})
+            return twin
+
+        number = len(self._state.memory) + 1
+        return callback is not None and Epoch(number, head, history, learner).sent_to(callback)
+
+    def _change(self, name: str, value: Any) -> None:
+        old, self._spec = getattr(self._spec, name), replace(self._spec, **{name: value})
+        if name not in OBSERVING_ONLY and value != old:
+            self._refined = {}
+
+    def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
+        architecture, head = self._state.architecture, str(head)
+        with self._isolated("read"):
+            x, y = checked_rows(in_order(x, self._state.columns), y, architecture)
+        known = architecture.heads.get(head)
+        y, outputs = checked_targets(
+            y, len(x), architecture.likelihood, known, classes, self.device
+        )
+        return TaskRows(head, x, y), outputs
+
+    def _isolated(self, *phase: str) -> Any:
+        return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
+
+    def _known_head(self, head: str | None) -> str:
+        if not (heads := self.heads):
+            raise InputError("The learner has seen no data yet. Call observe first.")
+        if head is None and len(heads) > 1:
+            raise InputError(f"The learner has several heads. Name one of {listing(heads)}.")
+        if head is not None and str(head) not in heads:
+            raise unknown("head", head, heads)
+        return next(iter(heads)) if head is None else str(head)
+
+
+# What the layers above need of a learner, beyond its public API.
+
+
+def serialise(learner: VCL, note: Note | None = None) -> bytes:
+    with exclusive():
+        return vcl_file.serialise(learner._spec, learner._state, learner._refined, note)
+
+
+def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
+    return VCL._from_file(file, device, parts)
+
+
+def untaught(learner: VCL) -> VCL:
+    """A learner with the same settings, which has seen no data."""
+    settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
+    return VCL(**settings, device=learner.device)
+
+
+def forgetful(learner: VCL, rate: float, head: str) -> VCL:
+    """A copy that keeps this share of the evidence about the trunk and about `head`."""
+    twin, state = copy.copy(learner), learner._state
+    if rate < 1 and state.memory:
+        network = state.architecture
+        with learner._isolated("forget"):
+            sites = network.sites([head] if head in network.heads else []).items()
+            first = {name: moments(network.initial_prior(name, site), name) for name, site in sites}
+        state = replace(state, posterior=tempered(state.posterior, first, rate))
+        vars(twin).update(_state=state, _refined={})
+    return twin
+
+
+def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
+    """Raise what `observe` would raise before its first step, and learn nothing."""
+    with learner._isolated("check"):
+        spec, (task, outputs) = learner._spec, learner._checked_task(x, y, head, classes)
+        network = learner._state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
+        spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)

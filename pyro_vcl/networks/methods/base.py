@@ -1,0 +1,94 @@
+"""What the recursion asks of a method. Nothing outside a method's file asks which one it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...core.history import History
+from ...core.posterior import Posterior
+from ...core.priors import moments
+from ...core.projection import OnStep
+from ...core.schedule import Schedule
+from ..coresets import Coreset, TaskRows
+from ..likelihoods.base import Likelihood
+from ..likelihoods.classes import Categorical
+from ..model.architecture import Architecture
+from ..rows.batches import Data, group_by_head
+from ..rows.lazy import divided
+
+OnRecord = Callable[[History, Callable[[], Posterior]], bool]
+"""Given the history so far and a way to get the posterior, it says whether to stop the fit."""
+
+
+class Method(ABC):
+    """A subclass is built from the user's `point_scale`, `loss` and `optim`, by keyword."""
+
+    needs_network = True
+    """`Continual` refuses a guide that has this mark."""
+    default_likelihood: Likelihood = Categorical()
+    refines = True
+    """Whether the memory holds rows that the posterior has not learned."""
+    is_point = False
+    """Whether it fits one value for each weight."""
+
+    @abstractmethod
+    def check(
+        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
+    ) -> None:
+        """Refuse an update that is known not to work, before anything slow starts."""
+
+    @abstractmethod
+    def update(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        data: Data,
+        schedule: Schedule,
+        start: Posterior | None = None,
+        on_step: OnStep | None = None,
+        on_record: OnRecord | None = None,
+    ) -> tuple[Posterior, History]:
+        """The posterior after `data`, and the search for it, from `start` or else from `prior`."""
+
+    def first_start(
+        self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
+    ) -> Posterior:
+        """The maximum-likelihood weights, for a method whose result depends on its start."""
+        return Posterior()
+
+    def divide(
+        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
+    ) -> tuple[list[TaskRows], Data]:
+        """The rows to keep from each task so far, and the rows to learn now."""
+        if coreset is None:
+            nothing = TaskRows(task.head, task.x[:0].clone(), task.y[:0].clone())
+            return [*memory, nothing], group_by_head([task])
+        kept, rest = divided(coreset, memory, task)
+        return kept, group_by_head(rest)
+
+    def grow(
+        self, architecture: Architecture, posterior: Posterior, head: str, start_scale: float
+    ) -> tuple[Posterior, Posterior]:
+        """The prior and the start, once `architecture` has given `head` more outputs.
+
+        The new columns get the mean and variance of the initial prior.
+        """
+        site = architecture.output_site(head)
+        loc, variance = new_columns(architecture, posterior, head)
+        if (basis := posterior.bases.get(site)) is not None:
+            loc, variance = basis.T @ loc, basis.square().T @ variance
+        start = posterior.widened(site, loc, torch.full_like(loc, start_scale))
+        return posterior.widened(site, loc, variance.sqrt()), start
+
+
+def new_columns(
+    architecture: Architecture, posterior: Posterior, head: str
+) -> tuple[Tensor, Tensor]:
+    """The initial prior's mean and variance, for the outputs of `head` that `posterior` lacks."""
+    site = architecture.output_site(head)
+    prior = architecture.initial_prior(site, architecture.head_sites(head)[site])
+    loc, variance = moments(prior, site)
+    known = posterior[site].shapes[site][1]
+    return loc[:, known:], variance[:, known:]

@@ -1,0 +1,156 @@
+"""The core's projection, for a network: minibatches, local reparameterization and a history."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
+
+import pyro
+import torch
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
+from torch import Tensor
+
+from ...core.guides import Fit, mean_field_scales, start_at
+from ...core.history import History, extended, recorded_epochs
+from ...core.objective import WeighTerms
+from ...core.optimizer import NaturalAdam
+from ...core.posterior import Posterior
+from ...core.projection import Inference, OnStep, Projection
+from ...core.schedule import Schedule
+from ...core.tally import Tally
+from ...devices import seeded
+from ..layers.natural import SquaredGradients
+from ..model.multi_head import MultiHead
+from ..rows.batches import Data, count_rows, example_of, shuffled_batches
+from .base import OnRecord
+from .convergence import has_converged
+from .start import starting_point
+
+# Losses that only average log-densities, so that the KL's expectation may replace its draws.
+PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
+TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
+
+
+def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
+    return Fit(model, data, prior, inference.point_scale, example_of(data))
+
+
+class NetworkProjection(Projection):
+    """A step takes one minibatch of `data`, and returns the loss for each row."""
+
+    def __init__(
+        self,
+        model: MultiHead,
+        prior: Posterior,
+        data: Data,
+        inference: Inference,
+        schedule: Schedule,
+        start: Posterior | None = None,
+    ) -> None:
+        super().__init__(network_fit(model, data, prior, inference), inference)
+        self.rows, self.weights = count_rows(data), schedule.weights
+        self.batch_size = min(schedule.batch_size or self.rows, self.rows)
+        self.particles = getattr(self.loss, "num_particles", 1)
+
+        mean_field = list(mean_field_scales(self.guide))
+        local = mean_field if isinstance(self.loss, PLAIN_ELBOS) else []
+        local = [name for name in local if model.active[name].is_weight]
+        natural = []
+        if schedule.variances == "natural" and inference.optim is None and all(self.weights):
+            reused = model.architecture.findings.reused
+            natural = [name for name in local if model.active[name].is_dense and name not in reused]
+        self.schedule = schedule if natural else replace(schedule, variances="adam")
+
+        start_at(self.guide, starting_point(model, start or prior, schedule, natural))
+        self.scales = mean_field_scales(self.guide)
+        if natural:
+            self.svi.optim = NaturalAdam(dict(self.scales[name] for name in natural))
+        self.reparameterize = SquaredGradients(
+            {name: None if name in model.correlated else model.priors[name] for name in local},
+            natural,
+            row_weight=self.rows / self.batch_size / self.particles,
+        )
+        self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
+        self.tally = Tally([name for name in mean_field if name not in model.correlated])
+        self.history = History()
+        self._earlier: dict[Tensor, Tensor] = {}
+
+    def step(self, batch: Data) -> float:
+        if isinstance(optimizer := self.svi.optim, NaturalAdam):
+            self.reparameterize.held = () if optimizer.rate else self.reparameterize.natural_sites
+        if augment := self.fit.model.architecture.augment:
+            batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
+        with self.fit.model.in_training():
+            return self._loss_of(self.svi.step, batch, self.tally) / self.rows
+
+    def posterior(self) -> Posterior:
+        statistics = self.fit.model.statistics.items()
+        known = {
+            s: own.values.clone() for s, own in statistics if own.batches or not own.is_measured
+        }
+        return super().posterior().updated(Posterior(statistics=known))
+
+    def _loss_of(self, run: Callable[..., float], batch: Data, tally: Tally | None = None) -> float:
+        # A short last batch counts by its size, or its few rows would jolt the whole fit.
+        share = count_rows(batch) / self.batch_size
+        likelihood, kl = (share * weight for weight in self.weights)
+        with ExitStack() as handlers:
+            if (likelihood, kl) != (1, 1):
+                handlers.enter_context(WeighTerms(likelihood, kl))
+            handlers.enter_context(tally or nullcontext())
+            handlers.enter_context(self.reparameterize)
+            return run(batch, self.rows) / share
+
+    def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
+        passes = self.schedule.passes(self.rows)
+        steps = passes * self.schedule.batches(self.rows)
+        self.optimise(self._epochs(passes, on_record), steps, self.schedule, on_step)
+        posterior = self.posterior()
+        return posterior, replace(self.history, converged=self._has_converged())
+
+    def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
+        """Each epoch's batches. The code after a `yield` runs once they have been learned."""
+        recorded, last = recorded_epochs(passes), 0
+        for epoch in range(1, passes + 1):
+            if epoch in (1, passes // 2 + 1):
+                store = pyro.get_param_store().named_parameters()
+                self._earlier = {parameter: parameter.detach().clone() for _, parameter in store}
+            yield self._batches(is_recorded=epoch in recorded)
+            if epoch in recorded:
+                fit = self.tally.log_likelihood() / self.particles / (epoch - last)
+                kl = {site: nats / self.particles for site, nats in self.tally.kl().items()}
+                self.history, last = extended(self.history, epoch, fit, kl), epoch
+                with seeded(epoch, self.fit.model.device):  # its draws must not change the fit's
+                    if on_record and on_record(self.history, self.posterior):
+                        return
+
+    def _shuffled(self) -> Iterator[Data]:
+        # Among many heads, each would have too few rows of a mixed batch to normalise by.
+        by_head = sum(map(self.fit.model.measures_statistics, self.fit.data)) > 1
+        return shuffled_batches(self.fit.data, self.batch_size, by_head)
+
+    def _batches(self, is_recorded: bool) -> Iterator[Data]:
+        last = self.schedule.batches(self.rows)
+        for number, batch in enumerate(self._shuffled(), 1):
+            self.tally.reads_kl = is_recorded and number == last
+            yield batch
+
+    def _has_converged(self) -> bool:
+        self.reparameterize.held, device = self.reparameterize.natural_sites, self.fit.model.device
+
+        def loss() -> float:
+            with seeded(0, device):
+                batches = islice(self._shuffled(), TRIAL_BATCHES)
+                trials = [
+                    (self._loss_of(self.svi.evaluate_loss, b), count_rows(b)) for b in batches
+                ]
+            return fmean(*zip(*trials, strict=True))
+
+        priors, endless = self.reparameterize.normal_priors, torch.full((), math.inf, device=device)
+        scales = {
+            parameter: (transform, priors[name].precision.rsqrt() if name in priors else endless)
+            for name, (parameter, transform) in self.scales.items()
+        }
+        return has_converged(loss, self.history.kl[-1], scales, self._earlier, self.weights[1])

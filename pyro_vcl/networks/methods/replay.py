@@ -1,0 +1,38 @@
+"""The baselines that train a plain network on stored rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyro.infer.autoguide import AutoDelta
+
+from ...core.history import History
+from ...core.posterior import Posterior
+from ..coresets import Coreset, TaskRows
+from ..model.architecture import Architecture
+from ..rows.batches import Data, group_by_head
+from ..rows.lazy import divided
+from .svi import SVIMethod
+
+
+class Replay(SVIMethod):
+    """Trains on everything stored: the coreset alone or, with no coreset, all rows so far."""
+
+    refines = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(AutoDelta, **options)
+
+    def divide(
+        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
+    ) -> tuple[list[TaskRows], Data]:
+        kept = divided(coreset, memory, task)[0] if coreset else [*memory, task.take(slice(None))]
+        return kept, group_by_head(kept)
+
+    def update(
+        self, architecture: Architecture, prior: Posterior, data: Data, *args: Any, **kwargs: Any
+    ) -> tuple[Posterior, History]:
+        """Old heads' rows are at hand, so their batch norms follow the trunk as it moves."""
+        stale = {site for head in data for site in architecture.norm_sites(head)}
+        kept = {site: values for site, values in prior.statistics.items() if site not in stale}
+        return super().update(architecture, replace(prior, statistics=kept), data, *args, **kwargs)

@@ -1,0 +1,41 @@
+"""Where a network's fit starts."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from ...core.posterior import Diagonal, Posterior
+from ...core.schedule import Schedule
+from ..model.multi_head import MultiHead
+from ..model.trunk import NetworkSite
+
+RANDOM_START_SCALE = 0.1
+
+
+def starting_point(
+    model: MultiHead, warm: Posterior, schedule: Schedule, natural_sites: Collection[str]
+) -> Posterior:
+    start = warm.covering(() if schedule.start == "random" else model.active)
+    if schedule.start == "capped":
+        start = start.capped(schedule.start_scale)
+    new = []
+    for name, site in model.active.items():
+        if name not in start:
+            loc = _first_means(site, model.device)
+            if schedule.start == "random":
+                loc = torch.randn_like(loc) * RANDOM_START_SCALE
+            new.append(Diagonal(name, loc, torch.full_like(loc, schedule.start_scale)))
+        elif schedule.start == "restart" and name in natural_sites:
+            # Under the prior's wide variances, noise would drown what an unused unit could learn.
+            new.append(Diagonal(name, *start[name].marginal(name)).capped(schedule.start_scale))
+    return start.updated(Posterior(new))
+
+
+def _first_means(site: NetworkSite, device: torch.device) -> Tensor:
+    """The user's own weights where there are some, else He's random initialisation."""
+    if not site.is_weight:
+        return torch.zeros(site.shape, device=device)
+    if site.initial is not None:
+        return site.initial.to(device, torch.get_default_dtype())
+    return torch.randn(site.shape, device=device) * (2 / site.shape[0]) ** 0.5

@@ -1,0 +1,106 @@
+"""The default method: the core's SVI projection, on minibatches with local reparameterization."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.autoguide import AutoDelta
+from torch import Tensor
+
+from ...core.guides import GuideFactory, checked_guide
+from ...core.history import History
+from ...core.posterior import Posterior
+from ...core.projection import Inference, OnStep, fitting
+from ...core.schedule import Schedule
+from ...errors import InputError, listing
+from ..layers.substitute import Substitute
+from ..model.architecture import Architecture
+from ..model.multi_head import MultiHead
+from ..rows.batches import Data, count_rows, example_of
+from .base import Method, OnRecord
+from .projection import NetworkProjection, network_fit
+
+
+class SVIMethod(Method):
+    def __init__(self, guide: GuideFactory, **options: Any) -> None:
+        self.inference = Inference(guide, **options)
+        kind = getattr(guide, "func", guide)
+        self.is_point = isinstance(kind, type) and issubclass(kind, AutoDelta)
+        loss = self.inference.loss
+        if getattr(loss, "vectorize_particles", False) or type(loss).__name__.startswith("Jit"):
+            raise InputError(
+                "The network cannot run under a Jit loss, or with vectorize_particles=True. "
+                "Use a plain one, such as Trace_ELBO(num_particles=4)."
+            )
+
+    def check(
+        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
+    ) -> None:
+        _require_feasible(architecture, data, schedule)
+        model = MultiHead(architecture, prior, data.keys())
+        checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
+
+    def update(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        data: Data,
+        schedule: Schedule,
+        start: Posterior | None = None,
+        on_step: OnStep | None = None,
+        on_record: OnRecord | None = None,
+    ) -> tuple[Posterior, History]:
+        _require_feasible(architecture, data, schedule)
+        model = MultiHead(architecture, prior, data.keys())
+        fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
+        found = architecture.findings
+        repeats = found.stem_gives_tensor and not (found.needs_pairs or architecture.augment)
+        if repeats and (stemmed := model.stem.computed_once(data, architecture.chunk_rows)):
+            model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
+        with pyro.get_param_store().scope(), fitting():
+            projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
+            fitted = projection.run(on_step, on_record)
+        _require_unchanged(fixed, model.fixed_tensors())
+        return fitted
+
+    def first_start(
+        self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
+    ) -> Posterior:
+        own = self.inference
+        point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=own.optim)
+        schedule = replace(schedule, objective="likelihood")
+        return point.update(architecture, Posterior(), data, schedule, on_step=on_step)[0]
+
+
+def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule) -> None:
+    architecture.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
+    if architecture.augment:
+        _require_same_shape(architecture.augment, data)
+    likelihood = architecture.likelihood
+    with Substitute({}, where="likelihood"):
+        for head in data:
+            outputs = torch.full((2, architecture.heads[head]), 0.5, device=architecture.device)
+            likelihood(outputs, outputs[:1] if likelihood.learns_noise else None)
+
+
+def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None:
+    x, _ = next(iter(example_of(data)[0].values()))
+    try:
+        if (shape := augment(x.clone()).shape) != x.shape:
+            raise ValueError(f"it gives {tuple(shape[1:])}")
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"augment must take a batch of rows of shape {tuple(x.shape[1:])}, and give one like "
+            f"it: {error}"
+        ) from error
+
+
+def _require_unchanged(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    if moved := [name for name, now in after.items() if not now.equal(before.get(name, now))]:
+        raise InputError(
+            f"The network changes {listing(moved)} as it runs, so old tasks would drift. Freeze "
+            "that part, and make it keep its buffers fixed when self.training is false."
+        )

@@ -1,0 +1,107 @@
+"""A network's shape and first priors, as a value. A new head or class gives a new one."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Self
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ...core.guides import COPIES_IN_A_FIT
+from ...devices import require_memory
+from ..likelihoods.base import Likelihood
+from .priors import Prior, layer_prior
+from .probe import Findings, probe
+from .trunk import NetworkSite, Trunk
+
+CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A shared trunk, and one head for each task.
+
+    Sites are named `trunk.<layer>.weight`, `heads.<number>.<layer>.weight` and, where the
+    likelihood infers it, `heads.<number>.log_noise`. The trunk's norms that belong to a task have
+    `heads.<number>.norm_<number>`. Heads are numbered as they arrive.
+
+    Attributes:
+        head_widths: Of each head's hidden layers.
+        heads: Each head's number of outputs.
+        findings: What the trunk does with a row. It is empty until the first task.
+        augment: Perturbs the inputs of each step.
+    """
+
+    trunk: Trunk
+    head_widths: tuple[int, ...]
+    first_prior: Prior
+    likelihood: Likelihood
+    device: torch.device
+    heads: Mapping[str, int] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    augment: Callable[[Tensor], Tensor] | None = None
+
+    def with_heads(self, outputs: Mapping[str, int], input_shape: tuple[int, ...]) -> Self:
+        """With these heads added or widened, for rows of this shape."""
+        findings = self.findings if self.heads else probe(self.trunk, input_shape, self.device)
+        return replace(self, heads={**self.heads, **outputs}, findings=findings)
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        return self.findings.input_shape
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows a pass without gradients should take at a time."""
+        found = self.findings
+        widest = max(*found.trunk_sizes, *self.head_widths, max(found.stem_sizes) // 4)
+        return min(max(CHUNK_FLOATS // widest, 16), 4096)
+
+    def head_number(self, head: str) -> int:
+        return list(self.heads).index(head)
+
+    def layer_widths(self, head: str) -> list[int]:
+        return [self.findings.features, *self.head_widths, self.heads[head]]
+
+    def sites(self, heads: Collection[str]) -> dict[str, NetworkSite]:
+        """The trunk's sites, then those of `heads` in order of arrival."""
+        each = (self.head_sites(head) for head in self.heads if head in heads)
+        return self.trunk.sites | {name: site for sites in each for name, site in sites.items()}
+
+    def head_sites(self, head: str) -> dict[str, NetworkSite]:
+        prefix, layers = f"heads.{self.head_number(head)}", pairwise(self.layer_widths(head))
+        sites = {  # a ReLU takes every odd number
+            f"{prefix}.{2 * depth}.weight": NetworkSite((inputs + 1, outputs))
+            for depth, (inputs, outputs) in enumerate(layers)
+        }
+        if self.likelihood.learns_noise:
+            noise = NetworkSite((1, self.heads[head]), is_weight=False, is_dense=False)
+            sites[f"{prefix}.log_noise"] = noise
+        for name, norm in zip(self.norm_sites(head), self.trunk.norms, strict=True):
+            sites[name] = NetworkSite(tuple(norm.initial.shape), is_weight=False, is_dense=False)
+        return sites
+
+    def norm_sites(self, head: str) -> list[str]:
+        return [f"heads.{self.head_number(head)}.norm_{at}" for at in range(len(self.trunk.norms))]
+
+    def output_site(self, head: str) -> str:
+        return f"heads.{self.head_number(head)}.{2 * len(self.head_widths)}.weight"
+
+    def initial_prior(self, name: str, site: NetworkSite) -> dist.Distribution:
+        prior = self.first_prior if site.is_weight else "normal"
+        return layer_prior(prior, name, site.shape, self.device)
+
+    def require_room(self, heads: Collection[str], batch_rows: float) -> None:
+        weights = sum(math.prod(site.shape) for site in self.sites(heads).values())
+        if not heads:  # none exists yet, but the size of its hidden layers is known
+            weights += sum(a * b for a, b in pairwise(self.head_widths))
+        row_floats = sum([*self.findings.stem_sizes, *self.findings.trunk_sizes, *self.head_widths])
+        require_memory(
+            2 * COPIES_IN_A_FIT * weights + int(4 * batch_rows * row_floats),
+            self.device,
+            f"Fitting a network of {weights:,} weights",
+            "Lower the width, the number of layers or the batch size.",
+        )

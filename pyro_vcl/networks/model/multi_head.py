@@ -1,0 +1,190 @@
+"""The multi-head network, as a Pyro model."""
+
+import copy
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.nn import PyroModule, PyroSample
+from pyro.nn.module import to_pyro_module_
+from pyro.poutine.runtime import effectful
+from torch import Tensor, nn
+
+from ...core.posterior import Joint, Posterior
+from ...core.priors import PosteriorAsPrior
+from ..layers.affine import Dense, Layer
+from ..layers.norms import Statistics
+from ..likelihoods.base import Likelihood
+from ..likelihoods.classes import CalibratedOneHot
+from .architecture import Architecture
+from .network import relu_layers
+from .stem import Stem
+from .trunk import layers_by_site, norms_of, training
+
+
+@effectful(type="likelihood")
+def _distribution(
+    likelihood: Likelihood, outputs: Tensor, log_noise: Tensor | None
+) -> dist.Distribution:
+    """Of a head's targets. A handler may read the outputs, to measure their curvature."""
+    return likelihood(outputs, log_noise)
+
+
+class MultiHead(PyroModule):
+    """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
+
+    Each fit and each prediction builds its own, and only the `statistics` of new heads change
+    afterwards. Other heads are left out, unless a joint factor ties them to one of these sites.
+    With `skips_stem`, inputs must already have been through the stem of a model without it.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        heads: Collection[str],
+        skips_stem: bool = False,
+    ) -> None:
+        super().__init__()
+        self.architecture, self.likelihood = architecture, architecture.likelihood
+        self.device = architecture.device
+        asked = architecture.sites(heads)
+        prior = prior.covering(asked)
+        wanted = {*asked, *prior}
+        heads = [h for h in architecture.heads if architecture.head_sites(h).keys() & wanted]
+        self.active = {n: site for n, site in architecture.sites(heads).items() if n in wanted}
+        self.priors = {
+            name: dist.Normal(*prior[name].marginal(name)).to_event(2)
+            if name in prior
+            else architecture.initial_prior(name, site)
+            for name, site in self.active.items()
+        }
+        # A prior for each site cannot hold correlations between sites, so a handler adds them.
+        self.correlated = prior.covering(name for name in prior if isinstance(prior[name], Joint))
+        self._joint_priors = PosteriorAsPrior(self.correlated) if self.correlated.factors else None
+
+        trunk, findings = architecture.trunk, architecture.findings
+        self.stem = Stem(
+            trunk.stem, prior.bases.get(trunk.first_site), findings.edits_input, skips_stem
+        )
+        self.trunk, self.heads = trunk.new_module(), PyroModule()
+        self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
+        for head, module in self._head_of.items():
+            setattr(self.heads, str(architecture.head_number(head)), module)
+        self._places = self._give_priors(prior.bases)
+        self._norms = norms_of(self.trunk)
+        self._trained = [self.trunk.get_submodule(name) for name in architecture.findings.trained]
+        self._sharpness = {h: prior.statistics.get(architecture.output_site(h)) for h in heads}
+        self.statistics = {
+            site: Statistics.of(prior.statistics.get(site), norm)
+            for head in heads
+            for site, norm in zip(architecture.norm_sites(head), self._norms, strict=True)
+            if norm.has_statistics and site in self.active
+        }
+
+    def _give_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
+        """Returns the module and attribute of each active site."""
+        architecture, layers = self.architecture, layers_by_site(self)
+        places = {}
+        for name, prior in self.priors.items():
+            path, _, attribute = name.rpartition(".")
+            owner = layers[name] if name in layers else self.get_submodule(path)
+            setattr(owner, attribute, PyroSample(prior))
+            owner.is_reused = name in architecture.findings.reused
+            if isinstance(owner, Layer):
+                owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
+            places[name] = owner, attribute
+        return places
+
+    def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
+        """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
+        self._draw_latents()
+        sizes = [len(x) for x, _ in batch.values()]
+        if len(batch) == 1 or self._norms:
+            parts = [self.encode(head, x) for head, (x, _) in batch.items()]
+        else:  # the heads share all of the trunk, so one pass serves them
+            together = torch.cat([x for x, _ in batch.values()])
+            parts = list(self.encode(next(iter(batch)), together).split(sizes))
+        with poutine.scale(scale=total / sum(sizes)):
+            for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
+                distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
+                # One event, not a plate: a plate is slower, and nothing here needs one.
+                pyro.sample(
+                    f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y
+                )
+
+    @pyro.nn.pyro_method
+    def one_head(self, head: str, x: Tensor, y: Tensor | None) -> Tensor:
+        """The same model for one head's rows, with the plate that Pyro's tools expect."""
+        self._draw_latents()
+        outputs, log_noise = self.head_outputs(head, self.encode(head, x))
+        with pyro.plate("rows", len(x)):
+            pyro.deterministic("outputs", outputs, event_dim=1)
+            return pyro.sample("y", self.likelihood_of(head)(outputs, log_noise), obs=y)
+
+    def _draw_latents(self) -> None:
+        """Before the layers run, so that they are not scaled with the rows, and none is missed."""
+        with self._joint_priors or nullcontext():
+            for owner, attribute in self._places.values():
+                getattr(owner, attribute)
+
+    def encode(self, head: str, x: Tensor) -> Tensor:
+        """The features that `head` sees."""
+        return self.features(head, self.stemmed(x), len(x))
+
+    def stemmed(self, x: Tensor) -> Any:
+        is_alone = len(x) == 1 and self.architecture.findings.needs_pairs
+        return self.stem(torch.cat([x, x]) if is_alone else x)
+
+    def features(self, head: str, stemmed: Any, rows: int) -> Tensor:
+        if self._norms:
+            for site, norm in zip(self.architecture.norm_sites(head), self._norms, strict=True):
+                offsets = self._head_of[head].latent(site.rpartition(".")[2])
+                norm.use(offsets, self.statistics.get(site), is_batch=rows > 1)
+        if self.stem.edits_input:
+            stemmed = stemmed.clone() if isinstance(stemmed, Tensor) else copy.deepcopy(stemmed)
+        features = self.trunk(stemmed).flatten(1)
+        return features if len(features) == rows else features[:rows]
+
+    def in_training(self) -> AbstractContextManager[None]:
+        """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
+        return training(self._trained)
+
+    def likelihood_of(self, head: str) -> Any:
+        """The likelihood that predicts, which has the head's own sharpness if one was fitted."""
+        own = self._sharpness[head]
+        if own is None or not isinstance(self.likelihood, CalibratedOneHot):
+            return self.likelihood
+        return replace(self.likelihood, sharpness=float(own[0]))
+
+    def measures_statistics(self, head: str) -> bool:
+        own = map(self.statistics.get, self.architecture.norm_sites(head))
+        return any(statistics and statistics.is_measured for statistics in own)
+
+    def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The arguments of the likelihood."""
+        module = self._head_of[head]
+        outputs = module(features)
+        return outputs, module.latent("log_noise") if self.likelihood.learns_noise else None
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
+
+
+class Head(PyroModule, nn.Sequential):
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        layers: list[nn.Module] = [*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])]
+        for layer in layers:
+            to_pyro_module_(layer)
+            self.append(layer)
+
+    @pyro.nn.pyro_method
+    def latent(self, name: str) -> Tensor:
+        """A site of the head that is no layer's weight."""
+        return getattr(self, name)

@@ -1,0 +1,46 @@
+"""The start of a network that is the same for every draw, so need not be computed for each."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ...devices import total_memory
+from ..layers.affine import affine
+from ..rows.batches import Data, as_float, count_rows
+from ..rows.lazy import LazyRows
+
+
+@dataclass(frozen=True)
+class Stem:
+    """A trunk's frozen first layers, then the rotation of its first Bayesian layer's inputs.
+
+    Not a module itself, so that Pyro does not search it for parameters on every call.
+    """
+
+    layers: nn.Module
+    basis: Tensor | None
+    edits_input: bool
+    is_skipped: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.is_skipped:
+            return x
+        x = self.layers(x.clone() if self.edits_input else x)
+        return x if self.basis is None else affine(x, self.basis)
+
+    def computed_once(self, data: Data, chunk_rows: int) -> Data | None:
+        """The stem's output for all of `data`, if computing it is costly and it fits in memory."""
+        if self.basis is None and not any(True for _ in self.layers.buffers()):
+            return None
+        if any(isinstance(x, LazyRows) for x, _ in data.values()):
+            return None
+        row = self(as_float(next(iter(data.values()))[0][:1]))
+        if row.nbytes * count_rows(data) > total_memory(row.device) / 8:
+            return None
+        stemmed = {}
+        for head, (x, y) in data.items():
+            output = row.new_empty(len(x), *row.shape[1:])
+            for rows, place in zip(x.split(chunk_rows), output.split(chunk_rows), strict=True):
+                place.copy_(self(as_float(rows)))
+            stemmed[head] = output, y
+        return stemmed

@@ -1,0 +1,59 @@
+"""Variational Continual Learning (Nguyen, Li, Bui and Turner, 2018), as two pure functions."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ..core.history import History
+from ..core.posterior import Posterior
+from .coresets import TaskRows
+from .rows.batches import group_by_head
+from .schedules import refinement_for
+from .state import Spec, State
+
+Progress = Callable[[str, int, int, float], None]
+"""Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
+Watch = Callable[[History, Callable[[], State]], bool]
+"""Given a fit's history so far and a way to get its state, it says whether to stop the fit."""
+
+
+def observe(
+    spec: Spec, state: State, task: TaskRows, outputs: int, progress: Progress, watch: Watch
+) -> State:
+    """The state after `task`, whose head needs this many `outputs`."""
+    method, schedule, head = spec.method, spec.schedule, task.head
+    network = state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
+    prior = start = state.posterior
+    if outputs > state.architecture.heads.get(head, outputs):  # new classes for an old head
+        prior, start = method.grow(network, prior, head, schedule.start_scale)
+
+    # 1. Choose the coreset Cₜ from Cₜ₋₁ and Dₜ. Every other row is learned now, and only now.
+    memory, data = method.divide(spec.coreset, state.memory, task)
+
+    # 2. On the first task, start the means at the maximum-likelihood weights.
+    if not state.memory and spec.init_epochs:
+        method.check(network, prior, data, schedule)
+        brief = replace(schedule, epochs=spec.init_epochs)
+        start = method.first_start(network, data, brief, partial(progress, "start"))
+        if spec.centre_prior:
+            prior = start.covering(network.trunk.sites)
+
+    # 3. Project: qₜ = proj(qₜ₋₁ · p(Dₜ ∪ Cₜ₋₁ \ Cₜ | θ)).
+    def after(posterior: Posterior, history: History) -> State:
+        return State(network, posterior, tuple(memory), (*state.history, history), state.columns)
+
+    def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
+        return watch(history, lambda: after(posterior(), history))
+
+    on_step = partial(progress, "fit")
+    return after(*method.update(network, prior, data, schedule, start, on_step, on_record))
+
+
+def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
+    """4. To predict, refine a copy: q′ₜ = proj(qₜ · p(Cₜ | θ)). It never becomes a prior."""
+    kept = [rows for rows in state.memory if rows.head == head]
+    if not (coreset := group_by_head(kept)) or not spec.method.refines:
+        return state.posterior
+    network, schedule = state.architecture, refinement_for(spec.refinement, kept)
+    prior, on_step = state.posterior.covering(network.sites([head])), partial(progress, "refine")
+    return spec.method.update(network, prior, coreset, schedule, on_step=on_step)[0]

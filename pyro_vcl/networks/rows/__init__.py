@@ -1,0 +1,1 @@
+"""A task's inputs and targets: checking them, holding them and cutting them into batches."""

@@ -1,0 +1,119 @@
+"""Checking the arrays that a user hands to the learner."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ...errors import InputError, listing, require_count
+from ..layers.substitute import Substitute
+from ..likelihoods.base import Likelihood
+
+
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """A DataFrame's, if they tell its columns apart."""
+    names = tuple(map(str, getattr(x, "columns", ())))
+    return names if 0 < len(set(names)) == len(names) else None
+
+
+def in_order(x: Any, known: tuple[str, ...] | None) -> Any:
+    """A DataFrame's columns that are `known`, in that order. Anything else stays as it is."""
+    if known is None or (names := column_names(x)) in (None, known):
+        return x
+    labels = dict(zip(map(str, x.columns), x.columns, strict=True))
+    if not (missing := [name for name in known if name not in labels]):
+        return x[[labels[name] for name in known]]
+    pairs = zip(labels, known, strict=False)
+    if len(names or ()) != len(known) or any(new != old and new in known for new, old in pairs):
+        raise InputError(f"x lacks the columns {listing(missing)}, which the learner was taught.")
+    message = f"x has other names in the places of {listing(missing)}. They are taken by place."
+    warnings.warn(message, stacklevel=4)
+    return x
+
+
+def _as_numbers(frame: Any) -> np.ndarray:
+    """From pandas' mixed or nullable types. Text that looks like numbers is still text."""
+    kinds = frame.dtypes if frame.ndim == 2 else [frame.dtype]
+    if any(kind.kind not in "biuf" for kind in kinds):
+        raise TypeError("A column is not numeric.")
+    return frame.to_numpy(np.float64, na_value=np.nan)
+
+
+def _as_tensor(values: Any, name: str) -> Tensor:
+    if hasattr(values, "toarray") or getattr(values, "layout", torch.strided) != torch.strided:
+        way = "to_dense" if isinstance(values, Tensor) else "toarray"
+        raise InputError(
+            f"{name} is sparse, and the learner takes dense rows. Pass {name}.{way}()."
+        )
+    if isinstance(values, Tensor):
+        return values.detach()
+    if isinstance(values, Dataset | DataLoader):
+        raise InputError("Only observe takes a dataset or a loader. Pass one batch at a time.")
+    try:
+        if hasattr(values, "dtypes") and np.asarray(values[:1]).dtype == object:
+            values = _as_numbers(values)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(np.ascontiguousarray(values))
+    except (TypeError, ValueError) as error:
+        remedy = "For text labels, use VCLClassifier."
+        if name == "x":
+            remedy = "For a table with text or dates, use pyro_vcl.Model, which encodes them."
+        raise InputError(f"{name} must be an array of numbers. {remedy}") from error
+
+
+def finite_tensor(values: Any, name: str, first_row: int = 0) -> Tensor:
+    tensor = _as_tensor(values, name)
+    if tensor.is_inference():  # autograd cannot use it
+        tensor = tensor.clone()
+    if tensor.is_complex() or tensor.ndim == 0 or tensor.numel() == 0:
+        raise InputError(f"{name} must hold at least one row of real numbers.")
+    if tensor.is_floating_point():
+        tensor = tensor.to(torch.get_default_dtype())
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            row = first_row + int((~tensor.isfinite()).nonzero()[0, 0])
+            raise InputError(f"Row {row} of {name} is not finite. Fill in or drop such values.")
+    return tensor
+
+
+def checked_inputs(
+    values: Any, row_shape: tuple[int, ...] | None, takes_ids: bool = False, first_row: int = 0
+) -> Tensor:
+    x = finite_tensor(values, "x", first_row)
+    if x.ndim < 2:
+        raise InputError("x needs one row for each example. For one feature, pass x[:, None].")
+    if row_shape is not None and x.shape[1:] != row_shape:
+        raise InputError(f"The learner takes rows of shape {row_shape}, not {tuple(x.shape[1:])}.")
+    if takes_ids:
+        if x.is_floating_point():
+            raise InputError("The network takes integer ids, and x holds floats. Pass x.long().")
+        return x.long()
+    return x if x.dtype == torch.uint8 else x.to(torch.get_default_dtype())
+
+
+def checked_targets(
+    values: Any,
+    rows: int,
+    likelihood: Likelihood,
+    outputs: int | None,
+    classes: int | None,
+    device: torch.device,
+) -> tuple[Tensor, int]:
+    """The targets, and the outputs that their head needs, given those that it has."""
+    y = finite_tensor(values, "y").to(device)
+    if len(y) != rows:
+        raise InputError(f"x has {rows:,} rows but y has {len(y):,}. Give one target a row.")
+    with Substitute({}, where="likelihood"):
+        y, needed = likelihood.targets(y)
+    if not getattr(likelihood, "has_classes", False):
+        if outputs not in (None, needed):
+            raise InputError(
+                f"This head has {outputs} outputs, but y needs {needed}. Use a new head."
+            )
+        return y, needed
+    if classes is not None:
+        require_count("classes", classes)
+    return y, max(needed, outputs or 0, int(classes or 0))

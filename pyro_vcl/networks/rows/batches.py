@@ -1,0 +1,104 @@
+"""Rows grouped by the head that they belong to, and minibatches of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .lazy import LazyRows
+
+Rows = tuple[Tensor, Tensor]
+Data = Mapping[str, tuple[Any, Tensor]]
+"""Rows by head. A task has one head, but points evicted from a coreset bring their own.
+
+The inputs are a tensor, or `LazyRows`.
+"""
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Bytes are pixels. They stay bytes, a quarter of the size, until a batch needs them.
+
+    Token ids stay as they are. Any other integers became floats when they were checked.
+    """
+    if x.dtype == torch.long:
+        return x
+    floats = x.to(torch.get_default_dtype())
+    return floats.div_(255) if x.dtype == torch.uint8 else floats
+
+
+def count_rows(data: Data) -> int:
+    return sum(len(y) for _, y in data.values())
+
+
+def group_by_head(parts: Iterable[tuple[str, Tensor, Tensor]]) -> dict[str, Rows]:
+    grouped: dict[str, list[Rows]] = {}
+    for head, x, y in parts:
+        if len(y):
+            grouped.setdefault(head, []).append((x, y))
+    return {head: _concatenate(rows) for head, rows in grouped.items()}
+
+
+def _concatenate(parts: list[Rows]) -> tuple[Any, Tensor]:
+    if len(parts) == 1:
+        return parts[0]
+    xs, ys = zip(*parts, strict=True)
+    if isinstance(xs[0], LazyRows):
+        return xs[0].followed_by(_concatenate(parts[1:])[0], as_float), torch.cat(ys)
+    if len({x.dtype for x in xs}) > 1:
+        xs = tuple(as_float(x) for x in xs)
+    return torch.cat(xs), torch.cat(ys)
+
+
+def shuffled_batches(data: Data, batch_size: int | None, by_head: bool = False) -> Iterator[Data]:
+    """One pass over all heads' rows together, in random order. One batch may be short.
+
+    With `by_head`, a batch has the rows of one head, except where that head's rows run out.
+    """
+    total = count_rows(data)
+    if batch_size is None or batch_size >= total:
+        yield {head: (as_float(x[:]), y) for head, (x, y) in data.items()}
+        return
+    # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
+    sizes, batches = [len(y) for _, y in data.values()], -(-total // batch_size)
+    order = _order_by_head(sizes, batch_size) if by_head else torch.randperm(total, device="cpu")
+    places = order.split(sizes)
+    indices = {}
+    for (head, (x, _)), place in zip(data.items(), places, strict=True):
+        counts = torch.bincount(place // batch_size, minlength=batches)
+        indices[head] = place.argsort().to(x.device).split(counts.tolist())
+    inputs = {head: _rows_at(x, [*filter(len, indices[head])]) for head, (x, _) in data.items()}
+    for batch in range(batches):
+        yield {
+            head: (as_float(next(inputs[head])), y.index_select(0, rows))
+            for head, (_, y) in data.items()
+            if len(rows := indices[head][batch])
+        }
+
+
+def _order_by_head(sizes: list[int], batch_size: int) -> Tensor:
+    """Each row's place: shuffle each head's rows, cut them all into batches, and shuffle those."""
+    starts = accumulate(sizes[:-1], initial=0)
+    own = (torch.randperm(size, device="cpu") for size in sizes)
+    places = torch.cat([rows + start for rows, start in zip(own, starts, strict=True)])
+    batches = torch.randperm(-(-sum(sizes) // batch_size), device="cpu")
+    return batches[places // batch_size] * batch_size + places % batch_size
+
+
+def _rows_at(x: Tensor | LazyRows, wanted: list[Tensor]) -> Iterator[Tensor]:
+    if isinstance(x, LazyRows):
+        return x.batches(wanted)
+    return (x.index_select(0, rows) for rows in wanted)
+
+
+def example_of(data: Data) -> tuple[Data, int]:
+    """The least that the model can be called with: a row of each head, and their number."""
+    return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
+
+
+def chunks(data: Data, size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Every row once, in order, at most `size` at a time."""
+    for head, (x, y) in data.items():
+        for inputs, targets in zip(x.split(size), y.split(size), strict=True):
+            yield head, as_float(inputs), targets

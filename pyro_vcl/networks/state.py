@@ -1,0 +1,103 @@
+"""The two values that the recursion works on: what was asked for, and what has been learned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from pyro.optim import PyroOptim
+
+from ..catalogue import named_guide
+from ..core.guides import GuideFactory
+from ..core.history import History
+from ..core.posterior import Posterior
+from ..core.projection import Loss
+from ..core.schedule import Schedule
+from ..errors import InputError, require_count, require_positive
+from .coresets import Coreset, TaskRows
+from .likelihoods.base import as_likelihood
+from .methods.base import Method
+from .methods.svi import SVIMethod
+from .model.architecture import Architecture
+from .model.network import Network
+from .model.priors import NamedPrior, Prior
+from .model.trunk import Trunk
+
+OBSERVING_ONLY = ("coreset", "schedule", "init_epochs", "centre_prior")
+"""The parts of a `Spec` that a refinement does not depend on."""
+
+
+def is_method(guide: object) -> bool:
+    return isinstance(guide, type) and issubclass(guide, Method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The arguments of `VCL`, which describes them. A saved model stores these fields."""
+
+    network: Network
+    prior: Prior
+    guide: GuideFactory | str
+    likelihood: Any
+    coreset: Coreset | None
+    schedule: Schedule
+    refinement: Schedule
+    init_epochs: int
+    centre_prior: bool
+    point_scale: float
+    loss: Loss | None
+    optim: PyroOptim | None
+    seed: int
+    augment: Callable[[torch.Tensor], torch.Tensor] | None
+
+    def __post_init__(self) -> None:
+        require_count("init_epochs", self.init_epochs, least=0)
+        require_count("seed", self.seed, least=0)
+        require_positive("point_scale", self.point_scale)
+        if not (self.augment is None or callable(self.augment)):
+            raise InputError("augment must be a function of a batch, such as FlipsAndCrops(shape).")
+        if self.centre_prior and not self.init_epochs:
+            raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
+        default = self.method.default_likelihood
+        normalised = {
+            "prior": NamedPrior(self.prior) if isinstance(self.prior, str) else self.prior,
+            "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
+            "init_epochs": int(self.init_epochs),
+            "seed": int(self.seed),
+        }
+        vars(self).update(normalised)
+
+    @cached_property
+    def method(self) -> Method:
+        guide = named_guide(self.guide)
+        options = {"point_scale": self.point_scale, "loss": self.loss, "optim": self.optim}
+        return guide(**options) if is_method(guide) else SVIMethod(guide, **options)
+
+
+@dataclass(frozen=True)
+class State:
+    """All that is kept of the tasks so far. An update returns a new one.
+
+    Attributes:
+        architecture: The heads, and the shape of a row.
+        posterior: The next task's prior.
+        memory: The coreset: for each task, the rows kept from it, which may be none.
+        history: Each task's fit.
+        columns: The inputs' names, if the first task was a DataFrame.
+    """
+
+    architecture: Architecture
+    posterior: Posterior = field(default_factory=Posterior)
+    memory: tuple[TaskRows, ...] = ()
+    history: tuple[History, ...] = ()
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def initial(cls, spec: Spec, device: torch.device) -> Self:
+        trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
+        architecture = Architecture(
+            trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
+        )
+        architecture.require_room(heads=(), batch_rows=0)
+        return cls(architecture)

@@ -1,0 +1,105 @@
+"""The file of a `VCL` learner."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import codecs
+from ..core.history import History
+from ..core.posterior import Posterior
+from ..core.stored import restore_posterior, store_posterior
+from ..errors import InputError, listing
+from ..storage import container
+from ..storage.container import ModelFile, Note
+from .codecs import CODECS
+from .coresets import TaskRows
+from .state import Spec, State
+
+KIND = "VCL"
+Refined = dict[str, Posterior]
+
+
+def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> bytes:
+    architecture = state.architecture
+    tensors = {f"fixed/{name}": t for name, t in architecture.trunk.fixed_tensors().items()}
+    for number, rows in enumerate(state.memory):
+        tensors |= {f"coreset/{number}/x": rows.x, f"coreset/{number}/y": rows.y}
+    document = {
+        "settings": codecs.describe(spec, CODECS),
+        "input_shape": architecture.input_shape,
+        "columns": state.columns,
+        "heads": list(architecture.heads.items()),
+        "tasks": [rows.head for rows in state.memory],
+        "history": [
+            _store_history(history, f"history/{number}", tensors)
+            for number, history in enumerate(state.history)
+        ],
+        "posterior": store_posterior(state.posterior, "posterior", tensors),
+        "refined": [
+            [head, store_posterior(posterior, f"refined/{number}", tensors)]
+            for number, (head, posterior) in enumerate(refined.items())
+        ],
+    }
+    return container.serialise(KIND, document, tensors, note)
+
+
+def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
+    """The saved state and refinements. They take over `blank`, a new learner's state."""
+    architecture, document = blank.architecture, file.document
+    tensors = {
+        name: t.to(
+            architecture.device, torch.get_default_dtype() if t.is_floating_point() else None
+        )
+        for name, t in file.tensors.items()
+    }
+    fixed = {name[6:]: tensor for name, tensor in tensors.items() if name.startswith("fixed/")}
+    own = architecture.trunk.fixed_tensors()
+    _require_same({n: t.shape for n, t in fixed.items()}, {n: t.shape for n, t in own.items()})
+    for name, tensor in own.items():
+        tensor.copy_(fixed[name])
+    if document["input_shape"] is None:
+        return blank, {}
+    architecture = architecture.with_heads(dict(document["heads"]), tuple(document["input_shape"]))
+    posterior = restore_posterior(document["posterior"], "posterior", tensors)
+    _require_same(
+        {site: posterior[site].shapes[site] for site in posterior},
+        {name: site.shape for name, site in architecture.sites(architecture.heads).items()},
+    )
+    memory = tuple(
+        TaskRows(head, tensors[f"coreset/{number}/x"], tensors[f"coreset/{number}/y"])
+        for number, head in enumerate(document["tasks"])
+    )
+    refined = {
+        head: restore_posterior(stored, f"refined/{number}", tensors)
+        for number, (head, stored) in enumerate(document["refined"])
+    }
+    history = tuple(
+        _restore_history(stored, file.tensors.get(f"history/{number}"))
+        for number, stored in enumerate(document["history"])
+    )
+    columns = tuple(document.get("columns") or ()) or None
+    return State(architecture, posterior, memory, history, columns), refined
+
+
+def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    if history.epochs:
+        curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
+        tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
+    verdicts = {"converged": history.converged, "learned": history.learned}
+    return {"layers": list(history.kl_by_layer), **verdicts}
+
+
+def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
+    epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
+    by_layer = dict(zip(stored["layers"], kl, strict=True))
+    return History(tuple(map(int, epochs)), fit, by_layer, stored["converged"], stored["learned"])
+
+
+def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:
+    if differing := sorted(name for name in {*saved, *own} if saved.get(name) != own.get(name)):
+        raise InputError(
+            f"the network differs from the saved one at {listing(differing)}. Pass the same one, "
+            "with the same `frozen` and `task_norms`."
+        )
