@@ -391,6 +391,11 @@ def untaught(learner: VCL) -> VCL:
     return VCL(**settings, device=learner.device)
 
 
+def may_forget(learner: VCL) -> bool:
+    """Whether, under its method, learning a task can cost what earlier tasks taught."""
+    return learner._spec.method.forgets
+
+
 def forgetful(learner: VCL, rate: float, head: str) -> VCL:
     """A copy that keeps this share of the evidence about the trunk and about `head`."""
     twin, state = copy.copy(learner), learner._state

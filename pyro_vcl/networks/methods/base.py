@@ -32,6 +32,8 @@ class Method(ABC):
     """Whether the memory holds rows that the posterior has not learned."""
     is_point = False
     """Whether it fits one value for each weight."""
+    forgets = True
+    """Whether learning a task can cost what earlier tasks taught."""
 
     @abstractmethod
     def check(

@@ -37,6 +37,7 @@ class Conjugate(Method):
     """
 
     default_likelihood = OneHot()
+    forgets = False
 
     def __init__(self, point_scale: float, loss: Loss | None, optim: PyroOptim | None) -> None:
         if loss is not None or optim is not None:

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...catalogue import GUIDES
 from ...config.build import adjust, build_learner
 from ...config.recipes import Layer, resolve
 from ...config.settings import ModelConfig, differences
 from ...errors import InputError, expecting_early_stop, listing
-from ...networks.learner import VCL, forgetful, serialise
+from ...networks.learner import VCL, forgetful, may_forget, serialise
 from ...networks.recursion import Progress
 from ...predictions import ClassPrediction, RealPrediction
 from ...storage.container import Note
@@ -122,7 +121,7 @@ class NetworkLearner:
         return serialise(self.vcl, note)
 
     def _warn_of_fading(self, known: Target, batch: Batch) -> None:
-        if GUIDES[self.config.guide].fixed_features or not known.classes:
+        if not may_forget(self.vcl) or not known.classes:
             return
         present = set(batch.y.tolist())
         new = list(batch.target.classes.values())[len(known.classes) :]
