@@ -2,7 +2,9 @@
 
 from typing import Any
 
-FORMAT = 5  # 4 only adds the exact head's kind of file, and 5 a checksum
+# Format 4 added the exact head, 5 a checksum, and 6 the settings of a pretrained encoder.
+# None of them needs a migration: what a file lacks has a default.
+FORMAT = 6
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:
