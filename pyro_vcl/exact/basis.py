@@ -60,12 +60,14 @@ class Basis:
 
     @classmethod
     def founded(cls, inputs: Sequence[Input], seed: int) -> Self:
-        if founders := odds_of_columns(inputs):
+        """The basis for a first batch's inputs, which decide how many units it has."""
+        founders = odds_of_columns(inputs)
+        if founders:
             count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders))
+        elif any(source.place is not None for source in inputs):
+            count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS
         else:
-            count = (MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS) * any(
-                i.place is not None for i in inputs
-            )
+            count = 0
         widths = Counter(source.column for source in inputs if source.is_vector)
         spare = max(EMBEDDING_FEATURES - widths.total(), 0)
         own = {column: spare // len(widths) for column in widths}
@@ -117,8 +119,10 @@ class Basis:
         edges, terms = list(self.ranges.get(number.name, (0.0, 0.0))), []
         width = edges[1] - edges[0]
         for side, sign in enumerate((-1, 1)):
-            beyond = sign * (values - (edge := edges[side]))
-            if not len(beyond := beyond[beyond > 0]):
+            edge = edges[side]
+            distances = sign * (values - edge)
+            beyond = distances[distances > 0]
+            if not len(beyond):
                 continue
             share = len(beyond) / (rows_before + len(values))
             # A ramp over a few days would fit their chance events, and carry them forward.
@@ -137,7 +141,7 @@ class Basis:
         return (edges[0], edges[1]), terms
 
     def places(self, inputs: Sequence[Input]) -> list[int]:
-        """Of this basis's inputs among `inputs`."""
+        """The index of each of this basis's inputs among `inputs`."""
         places = {source.name: at for at, source in enumerate(inputs)}
         return [places[source.name] for source in self.inputs]
 
@@ -152,9 +156,9 @@ class Basis:
         # A linear term must not carry a wild value, such as a typo, into the prediction.
         low, high = self._limits.to(x)
         inside, width = x.clamp(low, high), (high - low).clamp(1e-30, 1e30) * LEAST_WIDENING
-        tamed = inside + (x - inside).div_(width).asinh_().mul_(width)
+        softened = inside + (x - inside).div_(width).asinh_().mul_(width)
         start, end, least, most = self._spans.to(x)
-        terms = tamed[:, [term.input for term in self.terms]]
+        terms = softened[:, [term.input for term in self.terms]]
         terms.sub_(start).div_((end - start).where(end != start, 1)).clamp_(least, most)
         gates = {at: term.gate for at, term in enumerate(self.terms) if term.gate is not None}
         terms[:, list(gates)] *= units[:, list(gates.values())]

@@ -16,15 +16,11 @@ from .inputs import Input
 from .matrix import Matrix, Rearranged
 from .quantities import QuantityHead
 
-RATES = (
-    1.0,
-    0.8,
-    0.4,
-    0.1,
-)  # the evidence tunes the first one's prior, and the next batch the rest
+# The evidence tunes the prior of the first rate's head, and each next batch tunes the others'.
+RATES = (1.0, 0.8, 0.4, 0.1)
 REGRET_DECAY = 0.97
 LEAST_WEIGHT = 0.02  # a lighter head is not worth its time in a prediction
-MAX_JUDGED_ROWS = 4096
+MAX_SCORED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -43,11 +39,12 @@ class Blend:
     @property
     def weights(self) -> list[float]:
         """A quantity takes the best head alone: a mixture's mean would lie between two regimes."""
-        best = self.regrets.index(least := min(self.regrets))
+        least = min(self.regrets)
+        best = self.regrets.index(least)
         if isinstance(self.heads[0], QuantityHead) or not least:
             return [float(at == best) for at in range(len(self.heads))]
         odds = [(least / regret) ** 2 for regret in self.regrets]
-        kept = [odd * (odd > LEAST_WEIGHT) for odd in odds]
+        kept = [odd if odd > LEAST_WEIGHT else 0.0 for odd in odds]
         return [odd / sum(kept) for odd in kept]
 
     @property
@@ -66,7 +63,7 @@ class Blend:
         rates = RATES if forget == "auto" else (forget,)
         blend = self._for_rates(rates)
         if forget == "auto" and blend.heads[0].sums.rows:
-            blend = blend._judged(x, inputs, y)
+            blend = blend._scored_on(x, inputs, y)
         pairs = zip(blend.heads, rates, strict=True)
         heads = [head.discounted(rate) if rate < 1 else head for head, rate in pairs]
         return replace(blend, heads=[head.learn(x, inputs, y, **batch) for head in heads])
@@ -90,6 +87,7 @@ class Blend:
             except NothingLeftError:
                 if not heads:
                     raise
+                # This head has forgotten the other batches, so it restarts from a longer memory.
                 heads.append(replace(heads[-1], gradients=head.gradients))
         return type(self)(heads, [0.0] * len(heads))  # a bad batch sways every later score
 
@@ -115,19 +113,19 @@ class Blend:
         heads = [head, *[replace(head, scales={}, gradients={})] * (len(rates) - 1)]
         return type(self)(heads, [0.0] * len(heads))
 
-    def _judged(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
-        """With what a batch says of each head, before any has learned it."""
+    def _scored_on(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
+        """With regrets and priors updated by a batch that no head has learned yet."""
         rows = torch.arange(len(y), device="cpu")
         if isinstance(self.heads[0], ClassHead):
             rows = rows[y < len(self.heads[0].sums.squares)]
         if not len(rows):
             return self
-        count, rows = len(rows), rows[:: len(rows) // MAX_JUDGED_ROWS + 1]
+        count, rows = len(rows), rows[:: len(rows) // MAX_SCORED_ROWS + 1]
         x, y = Rearranged(x, rows), y[rows]
         losses = [_loss(head.predict(x, inputs), y) for head in self.heads]
         pairs = zip(self.regrets, losses, strict=True)
         regrets = [REGRET_DECAY * old + count * (loss - min(losses)) ** 2 for old, loss in pairs]
-        return type(self)([head.validated(x, inputs, y) for head in self.heads], regrets)
+        return type(self)([head.tuned_on_unseen(x, inputs, y) for head in self.heads], regrets)
 
 
 def _loss(prediction: ClassPrediction | RealPrediction, y: Tensor) -> float:

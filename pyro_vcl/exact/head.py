@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from .basis import PRIOR_FACTORS, Basis
-from .evidence import Choice, Prior, Scales, Solution, every_target
+from .evidence import Choice, Prior, Scales, every_target
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, chunks_of
+from .records import MAX_RECORDS, Sample, priority_sample, sampled_records
+from .solver import Solution
 from .sums import Centred, Chunk, Sums
 
 # A longer batch takes its products in single precision, a chunk at a time, at twice the speed.
 MAX_DOUBLE_ROWS = 8192
-MAX_RECORDS = 3000
 # Passing events can explain this much variance beside the noise's, so no weaker trend is trusted.
 LEAST_TREND = 0.05
 ROUNDING = 1e-11  # a difference of sums is noise, if it is less than this share of them
@@ -60,11 +60,12 @@ class Head:
     """One task's posterior. It is a value: learning a batch returns a new head.
 
     Attributes:
-        records: A bounded sample of leave-one-out errors, which calibrates the predictions. Each
-            row has a weight, and then the error. It holds no inputs.
+        scales: The prior's log-scales, by group of features.
+        records: A sample of leave-one-out errors, as `records.py` describes.
         sources: The batch of each record.
         ledger: Each batch in turn, and the share of its evidence that has not been forgotten.
-        gradients: For a head whose prior is `validated`, the recent sizes of its gradients.
+        gradients: The recent sizes of the scales' gradients, if each next batch tunes the prior.
+            `None` if the evidence does.
     """
 
     basis: Basis
@@ -84,7 +85,7 @@ class Head:
         """The regression whose posterior predicts."""
         raise NotImplementedError
 
-    def counted(
+    def with_batch(
         self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor, source: int
     ) -> tuple[Self, Rows]:
         """This head with a batch in its sums, and the batch as its new basis takes it."""
@@ -93,13 +94,12 @@ class Head:
         sums = self.sums.padded(len(basis), targets.shape[1]).plus_rows(rows.chunks(basis))
         return replace(self, basis=basis, sums=sums, ledger={**self.ledger, source: 1.0}), rows
 
-    def uncounted(self, rows: Rows) -> Self:
+    def without_batch(self, rows: Rows) -> Self:
         """With a batch out of its sums and its records. Its features stay, with no evidence."""
         blank = Sums.empty().padded(*self.sums.cross.shape)
         sums = self.sums - blank.plus_rows(rows.chunks(self.basis)).times(self.ledger[rows.source])
-        if not (is_left := sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal())[0]:
-            raise NothingLeftError
-        if sums.squared_weights < ROUNDING * self.sums.squared_weights:
+        is_left = sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal()
+        if not is_left[0] or sums.squared_weights < ROUNDING * self.sums.squared_weights:
             raise NothingLeftError
         sums.gram.mul_(is_left).mul_(is_left[:, None])
         sums.cross.mul_(is_left[:, None])
@@ -118,16 +118,23 @@ class Head:
     def only_records(self, is_kept: Tensor) -> Self:
         return replace(self, records=self.records[is_kept], sources=self.sources[is_kept])
 
-    def recorded(self, records: Tensor, sources: Tensor) -> Self:
+    def plus_records(self, records: Tensor, sources: Tensor) -> Self:
         """With these records too, as far as there is room."""
         records = torch.cat([self.records.reshape(-1, records.shape[1]), records])
-        chosen, weights = self.thinned_records(records)
-        # As a file stores them, so that saving changes no prediction.
-        records = torch.column_stack([weights, records[chosen, 1:]]).float().double()
-        return self.changed(records=records, sources=torch.cat([self.sources, sources])[chosen])
+        sample = self.sample_of_records(records)
+        sources = torch.cat([self.sources, sources])[sample[0]]
+        return self.changed(records=sampled_records(records, sample), sources=sources)
 
-    def thinned_records(self, records: Tensor) -> tuple[Tensor, Tensor]:
-        return self.thinned(records[:, 0], records[:, 0], MAX_RECORDS)
+    def sample_of_records(self, records: Tensor) -> Sample:
+        return priority_sample(records[:, 0], records[:, 0], MAX_RECORDS, self.sampling_seed)
+
+    @property
+    def sampling_seed(self) -> list[int]:
+        return [self.basis.units.seed, self.sums.rows]
+
+    def record_weights(self, weights: Tensor) -> Tensor:
+        """Later records count for more, as they come from a posterior more like the final one."""
+        return self.sums.relative(weights) * self.sums.rows
 
     def recorded_after(self, source: int) -> Tensor:
         """Which records were made by a posterior that held this batch."""
@@ -135,15 +142,16 @@ class Head:
         return torch.isin(self.sources, self.sources.new_tensor(order[order.index(source) + 1 :]))
 
     def tuned(self, choose: Choice = every_target) -> Self:
+        """With the prior of the greatest evidence, unless each next batch tunes it."""
         if self.gradients is not None:
             return self
         data = self.centred()
         scales, solution = prior_of(self.basis.groups, data).tune(data, self.scales, choose)
         head = replace(self, scales=scales)
-        vars(head)["solution"] = solution
+        vars(head)["solution"] = solution  # fills the cached property
         return head
 
-    def validated(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
+    def tuned_on_unseen(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
         """With its prior moved towards one that would have predicted these unseen rows better.
 
         In a drifting stream, neighbouring rows share passing events. The evidence takes those
@@ -151,14 +159,14 @@ class Head:
         """
         if self.gradients is None:
             return self
-        solution, pull, error = self.solution, self.sums.gram.new_zeros(()), 1e-300
+        solution, cross, error = self.solution, self.sums.gram.new_zeros(()), 1e-300
         rows = Rows(self.basis.aligned(x, inputs), self.targets(y), torch.ones_like(y), 0)
         for phi, targets, _ in rows.chunks(self.basis):
             errors = targets[:, self.predicted] - solution.mean(phi[:, 1:])[:, self.predicted]
-            pull = pull + (phi[:, 1:] - solution.data.feature_mean).T @ errors
+            cross = cross + (phi[:, 1:] - solution.data.feature_mean).T @ errors
             error += float(errors.square().sum())
-        prior, pull = prior_of(self.basis.groups, solution.data), pull / error
-        scales, sizes = prior.descend(solution, self.scales, self.gradients, pull, self.predicted)
+        prior, cross = prior_of(self.basis.groups, solution.data), cross / error
+        scales, sizes = prior.descend(solution, self.scales, self.gradients, cross, self.predicted)
         return replace(self, scales=scales, gradients=sizes)
 
     def targets(self, y: Tensor) -> Tensor:
@@ -177,20 +185,22 @@ class Head:
         """The targets that a prediction rests on."""
         return slice(None)
 
-    def to_predict(self, x: Matrix, inputs: Sequence[Input]) -> Iterator[tuple[Tensor, Tensor]]:
+    def features_and_leverages(
+        self, x: Matrix, inputs: Sequence[Input]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each chunk's features, and its rows' variances in units of the noise's."""
         means, places = self.solution.data.feature_mean, self.basis.places(inputs)
         for whole in _in_chunks(x, CHUNK_ROWS):
-            chunk, variance = whole[:, places], self._unknown_effects(whole, inputs)
+            chunk, variance = whole[:, places], self._variance_of_unseen_levels(whole, inputs)
             phi = self.basis(chunk)
             # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
             for rows, terms in self.basis.forecasts(chunk):
-                trust = 1 - 1 / (1 + (self._strength(terms) / LEAST_TREND) ** 2)
+                trust = 1 - 1 / (1 + (self._signal_to_noise(terms) / LEAST_TREND) ** 2)
                 cells = rows[:, None], terms
                 phi[:, 1:][cells] = means[terms].to(phi).lerp(phi[:, 1:][cells], trust)
             yield phi, self.solution.leverage(phi[:, 1:]) + variance
 
-    def _unknown_effects(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
+    def _variance_of_unseen_levels(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
         """A category or a gap that no learned row had may have any of its column's effects."""
         known, novel = {source.name for source in self.basis.inputs}, defaultdict(list)
         for at, source in enumerate(inputs):
@@ -198,39 +208,16 @@ class Head:
                 novel[f"any:{source.column}"].append(at)
         variances = x.new_zeros(len(x), dtype=torch.float64)
         for group, places in novel.items():
-            if (rows := x[:, places].any(1)).any():
+            rows = x[:, places].any(1)
+            if rows.any():
                 features = [at for at, groups in enumerate(self.basis.groups) if group in groups]
-                variances[rows] += self._strength(features)
+                variances[rows] += self._signal_to_noise(features)
         return variances
 
-    def _strength(self, features: list[int]) -> float:
+    def _signal_to_noise(self, features: list[int]) -> float:
         """The variance of these features' part in the fit, in units of the noise's."""
         misfit = float(self.solution.misfit[self.predicted].sum())
-        return self.solution.explained(features, self.predicted) / misfit if misfit else 0.0
-
-    def left_out(
-        self, residuals: Tensor, leverage: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """What some learned rows' residuals and leverages would be, had each been left out."""
-        kept = (1 - leverage * weights / self.sums.unit_weight).clamp_min(1e-6)
-        return residuals / kept[:, None], leverage / kept
-
-    def as_records(self, weights: Tensor, *columns: Tensor) -> Tensor:
-        """Later records count for more, as they come from a posterior more like the final one."""
-        return torch.column_stack([weights / self.sums.unit_weight * self.sums.rows, *columns])
-
-    def thinned(self, weights: Tensor, importance: Tensor, most: int) -> tuple[Tensor, Tensor]:
-        """At most `most` places, and weights for them that keep weighted sums unbiased.
-
-        This is priority sampling (Duffield, Lund and Thorup, 2007).
-        """
-        if len(weights) <= most:
-            return torch.arange(len(weights), device="cpu"), weights
-        random = np.random.default_rng([self.basis.units.seed, self.sums.rows, len(weights)])
-        priority = importance / torch.from_numpy(1 - random.random(len(weights)))
-        top, places = priority.topk(most + 1)
-        places = places[:-1]
-        return places, weights[places] * (top[-1] / importance[places]).clamp_min(1)
+        return self.solution.explained_squares(features, self.predicted) / misfit if misfit else 0.0
 
 
 def prior_of(groups: list[list[str]], data: Centred) -> Prior:

@@ -12,6 +12,11 @@ from torch import Tensor
 SLOPE_MEANS, SLOPE_SPREADS, BIAS_SPREAD = (1.0, 0.0, 0.0), (1.0, 5.0, 1.0), 0.3
 
 
+def moderated(outputs: Tensor, leverage: Tensor, shares: Tensor) -> Tensor:
+    """Uncertain outputs shrink towards the classes' shares of the rows."""
+    return shares + (outputs - shares) / (1 + leverage[:, None]).sqrt()
+
+
 @dataclass(frozen=True)
 class Link:
     """logitₖ = log πₖ + a log(f⁺ₖ / πₖ) + b (fₖ − πₖ) + c log πₖ + biasₖ.
@@ -21,21 +26,22 @@ class Link:
     logit scale, which suits separable ones, and with both at zero the answer is the shares π.
 
     Attributes:
+        shares: Each class's share of the rows, π.
         spread: The outputs' deviation within a class, which sets how smooth f⁺ is.
-        doubt: The chance of a class at random. With it no class is impossible, and one freak row
+        floor: The chance of a class at random. With it no class is impossible, and one freak row
             cannot flatten every probability.
     """
 
     shares: Tensor
     spread: float
-    doubt: float
+    floor: float
 
     def probabilities(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
         logits = self._logits(self._terms(outputs), outputs.new_tensor(parameters))
-        return self._doubted(logits.softmax(1))
+        return self._floored(logits.softmax(1))
 
     def fit(self, outputs: Tensor, y: Tensor, weights: Tensor) -> list[float]:
-        """The most probable parameters."""
+        """The most probable parameters: a, b and c, and then each class's bias."""
         from scipy.optimize import minimize  # slow to import
 
         classes, terms = len(self.shares), self._terms(outputs)
@@ -46,13 +52,12 @@ class Link:
         def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
             probs = self._logits(terms, torch.from_numpy(parameters)).softmax(1)
             true = probs.gather(1, y[:, None])[:, 0]
-            doubted = self._doubted(true)
-            errors = (probs - targets) * (weights * (1 - self.doubt) * true / doubted)[:, None]
+            floored = self._floored(true)
+            errors = (probs - targets) * (weights * (1 - self.floor) * true / floored)[:, None]
             gradient = torch.cat([terms.flatten(1) @ errors.flatten(), errors.sum(0)]).numpy()
-            pull = precision * (parameters - centre)
-            return pull @ (parameters - centre) / 2 - float(
-                weights @ doubted.log()
-            ), gradient + pull
+            prior_gradient = precision * (parameters - centre)
+            penalty = prior_gradient @ (parameters - centre) / 2
+            return penalty - float(weights @ floored.log()), gradient + prior_gradient
 
         bounds = [(0, None)] * 2 + [(None, None)] * (1 + classes)
         return minimize(loss, centre, jac=True, bounds=bounds, method="L-BFGS-B").x.tolist()
@@ -61,8 +66,8 @@ class Link:
     def _log_shares(self) -> Tensor:
         return self.shares.clamp_min(1e-9).log()
 
-    def _doubted(self, probs: Tensor) -> Tensor:
-        return (1 - self.doubt) * probs + self.doubt / len(self.shares)
+    def _floored(self, probs: Tensor) -> Tensor:
+        return (1 - self.floor) * probs + self.floor / len(self.shares)
 
     def _terms(self, outputs: Tensor) -> Tensor:
         softness = max(self.spread / 2, 1e-3)

@@ -22,7 +22,7 @@ from .quantities import QuantityHead
 SomeHead = TypeVar("SomeHead", ClassHead, QuantityHead)
 
 
-class Named(NamedTuple):
+class NamedTerm(NamedTuple):
     """A term, by its input's name and not by its place."""
 
     input: str
@@ -36,22 +36,24 @@ class Terms:
     def __init__(self, basis: Basis) -> None:
         self.basis, self.inputs = basis, {source.name for source in basis.inputs}
         self.places = {
-            Named(basis.inputs[term.input].name, term.span, term.gate): place
+            NamedTerm(basis.inputs[term.input].name, term.span, term.gate): place
             for place, term in enumerate(basis.terms, 1 + basis.units.count)
         }
         self.ramps: dict[tuple[str, int | None], list[Span]] = defaultdict(list)
         for name, span, gate in self.places:
-            self.ramps[name, gate] += [span] if span else []
+            if span:
+                self.ramps[name, gate].append(span)
 
     def reach(self, name: str, sign: float) -> float:
         """How far from zero this copy's rows may lie, on the side of `sign`."""
         return abs(self.basis.ranges.get(name, (0, 0))[sign > 0])
 
     def can_bend(self, name: str, knot: float) -> bool:
+        """Whether this copy has a knot there, or has no rows beyond it."""
         is_own = any(knot in span for span in self.ramps[name, None])
         return is_own or abs(knot) >= self.reach(name, knot)
 
-    def recipe(self, term: Named) -> dict[int, float] | None:
+    def combination(self, term: NamedTerm) -> dict[int, float] | None:
         """Weights for features that add up to `term` on this copy's rows, if there are any."""
         if term in self.places:
             return {self.places[term]: 1.0}
@@ -72,9 +74,12 @@ def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
     every = [base] + list(heads)  # noqa: RUF005 (mypy cannot follow a starred one)
     copies = [Terms(head.basis) for head in every]
     room = _basis([copy.basis for copy in copies], []).limit - 1 - base.basis.units.count
-    terms = [t for t in _candidates(copies) if all(c.recipe(t) is not None for c in copies)][:room]
+    terms = [t for t in _candidates(copies) if all(c.combination(t) is not None for c in copies)][
+        :room
+    ]
     shared, *sums = (
-        head.sums.mapped(_matrix(copy, terms)) for head, copy in zip(every, copies, strict=True)
+        head.sums.mapped(_to_merged_features(copy, terms))
+        for head, copy in zip(every, copies, strict=True)
     )
     head = replace(
         base,
@@ -83,16 +88,16 @@ def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
         ledger={source: share for h in every for source, share in h.ledger.items()},
     )
     if isinstance(head, QuantityHead):
-        head = _with_labels(head, heads)
+        head = _with_label_summaries(head, heads)
     head = head.fitted(2)
     for copy in heads:
         is_own = ~torch.isin(copy.sources, copy.sources.new_tensor([0, *base.ledger]))
         if is_own.any():
-            head = head.recorded(copy.records[is_own], copy.sources[is_own])
+            head = head.plus_records(copy.records[is_own], copy.sources[is_own])
     return head.calibrated()
 
 
-def _candidates(copies: Sequence[Terms]) -> Iterator[Named]:
+def _candidates(copies: Sequence[Terms]) -> Iterator[NamedTerm]:
     """Where copies have different knots in one range, only those that all can follow are kept."""
     terms = list(dict.fromkeys(term for copy in copies for term in copy.places))
     yield from (term for term in terms if term.span is None)
@@ -103,22 +108,22 @@ def _candidates(copies: Sequence[Terms]) -> Iterator[Named]:
                 k for k in span if all(c.can_bend(name, k) for c in copies)
             }
     for (name, _), kept in knots.items():
-        yield from (Named(name, span, None) for span in pairwise(sorted(kept, key=abs)))
+        yield from (NamedTerm(name, span, None) for span in pairwise(sorted(kept, key=abs)))
     yield from (term for term in terms if term.gate is not None)
 
 
-def _matrix(copy: Terms, terms: Sequence[Named]) -> Tensor:
+def _to_merged_features(copy: Terms, terms: Sequence[NamedTerm]) -> Tensor:
     """It turns a copy's features into the merged ones."""
     first = 1 + copy.basis.units.count
     matrix = torch.zeros(first + len(terms), len(copy.basis), dtype=torch.float64, device="cpu")
     matrix.diagonal()[:first] = 1
     for row, term in enumerate(terms, first):
-        for place, weight in (copy.recipe(term) or {}).items():
+        for place, weight in (copy.combination(term) or {}).items():
             matrix[row, place] = weight
     return matrix.to_sparse()
 
 
-def _basis(bases: Sequence[Basis], terms: Sequence[Named]) -> Basis:
+def _basis(bases: Sequence[Basis], terms: Sequence[NamedTerm]) -> Basis:
     inputs = {source.name: source for basis in bases for source in basis.inputs}
     places = {name: place for place, name in enumerate(inputs)}
     return Basis(
@@ -137,7 +142,7 @@ def _spanning(spans: Sequence[dict[str, Span]]) -> dict[str, Span]:
     return {name: (min(values), max(values)) for name, values in ends.items()}
 
 
-def _with_labels(base: QuantityHead, heads: Sequence[Any]) -> QuantityHead:
+def _with_label_summaries(base: QuantityHead, heads: Sequence[Any]) -> QuantityHead:
     def total(shared: float, values: Iterator[float]) -> float:
         return shared + sum(value - shared for value in values)
 

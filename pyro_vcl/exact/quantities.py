@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..predictions import QuantilePrediction
-from .evidence import Scales, Solution
-from .head import MAX_RECORDS, ROUNDING, Head, Rows, prior_of
+from .evidence import Scales
+from .head import ROUNDING, Head, Rows, prior_of
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, Rearranged, chunks_of
+from .records import MAX_RECORDS, priority_sample
+from .solver import Solution, leave_one_out
 from .sums import Centred
 
 POWERS = (1.0, 0.75, 0.5, 0.25, 0.0)  # 0 is the logarithm
@@ -48,7 +50,7 @@ def _student_quantiles(shares: Tensor) -> Tensor:
     return 2 * (shares - 0.5).sign() * ((root.acos() / 3).cos() / root - 1).sqrt()
 
 
-def _without_copies(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tensor, Tensor]:
+def _duplicates_as_weights(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tensor, Tensor]:
     """Copies of a row become its weight, or the evidence would take them for a lack of noise.
 
     Where equal inputs can have different targets, equal rows are taken for separate observations.
@@ -66,9 +68,9 @@ def _without_copies(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tens
 
 
 def _error_size(noise: Solution, outputs: Tensor) -> Tensor:
-    """The noise model is linear, so far from the data its outputs must be reined in."""
+    """The noise model is linear, so far from the data its outputs must be limited."""
     mean = float(noise.data.target_mean)
-    most = mean + MOST_NOISE * math.sqrt(noise.explained(slice(None)) / noise.data.rows)
+    most = mean + MOST_NOISE * math.sqrt(noise.explained_squares(slice(None)) / noise.data.rows)
     return outputs[:, 0].clamp(LEAST_NOISE * mean, most).square()
 
 
@@ -108,19 +110,21 @@ class QuantityHead(Head):
     def learn(
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int = 0
     ) -> Self:
-        x, y, weights = _without_copies(x, y, weights)
+        x, y, weights = _duplicates_as_weights(x, y, weights)
         head = replace(self, origin=self.origin if self.sums.rows else float(y.median()))
         ends = float(y.min()), float(y.max()), float(y.where(y > 0, 1e300).min())
         head = head.with_ranges({**self.ranges, source: ends}).plus_logs(y, weights)
-        head, rows = head.counted(x, inputs, head.targets(y), weights, source)
+        head, rows = head.with_batch(x, inputs, head.targets(y), weights, source)
         head = head.fitted()
-        return head.with_errors(rows, y) if head.solution.misfit[0] else head
+        return head.with_records_of(rows, y) if head.solution.misfit[0] else head
 
     def unlearn(
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
     ) -> Self:
-        x, y, weights = _without_copies(x, y, weights)
-        head = self.uncounted(Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source))
+        x, y, weights = _duplicates_as_weights(x, y, weights)
+        head = self.without_batch(
+            Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source)
+        )
         head = head.with_ranges({key: ends for key, ends in self.ranges.items() if key != source})
         if head.least < head.greatest and head.sums.squares[0] < ROUNDING * self.sums.squares[0]:
             raise InputError(
@@ -128,7 +132,7 @@ class QuantityHead(Head):
                 "to a copy of the model from before it, or learn the other batches again."
             )
         head = head.plus_logs(y, -self.ledger[source] * weights).fitted(2)
-        return head.with_noise_like(self, self.recorded_after(source)[self.sources != source])
+        return head.with_noise_rebuilt(self, self.recorded_after(source)[self.sources != source])
 
     def discounted(self, rate: float) -> Self:
         parts: Any = {"log_sum": rate * self.log_sum, "zeros": rate * self.zeros}
@@ -150,37 +154,46 @@ class QuantityHead(Head):
         """With zeros for the noise model's, which follow from the fit."""
         return F.pad(_powers_of(y) - self.origins, (0, len(POWERS)))
 
-    def with_noise_like(self, old: Self, is_later: Tensor) -> Self:
+    def with_noise_rebuilt(self, old: Self, is_later: Tensor) -> Self:
         """After a batch has left. The errors that it added, and that it caused, are not known.
 
-        So the noise model's sums are made anew. They follow the `old` noise model as far as the
-        residuals have kept their size, and otherwise give every row's error one size.
+        So the noise model's sums are made anew. They follow the `old` head's noise model as far
+        as the residuals have kept their size, and otherwise give every row's error one size.
+        `is_later` marks the records that were made while the batch was in the posterior.
         """
         count, gram = len(POWERS), self.sums.gram
         before, now = (head.solution.misfit / head.solution.data.rows for head in (old, self))
         ratio = float((now / before)[self.power].nan_to_num(posinf=0))
-        trust = min(ratio, 1 / (ratio or 1)) ** 4
+        trust_in_old = min(ratio, 1 / (ratio or 1)) ** 4
         head = self
-        if trust < 0.5:
+        if trust_in_old < 0.5:
             head = replace(self.only_records(~is_later), misses=(0.0, 0.0))
-        # The size at which the records, and a few Normal errors, have the residuals' variance.
+
+        # One size for all: that at which the records, and a few Normal errors, have the
+        # residuals' variance.
         weights, errors = head.records.reshape(-1, 2).T
         spread = len(errors) * (weights @ errors.square() / weights.sum()).nan_to_num()
         spread = (spread + PRIOR_RECORDS / NORMAL_ROOT**4) / (len(errors) + PRIOR_RECORDS)
         root = (now / spread) ** 0.25
+        even_cross = torch.outer(gram[0], root)
+        even_sizes = NORMAL_SIZE * (root / NORMAL_ROOT) ** 2
+
+        # The old model's sizes, summed over the rows that are left.
         noise, level = old.noise, old.sums.cross[0, count:] / old.sums.gram[0, 0]
         slopes = noise.weights[:, 0] / float(noise.data.target_mean.clamp_min(1e-300))
         shape = gram[:, self._terms] @ slopes + gram[0] * (1 - noise.data.feature_mean @ slopes)
+        old_cross = torch.outer(shape, level)
+        old_sizes = old.sums.squares[count:] / old.sums.gram[0, 0]
+
         cross, squares = self.sums.cross.clone(), self.sums.squares.clone()
-        cross[:, count:] = torch.outer(gram[0], root).lerp(torch.outer(shape, level), trust)
-        sizes = old.sums.squares[count:] / old.sums.gram[0, 0]
-        squares[count:] = gram[0, 0] * (NORMAL_SIZE * (root / NORMAL_ROOT) ** 2).lerp(sizes, trust)
+        cross[:, count:] = even_cross.lerp(old_cross, trust_in_old)
+        squares[count:] = gram[0, 0] * even_sizes.lerp(old_sizes, trust_in_old)
         return head.changed(sums=replace(self.sums, cross=cross, squares=squares))
 
     def predict(self, x: Matrix, inputs: Sequence[Input]) -> QuantilePrediction:
         parts = []
-        for phi, leverage in self.to_predict(x, inputs):
-            outputs = self._reined_in(self.solution.mean(phi[:, 1:]) + self.origins, leverage)
+        for phi, leverage in self.features_and_leverages(x, inputs):
+            outputs = self._limited(self.solution.mean(phi[:, 1:]) + self.origins, leverage)
             noise = _error_size(self.noise, self.noise.mean(phi[:, self._terms]))
             centre, size = outputs[:, self.predicted], (noise * (1 + leverage).sqrt())[:, None]
             plain, mean = self.means(outputs, noise[:, None])
@@ -192,18 +205,21 @@ class QuantityHead(Head):
         centre, size, mean, stddev, epistemic = map(torch.cat, zip(*parts, strict=True))
         return QuantilePrediction(mean, stddev, epistemic, partial(self._quantiles, centre, size))
 
-    def _reined_in(self, outputs: Tensor, leverage: Tensor) -> Tensor:
+    def _limited(self, outputs: Tensor, leverage: Tensor) -> Tensor:
         """An output goes beyond the targets seen only if it is many deviations beyond them.
 
         Inputs unlike any seen, such as a zero for a gap, can otherwise give absurd values.
         """
         inside = outputs.clamp(*_powers_of(outputs.new_tensor([self.least, self.greatest])))
         excess, noise = outputs - inside, self.solution.misfit / self.solution.data.rows
-        doubt = LEAST_EXCESS**2 * noise * (leverage * (1 + leverage))[:, None] / excess.square()
-        return inside + excess * (1 - doubt.square()).nan_to_num().clamp_min(0)
+        unlikely = LEAST_EXCESS**2 * noise * (leverage * (1 + leverage))[:, None] / excess.square()
+        return inside + excess * (1 - unlikely.square()).nan_to_num().clamp_min(0)
 
     def means(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the plain fit and the transformed one. Mere uncertainty must not raise a mean."""
+        """The means of the untransformed fit and of the transformed one.
+
+        They rest on the noise alone, since uncertainty about the weights must not raise a mean.
+        """
         nodes = self._quantiles(outputs[:, self.predicted], noise, _midpoints(NODES))
         plain, mean = self._bounded(outputs[:, :1]), nodes.mean(1, keepdim=True)
         # Only the plain fit aims at the mean itself, so it gets a limited say.
@@ -235,19 +251,20 @@ class QuantityHead(Head):
         # A zero stands for anything that rounds to it.
         logs = self.log_sum + self.zeros * math.log(self.least_positive / 2)
         logs *= (rows - 1) / rows / self.sums.unit_weight
-        powers = POWERS[: len(POWERS) - (self.least == 0)]
+        powers = POWERS[:-1] if self.least == 0 else POWERS  # zero has no logarithm
         jacobians = [(rows - 1) * math.log(p or 1) + (p - 1) * logs for p in powers]
-        evidence = [
-            j - (rows - 1) / 2 * math.log(m) for j, m in zip(jacobians, misfit, strict=False)
-        ]
+        pairs = zip(jacobians, misfit, strict=False)
+        evidence = [jacobian - (rows - 1) / 2 * math.log(squares) for jacobian, squares in pairs]
         evidence[0] += PLAIN_ODDS
         best = evidence.index(max(evidence))
         return slice(best, best + 1), jacobians[best]
 
-    def with_errors(self, rows: Rows, y: Tensor) -> Self:
+    def with_records_of(self, rows: Rows, y: Tensor) -> Self:
         """With the batch's left-out errors in the noise model's sums, and in the records."""
         solution, sums, count = self.solution, self.sums, len(POWERS)
-        chosen, weight = self.thinned(rows.weights, rows.weights, MAX_RECORDS)
+        chosen, weight = priority_sample(
+            rows.weights, rows.weights, MAX_RECORDS, self.sampling_seed
+        )
         phi = self.basis(rows.x[chosen].double())
         sampled = solution.leverage(phi[:, 1:])
         leverages = torch.full_like(rows.weights, float(sampled.median()))  # exact ones are costly
@@ -255,28 +272,29 @@ class QuantityHead(Head):
         chunks = zip(rows.chunks(self.basis), leverages.split(CHUNK_ROWS), strict=True)
         for (chunk, targets, weights), leverage in chunks:
             residuals = targets[:, :count] - solution.mean(chunk[:, 1:])
-            errors, leverage = self.left_out(residuals, leverage, weights)
-            parts.append((errors, widening := (1 + leverage[:, None]).sqrt()))
+            errors, leverage = leave_one_out(residuals, leverage, self.sums.relative(weights))
+            widening = (1 + leverage[:, None]).sqrt()
+            parts.append((errors, widening))
             roots = (errors / widening).abs().sqrt()
             sums = sums.plus_targets(chunk, F.pad(roots, (count, 0)), weights)
         errors, widening = (torch.cat(part)[chosen] for part in zip(*parts, strict=True))
 
         even = errors[:, self.predicted] / widening
         head, noise = self.changed(sums=sums).with_noise_tuned(phi, even, rows.weights[chosen])
-        head = head.recorded(
-            self.as_records(weight, even / noise), torch.full_like(chosen, rows.source)
-        )
+        records = torch.column_stack([self.record_weights(weight), even / noise])
+        head = head.plus_records(records, torch.full_like(chosen, rows.source))
         outputs = rows.targets[chosen, :count] - errors + self.origins
-        outputs = self._reined_in(outputs, widening[:, 0].square() - 1)
+        outputs = self._limited(outputs, widening[:, 0].square() - 1)
         squares = (torch.cat(head.means(outputs, noise), 1) - y[chosen, None]).square()
-        misses = self.as_records(weight)[:, 0] @ squares + squares.new_tensor(self.misses)
+        misses = self.record_weights(weight) @ squares + squares.new_tensor(self.misses)
         return head.changed(misses=misses.tolist())
 
     def with_noise_tuned(self, phi: Tensor, errors: Tensor, weights: Tensor) -> tuple[Self, Tensor]:
         """With the noise model tuned, and the sizes that it predicts for these left-out rows."""
         data, phi, roots = self._noise_data, phi[:, self._terms], errors.abs().sqrt()
         scales, noise = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
-        misses, _ = self.left_out(roots - noise.mean(phi), noise.leverage(phi), weights)
+        residuals, weights = roots - noise.mean(phi), self.sums.relative(weights)
+        misses, _ = leave_one_out(residuals, noise.leverage(phi), weights)
         sizes = _error_size(noise, roots - misses).clamp_min(1e-300)[:, None]
         return self.changed(noise_scales=scales), sizes
 

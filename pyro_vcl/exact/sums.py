@@ -47,11 +47,19 @@ class Sums:
         """What counts as one row. Uneven weights then make fewer effective rows (Kish, 1965)."""
         return self.squared_weights / float(self.gram[0, 0])
 
+    def relative(self, weights: Tensor) -> Tensor:
+        """Rows' weights, in the units of the `centred` sums."""
+        return weights / self.unit_weight
+
     def padded(self, features: int, targets: int) -> Self:
         """A copy with room for features and targets that were zero in every row so far."""
-        more, further = features - len(self.gram), targets - len(self.squares)
-        gram, cross = F.pad(self.gram, (0, more, 0, more)), F.pad(self.cross, (0, further, 0, more))
-        return replace(self, gram=gram, cross=cross, squares=F.pad(self.squares, (0, further)))
+        new_features, new_targets = features - len(self.gram), targets - len(self.squares)
+        return replace(
+            self,
+            gram=F.pad(self.gram, (0, new_features, 0, new_features)),
+            cross=F.pad(self.cross, (0, new_targets, 0, new_features)),
+            squares=F.pad(self.squares, (0, new_targets)),
+        )
 
     def times(self, rate: float) -> Self:
         """Every row's evidence is raised to this power. `rows` still counts each one."""

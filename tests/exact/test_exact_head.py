@@ -1,7 +1,5 @@
 """The exact head's maths, against brute force on the rows that it does not keep."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,11 +11,11 @@ from tables import customers, model_of
 
 import pyro_vcl as vcl
 from pyro_vcl.exact import basis, evidence, quantities
-from pyro_vcl.exact.evidence import Prior, Solution
-from pyro_vcl.exact.head import Head
+from pyro_vcl.exact.evidence import Prior
 from pyro_vcl.exact.link import Link
+from pyro_vcl.exact.records import priority_sample
+from pyro_vcl.exact.solver import Solution, leave_one_out
 from pyro_vcl.exact.sums import Sums
-from pyro_vcl.exact.units import Units
 from pyro_vcl.own_data.encoders.matrix import Encoded
 from pyro_vcl.own_data.readers.cells import Cells
 from pyro_vcl.own_data.readers.frames import from_frame
@@ -61,7 +59,7 @@ def test_the_posterior_and_left_out_rows_are_those_of_weighted_ridge_regression(
     torch.testing.assert_close(solution.mean(new[:, 1:]), new @ mean)
     torch.testing.assert_close(solution.leverage(new[:, 1:]), (new @ covariance @ new.T).diagonal())
 
-    found = Head(None, sums).left_out(y - solution.mean(phi), solution.leverage(phi), weights)
+    found = leave_one_out(y - solution.mean(phi), solution.leverage(phi), sums.relative(weights))
     for row, (residual, leverage) in enumerate(zip(*found, strict=True)):
         others, own = torch.arange(30) != row, with_ones(phi)[row]
         mean, covariance = ridge(phi[others], y[others], relative[others], variances)
@@ -167,11 +165,9 @@ def test_features_stop_growing_at_their_limit(monkeypatch):
 
 def test_thinning_keeps_weighted_sums():
     weights, values = torch.rand(500) ** 3, torch.randn(500) + 1
-    head = Head(basis.Basis(Units(0, 0, {})))
     estimates = []
-    for rows in range(400):  # which seed the draws
-        drawn = replace(head, sums=replace(head.sums, rows=rows))
-        places, kept = drawn.thinned(weights, weights.sqrt(), 50)
+    for seed in range(400):
+        places, kept = priority_sample(weights, weights.sqrt(), 50, [0, seed])
         estimates.append(float(kept @ values[places]))
     assert len(places) == 50
     assert np.mean(estimates) == pytest.approx(
@@ -182,7 +178,7 @@ def test_thinning_keeps_weighted_sums():
 def test_the_link_recovers_the_logit_scale_that_drew_the_labels():
     outputs = torch.randn(20_000, 3) * 0.3 + 1 / 3
     truth = (7 * outputs).softmax(1)
-    link = Link(torch.full((3,), 1 / 3), spread=0.3, doubt=1e-5)
+    link = Link(torch.full((3,), 1 / 3), spread=0.3, floor=1e-5)
     fitted = link.fit(outputs, torch.multinomial(truth, 1)[:, 0], torch.ones(20_000))
     assert (link.probabilities(outputs, fitted) - truth).abs().max() < 0.03
 

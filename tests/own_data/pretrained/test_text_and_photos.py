@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from tables import customers
 
 import pyro_vcl as vcl
-from pyro_vcl.exact import evidence
+from pyro_vcl.exact import solver
 from pyro_vcl.own_data.encoders.ngrams import hashed
 from pyro_vcl.own_data.pretrained import embedder, networks
 from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
@@ -253,9 +253,9 @@ def test_a_large_heads_estimates_find_the_prior_that_the_inverse_does(monkeypatc
         return vcl.Model(text="message").learn(tickets(0, rows=300))._model.learner.heads["default"]
 
     exact = head()
-    monkeypatch.setattr(evidence, "MAX_INVERTED", 0)
+    monkeypatch.setattr(solver, "MAX_INVERTED", 0)
     estimated = head()
-    assert estimated.solution.used.sum().item() == pytest.approx(
+    assert estimated.solution.determined_shares.sum().item() == pytest.approx(
         estimated.solution.determined.trace().item(), rel=0.05
     )
     assert estimated.mean_leverage == pytest.approx(exact.mean_leverage, rel=0.15)
