@@ -17,19 +17,15 @@ from .encoders.schema import Schema
 from .model import TableModel
 from .readers.columns import as_text
 from .readers.table import Table
-from .readers.totals import without_totals
 
 Columns = list[tuple[str, np.ndarray]]
 """Pairs, since an id column may have the name of another."""
 
 
 def in_chunks(chunks: Iterator[Table]) -> Iterator[Table]:
-    """A file's rows in parts of a bounded size, without a last row of totals."""
-    last = next(chunks)
+    """Every row of a file, in parts of a bounded size."""
     for chunk in chunks:
-        yield from last.split()
-        last = chunk
-    yield from without_totals(last).split()
+        yield from chunk.split()
 
 
 @dataclass(frozen=True)
@@ -63,11 +59,16 @@ def predictions(
     answers.require_suited(model.schema)
     model.warn_of_one_label(task := model.known_task(reading.task))
     classes, cells = list(model.targets[task].classes.values()), model.cells(reading)
+    last_row = None
     for table in tables:
         carried = id_columns(table, ids)
         prediction = model.predict(table, task, cells, reading.allow_missing)
-        if not ids and not table.has_images and table.rows[-1] - table.rows[0] >= len(table):
-            warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
+        if not ids and not table.has_images:
+            first_row = table.rows[0] if last_row is None else last_row + 1
+            last_row = table.rows[-1]
+            if last_row - first_row >= len(table):
+                message = "Blank rows get no prediction. Use --id to match rows up."
+                warnings.warn(message, stacklevel=1)
         columns = prediction_columns(prediction, classes, answers)
         if not model.schema.embedded and answers.max_novelty is None:
             columns.pop("novelty", None)

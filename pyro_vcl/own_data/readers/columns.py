@@ -52,7 +52,10 @@ class Text:
     def first(self, is_wanted: np.ndarray) -> tuple[int, str]:
         """The first row that has one of the wanted `cells`, and that cell."""
         index = int(is_wanted[self.codes].argmax())
-        return index, written(self.cells[self.codes[index]].as_py())
+        return index, self.cell(index)
+
+    def cell(self, index: int) -> str:
+        return written(self.cells[self.codes[index]].as_py())
 
     def distinct(self) -> list[str]:
         return [written(cell) for cell in self.cells.to_pylist()]

@@ -9,9 +9,7 @@ import pyarrow as pa
 from ...errors import InputError
 from .columns import Column, Text, text_of
 from .parquet import from_arrow
-from .table import Table, require_width
-
-FRAME = Path("the DataFrame")  # what messages call it
+from .table import FRAME, Table, require_width
 
 
 def from_frame(frame: pd.DataFrame, flags_as_numbers: bool = False) -> Table:

@@ -18,6 +18,7 @@ from .header import NumberedRow, find_header, is_blank, seems_to_be_data
 from .numbers import plain_numbers
 from .request import Request
 from .table import Table, chunk_rows, name_key, require_width
+from .totals import TOTAL
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Layout:
             )
         columns, points = list[Column](), set()
         for name, column in zip(self.names, strings, strict=True):
-            if self.request.skips(name):
+            if self.request.skips(name) and not _may_label_a_total(column):
                 columns.append(blank_column(len(rows)))
             elif column.type == pa.float64():
                 columns.append(np.array(column.to_numpy(zero_copy_only=False)))
@@ -118,6 +119,12 @@ class Layout:
                 f"{self.header_row} has {self._named}. Check its separators, or delete it."
             )
         return [*cells[:width], *[""] * (width - len(cells))]
+
+
+def _may_label_a_total(column: pa.Array) -> bool:
+    """The word often stands in a column of ids, which is otherwise skipped."""
+    ends = column[:1].to_pylist() + column[-1:].to_pylist()
+    return any(TOTAL.fullmatch(str(cell)) for cell in ends)
 
 
 def _has_row_names(width: int, rows: Sequence[Sequence[str]]) -> bool:

@@ -19,6 +19,7 @@ MAX_UNPACKED_BYTES = 4_000_000_000
 MAX_IMAGE_PIXELS = 80_000_000
 CHUNK_CELLS = 500_000
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 1024, 20_000
+FRAME = Path("the DataFrame")  # what messages call a table that has no file
 
 
 @lru_cache(2 * MAX_COLUMNS)

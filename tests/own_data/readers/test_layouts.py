@@ -1,4 +1,4 @@
-"""Where a table's rows are: titles, headers, totals and quotes. And how its text is encoded."""
+"""Where a table's rows are: titles, headers and quotes. And how its text is encoded."""
 
 import numpy as np
 import pytest
@@ -15,34 +15,6 @@ HEADER = ["v", "b", "label"]
 def assert_whole(batch):
     assert values_of(batch, "v") == [row[0] for row in BODY]
     assert labels_of(batch) == [row[2] for row in BODY]
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        [[72, 21, "Total"]],
-        [[72, 21, ""]],
-        [[], [72, "", "Grand total"], [6, 1.75, "Average"]],
-        [["Total", 21, ""]],
-        [["TOTAL", "", ""]],
-        [["$72.00", "", "Summe"]],
-    ],
-)
-def test_totals_are_left_out(ending):
-    with pytest.warns(UserWarning, match="Left out the totals in row 1[45]"):
-        assert_whole(read(save(as_csv([HEADER, *BODY, *ending])), None))
-
-
-def test_totals_and_subtotals_do_not_sway_a_regression():
-    north, south = ([[name, n, 2 * n] for n in range(1, 7)] for name in ("north", "south"))
-    rows = [*north, ["north total", 21, 42], *south, ["south total", 21, 42], ["Total", 42, 84]]
-    with pytest.warns(UserWarning, match="totals in row 8, 15, 16"):
-        batch = read(save(as_csv([["shop", "x", "y"], *rows])), "y", regression=True)
-    assert batch.y.tolist() == [2, 4, 6, 8, 10, 12] * 2
-
-
-def test_a_class_named_total_is_kept():
-    assert labels_of(read(save(as_csv([HEADER, *BODY, [3, 1, "Total"]])), None))[-1] == "Total"
 
 
 @pytest.mark.parametrize(
