@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -95,12 +96,28 @@ def test_a_sweep_follows_the_limits_of_its_container_or_job(
     monkeypatch.setattr(machine, "MEMBERSHIP", Path("membership"))
     monkeypatch.setattr(machine, "os", SimpleNamespace(cpu_count=lambda: 64, environ=environment))
     assert (machine.usable_cores(), machine.usable_memory()) == (3, 2**31)
-    assert processes.job_count(None, 10, 3, ["cpu"]) == 2
+    assert processes.default_jobs(3, ["cpu"]) == 2
 
 
-def test_windows_gets_no_more_jobs_than_it_can_wait_for(monkeypatch):
-    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform="win32"))
-    assert processes.job_count(128, 500, 128, ["cpu"]) < 63
+def test_local_jobs_share_out_the_cores_and_the_gpus(gpus, monkeypatch):
+    def pool(*_, **__):
+        threads = ThreadPoolExecutor(1)
+        return SimpleNamespace(submit=threads.submit, shutdown=lambda **_: threads.shutdown())
+
+    gpus(True, False, True)
+    monkeypatch.setattr(processes, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr(processes, "_attempt", lambda run, root, device, data, n: (device, n))
+    monkeypatch.setattr(processes, "cpu_count", lambda: 8)
+    monkeypatch.setattr(processes, "usable_memory", lambda: 4 * processes.BYTES_FOR_A_JOB)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+
+    def shares(jobs, device):
+        return {share for _, share in processes.outcomes(range(9), Path(), jobs, device, None)}
+
+    assert shares(None, "auto") == {("cuda:0", 4), ("cuda:2", 4)}
+    assert shares(3, "cuda:2") == {("cuda:2", 2)}
+    assert shares(None, "cpu") == {("cpu", 2)}  # the memory holds four jobs
+    assert shares(1, "cpu") == {("cpu", 8)}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from ..errors import InputError, VCLError
 from ..files import write_atomically
 from .benchmarks.tasks import Task
 from .folder import FILES
-from .processes import Outcomes, explain
+from .processes import Outcomes, error_message
 from .run import train
 from .sweep import Run
 
@@ -68,7 +68,7 @@ def _train_remotely(
             with share_of_host(device) as place:
                 train(config, Path(scratch), device=place, tasks=tasks)
         except Exception as error:
-            return explain(error)
+            return error_message(error)
         return {name: (Path(scratch) / name).read_bytes() for name in FILES}
 
 
@@ -149,7 +149,7 @@ def outcomes(groups: Groups, root: Path, address: str, device: str) -> Outcomes:
             except Exception as error:
                 if isinstance(error, CancelledError) or client.status != "running":
                     raise
-                files = explain(error)
+                files = error_message(error)
             future.release()
             if isinstance(files, str):
                 yield run, files

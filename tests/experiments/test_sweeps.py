@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -187,7 +188,23 @@ def serial(cli, monkeypatch):
 
 def workers_of(process):
     children = psutil.Process(process.pid).children()
-    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+    return [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
+
+
+def have_ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=0)
+    with suppress(psutil.NoSuchProcess):
+        return all(process.status() == "zombie" for process in alive)
+
+
+def test_no_worker_outlives_a_killed_sweep():
+    endless = GRID.replace("epochs = 3", "epochs = 1_000_000")
+    with start("sweep", study(endless), "--out out --jobs 2 --device cpu") as process:
+        wait_until(lambda: any(Path("out").glob("runs/*")))
+        workers = workers_of(process)
+        process.kill()
+        assert len(workers) == 2
+        wait_until(lambda: have_ended(workers))
 
 
 def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial):
@@ -198,7 +215,7 @@ def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial)
         os.killpg(process.pid, signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode != 0 and len(children) >= 2
-    wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children), 10)
+    wait_until(lambda: have_ended(children), 10)
     assert done <= finished("out") and len(finished("out")) < 4
 
     with start(flags.replace("--out out", "--out again")) as process:
