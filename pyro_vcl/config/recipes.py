@@ -1,5 +1,6 @@
 """Reading TOML settings, and layering them: defaults, then a recipe, a file, and flags."""
 
+import math
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
+from charset_normalizer import from_bytes
 
 from ..catalogue import BENCHMARKS, NETWORKS, SCENARIOS, scenario_of
 from ..errors import InputError, require_format, unknown
@@ -15,6 +17,7 @@ from .settings import ModelConfig, choices, flag, from_format_1, is_for_numbers
 
 FORMAT = 3
 MAX_BYTES = 1_000_000
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # What `when.tasks` calls data that is not a built-in benchmark.
 OWN_DATA, OWN_REGRESSION = "own-data", "own-regression"
 
@@ -61,20 +64,26 @@ def read(source: str | Path) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise InputError(f"{source} is too large to be a config. Give a TOML file of settings.")
     try:
-        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        try:
-            text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")
-        document = tomllib.loads(text)
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        document = tomllib.loads(_decoded(content, source))
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"{source} is not valid TOML: {error}. Correct it there.") from None
-    require_format(source, version := document.pop("format", FORMAT), FORMAT)
-    if version < 3:  # Adam moved every variance, and the defaults were those that go with it
+    version = document.pop("format", FORMAT)
+    require_format(source, version, FORMAT)
+    if version < 3:  # those formats knew only Adam's steps, and rely on their defaults
         document = {"variances": "adam", **document}
-    # A run's own config lists every setting. In any other, a weight is there because it is meant.
+    # Only a run's saved config lists weights that it ignored. A user who wrote one meant it.
     is_resolved = document.keys() >= {"objective", "kl_weight", "method", "draws", "seed"}
     return from_format_1(document) if version == 1 and is_resolved else document
+
+
+def _decoded(content: bytes, source: str | Path) -> str:
+    """The text, in the first of `ENCODINGS` that fits. A config is too short to guess from."""
+    matches = from_bytes(
+        content, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
+        raise InputError(f"{source} is not text in a known encoding. Save it as UTF-8.")
+    return str(min(matches, key=lambda match: ENCODINGS.index(match.encoding)))
 
 
 def to_toml(config: ModelConfig) -> str:

@@ -176,6 +176,7 @@ def test_a_diverging_run_keeps_its_last_good_task(digits):
         ("--width 5000000 --shared-layers 3", "GB of memory"),
         ("--width 5000000 --head-layers 3", "GB of memory"),
         ("--guide full --width 20000", "GB of memory"),
+        ("--guide exact --head-layers 2", "needs --shared-layers 1 and --head-layers 1"),
         ("--method joint --size 5", "takes no coreset"),
         ("--resume", "needs the --out"),
     ],
@@ -210,6 +211,18 @@ def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
     Path("mine.toml").write_bytes(text.encode(encoding))
     config = recipes.resolve([recipes.read("mine.toml"), {"tasks": "split-mnist"}], RunConfig)
     assert (config.epochs, config.batch_size, config.lr) == (120, 7, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("label", ["×", "½", "Größe – “€”", "ÀÉÎÕÜ§±²³µ¶"])
+def test_a_short_config_keeps_its_characters(label, encoding):
+    Path("mine.toml").write_bytes(f"label = '{label}'".encode(encoding))
+    assert recipes.read("mine.toml") == {"label": label}
+
+
+def test_a_config_that_is_not_text(cli):
+    Path("mine.toml").write_bytes(b"\x81\x8d\x00")
+    cli("train --config mine.toml", fails="Save it as UTF-8")
 
 
 @pytest.mark.parametrize(
