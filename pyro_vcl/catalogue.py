@@ -4,7 +4,7 @@ One entry here makes a new one known to Python, the command line, configs and sa
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal, get_args
 
@@ -36,6 +36,12 @@ class Guide(Entry):
         options: Its keyword arguments that are settings of the same name.
         departure: How it differs from the exact VCL objective. It may quote `options`.
         fixed_features: Whether it fits a linear head on a frozen layer, and so never forgets.
+        dense_network: A function from the settings and the number of inputs to its network,
+            for a model that names no other.
+        requires: The settings that it needs at one value, with that value.
+        ignores: The settings that have no effect on it.
+        refused_networks: The networks that it cannot train, each with the reason and the remedy.
+        labels: Whether it can learn `classes`, `numbers` or both.
         is_mean_field: Whether it is an `AutoNormal`, whose variances can take natural steps.
         is_offered: Whether `--guide` takes it.
     """
@@ -43,6 +49,11 @@ class Guide(Entry):
     options: tuple[str, ...] = ()
     departure: str = ""
     fixed_features: bool = False
+    dense_network: Entry = Entry(".config.build:learned_layers")
+    requires: Mapping[str, Any] = field(default_factory=dict)
+    ignores: tuple[str, ...] = ()
+    refused_networks: Mapping[str, str] = field(default_factory=dict)
+    labels: tuple[str, ...] = ("classes", "numbers")
     is_mean_field: bool = False
     is_offered: bool = True
 
@@ -93,6 +104,11 @@ GUIDES = {
         ".networks.methods.conjugate:Conjugate",
         departure="exact linear regression on one-hot targets, over fixed features",
         fixed_features=True,
+        dense_network=Entry(".config.build:random_layer"),
+        requires={"shared_layers": 1, "head_layers": 1},
+        ignores=("epochs", "batch_size", "lr", "centre_prior"),
+        refused_networks={"cnn": "It learns no features, so use --network patches."},
+        labels=("classes",),
     ),
     "ewc": Guide(".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
     "replay": Guide(".networks.methods.replay:Replay", is_offered=False),

@@ -17,7 +17,8 @@ from ..networks.model.priors import NamedPrior
 from ..networks.schedules import default_refinement
 from .settings import ModelConfig
 
-# On a few dozen rows, the exact objective prunes a network until it predicts little.
+# On a few dozen rows, the exact objective prunes a network until it predicts little. So the KL
+# weight `auto` grows with a batch's rows, and reaches 1 at this many.
 EXACT_KL_ROWS, LEAST_KL_WEIGHT = 1000, 0.05
 
 
@@ -29,11 +30,11 @@ def build_learner(
     network: Network | None = None,
     augment: FlipsAndCrops | None = None,
 ) -> VCL:
-    """With no `network`, the settings describe a dense one."""
+    """A new learner. With no `network`, it gets the dense one that its guide declares."""
     entry = GUIDES[config.guide_name]
     options = {key: getattr(config, key) for key in entry.options}
     return VCL(
-        network or _dense_network(config, inputs),
+        network or entry.dense_network.load()(config, inputs),
         prior=NamedPrior(config.prior, config.prior_scale),
         guide=partial(entry.load(), **options) if options else config.guide_name,
         likelihood=_likelihood(config, regression),
@@ -49,10 +50,12 @@ def head_widths(config: ModelConfig) -> list[int]:
     return [config.width] * (config.head_layers - 1)
 
 
-def _dense_network(config: ModelConfig, inputs: int) -> Network:
-    if GUIDES[config.guide_name].fixed_features:
-        return random_features(inputs, config.width, seed=config.seed)
+def learned_layers(config: ModelConfig, inputs: int) -> Network:
     return mlp(inputs, *[config.width] * config.shared_layers, head=head_widths(config))
+
+
+def random_layer(config: ModelConfig, inputs: int) -> Network:
+    return random_features(inputs, config.width, seed=config.seed)
 
 
 def adjust(learner: VCL, config: ModelConfig, rows: int = 1) -> None:
@@ -62,14 +65,15 @@ def adjust(learner: VCL, config: ModelConfig, rows: int = 1) -> None:
 
 
 def _likelihood(config: ModelConfig, regression: bool) -> Any:
-    if regression and GUIDES[config.guide_name].fixed_features:
-        raise InputError(f"--guide {config.guide} is for classes. Drop it, or --regression.")
+    label, allowed = "numbers" if regression else "classes", GUIDES[config.guide_name].labels
+    if label not in allowed:
+        raise InputError(f"--guide {config.guide} is for {allowed[0]}. Drop it, or --regression.")
     if config.likelihood is None:
         return LIKELIHOODS["gaussian"].load()() if regression else None
     if regression != config.predicts_numbers:
         raise InputError(
             f"--likelihood {config.likelihood} is for {LIKELIHOODS[config.likelihood].label}, "
-            f"but this label holds {'numbers' if regression else 'classes'}. Choose another."
+            f"but this label holds {label}. Choose another."
         )
     return LIKELIHOODS[config.likelihood].load()()
 
@@ -89,9 +93,10 @@ def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
 
 
 def _schedule(config: ModelConfig, prefix: str, base: Schedule) -> Schedule:
-    """`base`, with each field that has a setting named by `prefix` and the field."""
-    given = {f.name: getattr(config, prefix + f.name, None) for f in fields(Schedule)}
-    changes: Any = {
-        k: None if v in ("auto", "full") else v for k, v in given.items() if v is not None
-    }
+    """`base`, with each field replaced by the setting `prefix` + its name, if that is set."""
+    changes: dict[str, Any] = {}
+    for field in fields(Schedule):
+        value = getattr(config, prefix + field.name, None)
+        if value is not None:
+            changes[field.name] = None if value in ("auto", "full") else value
     return replace(base, **changes)

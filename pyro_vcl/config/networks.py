@@ -18,8 +18,8 @@ from .build import head_widths
 from .run import RunConfig, is_own_network
 
 
-def network_of(config: RunConfig, x: Tensor) -> Network | None:
-    """For a first task with the inputs `x`. An MLP is `None`, since any model can build that."""
+def build_network(config: RunConfig, x: Tensor) -> Network | None:
+    """The network for a first task with the inputs `x`, or `None` for the guide's dense one."""
     if is_own_network(config.network):
         return _own_network(config, tuple(x.shape[1:]))
     if config.network == "mlp":
@@ -33,7 +33,7 @@ def network_of(config: RunConfig, x: Tensor) -> Network | None:
     return patches(x, config.channels or FILTERS, flips=_averages_flips(config), seed=config.seed)
 
 
-def augment_of(config: RunConfig, x: Tensor) -> FlipsAndCrops | None:
+def build_augmentation(config: RunConfig, x: Tensor) -> FlipsAndCrops | None:
     if not config.augment or _averages_flips(config):
         return None
     _require_images(config, x, "--augment")
@@ -45,9 +45,9 @@ def _may_flip(config: RunConfig) -> bool:
 
 
 def _averages_flips(config: RunConfig) -> bool:
-    """The exact guide sees each row once, so its patches take both of an image's directions."""
-    is_exact = config.network == "patches" and GUIDES[config.guide].fixed_features
-    return config.augment and is_exact and _may_flip(config)
+    """A guide with no epochs sees each image once, so `patches` averages it with its mirror."""
+    sees_rows_once = "epochs" in GUIDES[config.guide].ignores
+    return config.augment and config.network == "patches" and sees_rows_once and _may_flip(config)
 
 
 def _require_images(config: RunConfig, x: Tensor, option: str) -> None:
@@ -58,22 +58,21 @@ def _require_images(config: RunConfig, x: Tensor, option: str) -> None:
 def _own_network(config: RunConfig, shape: tuple[int, ...]) -> Network:
     """`RunConfig.require_named` has checked that the user asked for this import."""
     module, _, name = config.network.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # as under `python -m`, but behind the installed packages
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as under `python -m`, but behind the installed packages
     try:
         with seeded(config.seed, torch.device("cpu")):
             network = getattr(import_module(module), name)(shape)
     except Exception as error:  # the user's code may raise anything
-        for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            if frame.name == name:
-                raise InputError(
-                    f"--network {config.network} failed with {type(error).__name__}: {error}. "
-                    f"Correct it at {frame.filename}, line {frame.lineno}."
-                ) from error
-        raise InputError(
-            f"--network {config.network} failed with {type(error).__name__}: {error}. It must "
-            f"name a function that takes a row's shape, here {shape}, in a module that is "
+        remedy = (
+            f"It must name a function that takes a row's shape, here {shape}, in a module that is "
             "installed or in the current folder."
+        )
+        for frame in traceback.extract_tb(error.__traceback__):
+            if frame.name == name:
+                remedy = f"Correct it at {frame.filename}, line {frame.lineno}."
+        raise InputError(
+            f"--network {config.network} failed with {type(error).__name__}: {error}. {remedy}"
         ) from error
     if isinstance(network, nn.Module):
         network = Network(network, task_norms=True)

@@ -104,8 +104,8 @@ class RunConfig(ModelConfig):
     def _check_network(self) -> None:
         if self.network not in NETWORKS and not is_own_network(self.network):
             raise unknown("network", self.network, [*NETWORKS, "package.module:function"])
-        if self.network == "cnn" and GUIDES[self.guide].fixed_features:
-            raise InputError(f"--guide {self.guide} learns no features. Use --network patches.")
+        if reason := GUIDES[self.guide].refused_networks.get(self.network):
+            raise InputError(f"--guide {self.guide} cannot take --network {self.network}. {reason}")
         if self.encoder and (self.augment or self.network in ("cnn", "patches")):
             other = "--augment" if self.augment else f"--network {self.network}"
             raise InputError(f"--encoder gives vectors, and {other} needs images. Drop one.")
@@ -143,8 +143,9 @@ class RunConfig(ModelConfig):
         }
         others = ["shared_layers", "channels", *["width"] * (self.head_layers == 1)]
         unused = dict.fromkeys(sizes.get(self.network, others), f"--network {self.network}")
-        if GUIDES[self.guide].fixed_features:
-            unused |= dict.fromkeys(["epochs", "batch_size", "lr"], f"The {self.guide} guide")
+        for key in ("epochs", "batch_size", "lr"):
+            if key in GUIDES[self.guide].ignores:
+                unused[key] = f"The {self.guide} guide"
         return unused
 
     @property

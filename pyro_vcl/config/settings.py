@@ -134,8 +134,10 @@ class ModelConfig(BaseModel):
             raise InputError(
                 "--variances natural needs VCL with a mean-field guide. Use --variances adam."
             )
-        if GUIDES[self.guide].fixed_features and (self.shared_layers, self.head_layers) != (1, 1):
-            raise InputError(f"--guide {self.guide} needs --shared-layers 1 and --head-layers 1.")
+        required = GUIDES[self.guide].requires
+        if any(getattr(self, key) != value for key, value in required.items()):
+            flags = " and ".join(f"{flag(key)} {value}" for key, value in required.items())
+            raise InputError(f"--guide {self.guide} needs {flags}.")
 
     def group(self, name: Group) -> dict[str, Any]:
         """The settings of one group, and their values."""
@@ -176,9 +178,10 @@ class ModelConfig(BaseModel):
             notes.append(f"KL weight {self.kl_weight:g}")
         if self.refine_kl_weight not in (None, 1) and self.coreset != "none":
             notes.append(f"KL weight {self.refine_kl_weight:g} in refinement")
-        if (entry := GUIDES[self.guide]).departure:
+        entry = GUIDES[self.guide]
+        if entry.departure:
             notes.append(entry.departure.format(**dict(self)))
-        if self.centre_prior and not entry.fixed_features:
+        if self.centre_prior and "centre_prior" not in entry.ignores:
             notes.append("a first prior centred on the data")
         return notes
 

@@ -7,7 +7,7 @@ import torch
 
 from ..catalogue import BENCHMARKS
 from ..config.build import build_learner
-from ..config.networks import augment_of, network_of
+from ..config.networks import build_augmentation, build_network
 from ..config.run import RunConfig, is_own_network
 from ..config.settings import flag
 from ..errors import InputError
@@ -82,14 +82,14 @@ def scoring_of(
 def own_code(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
     """The arguments of a run's learner that its model file cannot hold."""
     is_own = is_own_network(config.network)
-    return {"network": network_of(config, tasks[0].train[0])} if is_own else {}
+    return {"network": build_network(config, tasks[0].train[0])} if is_own else {}
 
 
 def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.device) -> VCL:
     """A new learner, once everything that can be known before training has been checked."""
     first = tasks[0]
     x, y = first.train
-    network, augment = network_of(config, x), augment_of(config, x)
+    network, augment = build_network(config, x), build_augmentation(config, x)
     learner = build_learner(config, x[0].numel(), device, network=network, augment=augment)
     if learner.coreset:
         for number, task in enumerate(tasks, 1):
