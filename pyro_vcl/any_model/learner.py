@@ -14,7 +14,7 @@ from ..core import codecs
 from ..core.guides import GuideFactory
 from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
-from ..core.priors import with_prior
+from ..core.priors import PosteriorAsPrior
 from ..core.projection import Inference, Loss, exclusive
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError
@@ -136,7 +136,7 @@ class Continual:
         state = self._state
         if not state.batches:
             raise InputError("The learner has seen no data yet. Call observe first.")
-        model = with_prior(CarriedParams(state.params)(self._model), state.posterior)
+        model = PosteriorAsPrior(state.posterior)(CarriedParams(state.params)(self._model))
         return model, PosteriorGuide(model, state.posterior)
 
     def save(self, path: str | PathLike[str]) -> None:

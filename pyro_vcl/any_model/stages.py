@@ -12,13 +12,13 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ..core.guides import FLAT_GUIDES, Fit, parts
-from ..core.objective import PathDerivative
-from ..core.optimizer import FusedAdam, ScaledAdam
+from ..core.optimizer import FusedAdam
 from ..core.projection import Inference, Projection
 from ..core.schedule import Schedule
 from ..devices import seeded
 from ..errors import DivergenceError
 from .comparison import doubt, is_harm, is_lower
+from .gradients import PathDerivative, ScaledAdam
 from .survey import SetLatents
 
 STAGES = (100, 200, 400, 800, 1600, 3200, 6400)

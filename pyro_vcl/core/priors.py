@@ -22,11 +22,6 @@ from .posterior import Joint, Posterior
 IS_PRIOR = "is_prior"  # a key of `infer`, on an observed site that holds no data
 
 
-def with_prior(model: Callable[..., Any], posterior: Posterior) -> Callable[..., Any]:
-    """`model`, with `posterior` as the prior of every site that it covers."""
-    return PosteriorAsPrior(posterior)(model)
-
-
 class PosteriorAsPrior(Messenger):
     """Replace the distribution of each latent site that `posterior` covers.
 
