@@ -1,4 +1,4 @@
-"""Text and photos as new classes arrive. Prints the tables of docs/text-and-photos.md.
+"""Text and photos as new classes arrive. Prints the tables of docs/own-data-results.md.
 
 It needs the extras `benchmarks` and `pretrained`. PYRO_VCL_DATA must hold Banking77/*.csv and
 CIFAR100/cifar-100-binary.tar.gz. Set PYRO_VCL_CACHE to keep the vectors between runs.

@@ -1,4 +1,4 @@
-"""`pyro-vcl learn` on real data, with its defaults. Prints the tables of docs/exact-head.md.
+"""`pyro-vcl learn` on real data, with its defaults. Prints the tables of docs/own-data-results.md.
 
 It needs the extra `benchmarks`.
 """

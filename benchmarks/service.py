@@ -1,4 +1,4 @@
-"""Drift, and choosing rows to label. Prints the tables of docs/in-service.md.
+"""Drift, and choosing rows to label. Prints the tables of docs/own-data-results.md.
 
 It needs the extra `benchmarks`. PYRO_VCL_DATA must hold streams/{elec,weather,outdoor}.csv.
 """

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyro
 import pytest
 import torch
+from pyro_vcl_cli.main import main
 
 import pyro_vcl as vcl
 from pyro_vcl.core.schedule import AUTOMATIC_STEPS
@@ -20,20 +21,44 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_examples_run(page, monkeypatch):
     monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
     exec("\n".join(blocks(page, "python")), {})
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)
         assert plan("example.toml", {}).runs
+
+
+@each_page
+def test_links_lead_somewhere_in_the_repository(page):
     for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
         file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
         assert target.exists(), link
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+        assert not anchor or anchor in anchors(target), link
+
+
+@each_page
+def test_commands_take_the_flags_that_their_examples_give(page):
+    script = "\n".join(blocks(page, "sh")).replace("\\\n", "")
+    for name, arguments in re.findall(r"pyro-vcl (\w+)(.*)", script):
+        options = main.commands[name].params
+        flags = {flag for option in options for flag in option.opts + option.secondary_opts}
+        assert set(re.findall(r"--[\w-]+", arguments)) <= flags, name
+
+
+def test_the_api_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(vcl.__all__) <= set(re.findall(r":: pyro_vcl\.(\w+)$", reference, re.MULTILINE))
 
 
 PUBLIC = {name: getattr(vcl, name) for name in vcl.__all__} | {
