@@ -46,23 +46,27 @@ def _attempt(run: Run, root: Path, device: str, data_dir: Path | None, threads: 
     return None
 
 
-def _exit_with_parent(pipe: Any) -> None:
-    """Only the parent holds the other end of `pipe`, so it closes however the parent dies."""
+def _start_worker(pipe: Any) -> None:
+    """Exit when the parent closes the other end of `pipe`, as it also does by dying."""
 
     def watch() -> None:
         connection.wait([pipe])
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _submit(pool: ProcessPoolExecutor, *arguments: Any) -> Future:
-    # A worker that starts here inherits this, so Ctrl-C spares it even while it imports torch.
+def _new_pool(pipe: Any) -> ProcessPoolExecutor:
+    """A pool of one worker, since a worker's death fails every run in its pool."""
+    pool = ProcessPoolExecutor(1, initializer=_start_worker, initargs=(pipe,))
+    # The worker inherits this, so that Ctrl-C reaches only us, even while it imports torch.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        return pool.submit(_attempt, *arguments)
+        pool.submit(int)  # any call starts the worker
     finally:
         signal.signal(signal.SIGINT, handler)
+    return pool
 
 
 def default_jobs(cores: int, devices: Sequence[str]) -> int:
@@ -86,12 +90,7 @@ def outcomes(
     # Loky warns when it replaces a worker whose memory has grown, though no run is lost.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs")
     workers_end, own_end = connection.Pipe(duplex=False)
-
-    def new_pool() -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, initializer=_exit_with_parent, initargs=(workers_end,))
-
-    # A worker's death fails every run in its pool, so each job has a pool of its own.
-    pools = [new_pool() for _ in range(jobs)]
+    pools = [_new_pool(workers_end) for _ in range(jobs)]
     waiting, idle = deque(runs), deque(range(jobs))
     running: dict[Future, tuple[int, Run]] = {}
     try:
@@ -100,16 +99,16 @@ def outcomes(
                 job, run = idle.popleft(), waiting.popleft()
                 work = run, root, devices[job % len(devices)], data_dir, max(cores // jobs, 1)
                 try:
-                    future = _submit(pools[job], *work)
+                    future = pools[job].submit(_attempt, *work)
                 except BrokenProcessPool:
-                    pools[job] = new_pool()
-                    future = _submit(pools[job], *work)
+                    pools[job] = _new_pool(workers_end)
+                    future = pools[job].submit(_attempt, *work)
                 running[future] = job, run
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, run = running.pop(future)
                 idle.append(job)
                 yield run, KILLED if future.exception() else future.result()
     finally:
+        own_end.close()  # loky's kill_workers prints a traceback if a run is still queued
         for pool in pools:
-            pool.shutdown(kill_workers=True)
-        own_end.close()
+            pool.shutdown()
