@@ -1,4 +1,4 @@
-"""Progress bars on stderr, and tables on stdout."""
+"""Progress bars on stderr, and tables on stdout. Rich is imported late, to keep --help quick."""
 
 import io
 import json
@@ -9,10 +9,6 @@ from contextlib import contextmanager
 from typing import Any, Self, TextIO
 
 import click
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
-from rich.table import Table
 
 from pyro_vcl.errors import listing
 from pyro_vcl.experiments.monitor import Monitor, Results
@@ -28,15 +24,19 @@ PHASES = {
 MAX_MATRIX_TASKS = 12
 
 
-def console(stderr: bool = False) -> Console:
-    """With markup off, so that a label such as `[bold]` stays text."""
+def console(stderr: bool = False) -> Any:
+    """A console with markup off, so that a label such as `[bold]` stays text."""
+    from rich.console import Console
+
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class Bars(Monitor):
-    """One bar for the whole job, and one for the fit or download in hand."""
+    """One bar for the whole job, and one for the current fit or download."""
 
     def __init__(self, hidden: bool = False) -> None:
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
         errors = console(stderr=True)
         self.progress = Progress(
             TextColumn("{task.description}", markup=False),
@@ -52,8 +52,8 @@ class Bars(Monitor):
             disable=hidden or not errors.is_terminal,
         )
         self.whole = self.progress.add_task("", visible=False, detail="")
-        self.part: TaskID = self.progress.add_task("", visible=False, detail="")
-        self.in_hand, self.number = "", 0
+        self.part = self.progress.add_task("", visible=False, detail="")
+        self.part_name, self.task_number = "", 0
 
     def __enter__(self) -> Self:
         self.progress.start()
@@ -74,43 +74,34 @@ class Bars(Monitor):
         self.progress.console.print(printable(line))
 
     def overall(self, description: str, done: float, total: int) -> None:
-        self.progress.update(
-            self.whole,
-            description=printable(description),
-            completed=done,
-            total=total,
-            visible=True,
-        )
+        self.progress.update(self.whole, description=printable(description), visible=True)
+        self.progress.update(self.whole, completed=done, total=total)
 
     def _show(self, name: str, done: int, total: int | None, detail: str) -> None:
-        if name != self.in_hand or done == 1:
-            self.in_hand = name
+        if name != self.part_name or done == 1:
+            self.part_name = name
             self.progress.reset(self.part, description=f"  {name}", visible=True, detail="")
         self.progress.update(self.part, completed=done, total=total, detail=detail)
 
     def downloading(self, name: str, received: int, size: int | None) -> None:
-        if name != self.in_hand and self.progress.disable:
+        if name != self.part_name and self.progress.disable:
             self.say(f"Downloading {name}")
         self._show(name, received, size, f"{received / 1e6:.1f} MB")
 
     def starting(self, number: int, count: int, name: str) -> None:
-        self.number = number
+        self.task_number = number
         self.overall(f"Task {number} of {count}: {name}", number - 1, count)
 
     def step(self, phase: str, done: int, steps: int, loss: float) -> None:
-        self._show(
-            PHASES[phase],
-            done,
-            steps,
-            f"{done:,} of {steps:,}" if phase == "encode" else f"loss {loss:.3f}",
-        )
-        if phase == "fit" and self.number:
-            self.progress.update(self.whole, completed=self.number - 1 + done / steps)
+        detail = f"{done:,} of {steps:,}" if phase == "encode" else f"loss {loss:.3f}"
+        self._show(PHASES[phase], done, steps, detail)
+        if phase == "fit" and self.task_number:
+            self.progress.update(self.whole, completed=self.task_number - 1 + done / steps)
 
     def finished(self, results: Results) -> None:
         average = results.get("average_accuracy")
         scored = "" if average is None else f": average accuracy {average:.2%}"
-        self.say(f"Learned task {self.number} ({results['tasks'][-1]}){scored}")
+        self.say(f"Learned task {self.task_number} ({results['tasks'][-1]}){scored}")
 
 
 @contextmanager
@@ -133,6 +124,9 @@ def print_lines(*lines: str) -> None:
 def print_table(
     title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1
 ) -> None:
+    from rich import box
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD)
     for number, column in enumerate(columns):
         is_text = number < text_columns
@@ -146,7 +140,9 @@ def print_table(
     output.print(table, soft_wrap=False)
 
 
-def print_results(results: Results) -> None:
+def print_results(results: Results, as_json: bool) -> None:
+    if as_json:
+        return print_json(results)
     names, matrix = results["tasks"], results["accuracy"]
     rows = "validation" if results["config"]["validation"] else "test"
     if all(matrix) and 1 < len(names) <= MAX_MATRIX_TASKS:
@@ -192,7 +188,7 @@ def print_results(results: Results) -> None:
 
 
 def counted_rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
@@ -217,7 +213,9 @@ def describe_baseline(scores: dict[str, Any]) -> str:
     return words
 
 
-def print_evaluation(scores: dict[str, Any]) -> None:
+def print_evaluation(scores: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return print_json(scores)
     auc = "" if scores.get("auc") is None else f", AUC {scores['auc']:.3f}"
     print_lines(f"{scores['rows']:,} rows: {describe_scores(scores)}{auc}")
     print_lines(describe_baseline(scores))

@@ -5,65 +5,43 @@ from typing import Any
 
 import click
 
-from pyro_vcl.config.run import RunConfig
+import pyro_vcl as vcl
 
-from . import options
+from . import display, options
+from .help import Sectioned
 
 
-@click.command()
+@click.command(cls=Sectioned, first=["task", "refine", "unseen", "network"])
 @click.argument("source", metavar="RUN|MODEL", type=options.PATH)
 @click.argument("data", type=options.PATH, required=False)
-@click.option("--refine/--no-refine", default=True, help="Use the coreset, as by default, or not.")
-@click.option("--unseen", metavar="BENCHMARK", help=RunConfig.model_fields["unseen"].description)
-@options.network
+@click.option(
+    "--refine/--no-refine", default=True, help="Refine on the coreset first, as by default."
+)
+@options.gathered("settings", {"unseen": options.setting("unseen"), "network": options.network})
 @options.task
 @options.allow_missing
-@options.dialect
-@options.encoding
-@options.device
+@options.loading
 @options.data_dir
 @options.as_json
-def evaluate(
-    source: Path,
-    data: Path | None,
-    refine: bool,
-    unseen: str | None,
-    network: str | None,
-    task: str | None,
-    allow_missing: bool,
-    data_dir: Path | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def evaluate(source: Path, data: Path | None, as_json: bool, **flags: Any) -> None:
     """Score a run on its benchmark, or a model on labelled DATA."""
-    if data is None and (
-        source.is_file() or task or flags["dialect"] or flags["encoder"] or allow_missing
-    ):
-        raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
-    if data is not None and (unseen or network):
-        flag = "--unseen" if unseen else "--network"
-        raise click.UsageError(f"{flag} is for a run folder. Drop it, or DATA.")
-
-    from . import display
-
+    loading = options.for_loading(flags)
+    settings, data_dir = flags.pop("settings"), flags.pop("data_dir")
     if data is not None:
-        from pyro_vcl.own_data.api import Model
-
+        for key in settings:
+            raise click.UsageError(f"--{key} is for a run folder. Drop it, or DATA.")
         with display.Bars() as bars:
-            model = Model.load(source, **flags, progress=bars.step)
-            scores = model.evaluate(data, task=task, allow_missing=allow_missing, refine=refine)
-        (display.print_json if as_json else display.print_evaluation)(scores)
-        return
+            scores = vcl.Model.load(source, **loading, progress=bars.step).evaluate(data, **flags)
+        return display.print_evaluation(scores, as_json)
+
+    for_models = flags["task"], flags["allow_missing"], loading["dialect"], loading["encoder"]
+    if source.is_file() or any(for_models):
+        raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
 
     from pyro_vcl.experiments.run import rescore
+    from pyro_vcl.experiments.setup import Resources
 
     with display.Bars() as bars:
-        results = rescore(
-            source,
-            refine=refine,
-            settings=options.given({"unseen": unseen, "network": network}),
-            device=flags["device"],
-            data_dir=data_dir,
-            monitor=bars,
-        )
-    (display.print_json if as_json else display.print_results)(results)
+        resources = Resources(loading["device"], data_dir, bars)
+        results = rescore(source, settings, resources, refine=flags["refine"])
+    display.print_results(results, as_json)

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+import pyro_vcl as vcl
 from pyro_vcl.errors import listing
 
-from . import options
+from . import display, options
 
 MAX_COLUMNS_SHOWN = 40
 
@@ -25,15 +26,19 @@ def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
         if column["buckets"]:
             named = f"{named}; others are hashed" if named else "hashed"
         return [name, "categorical", named]
+    if column["clock"] == "date":
+        return [name, "date", "trend; day, week and year"]
     if column["clock"]:
-        is_date = column["clock"] == "date"
-        return [
-            name,
-            column["clock"],
-            "trend; day, week and year" if is_date else "cycle of the day",
-        ]
-    kind = f"numeric, in {unit}" if (unit := units.get(name)) else "numeric"
+        return [name, column["clock"], "cycle of the day"]
+    kind = f"numeric, in {units[name]}" if units.get(name) else "numeric"
     return [name, kind, f"offset {column['offset']:.4g}, scale {column['scale']:.4g}"]
+
+
+def _update_row(number: int, update: dict[str, Any]) -> list[object]:
+    time, scores = update["time"][:16].replace("T", " "), update["score_before"]
+    file = f"{update['file']} (unlearned)" if "unlearned" in update else update["file"]
+    headline = display.describe_scores(scores).split(",")[0] if scores else "–"
+    return [number, time, file, update["task"], f"{update['rows']:,}", headline]
 
 
 @click.command()
@@ -41,11 +46,7 @@ def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
 @options.as_json
 def inspect(model: Path, as_json: bool) -> None:
     """Show a model's tasks, classes, columns and updates."""
-    from pyro_vcl.own_data.api import Model
-
-    from . import display
-
-    summary = Model.load(model).summary()
+    summary = vcl.Model.load(model).summary()
     if as_json:
         display.print_json(summary)
         return
@@ -57,19 +58,19 @@ def inspect(model: Path, as_json: bool) -> None:
     display.print_lines(
         f"{model}: {summary['kind']}, with {learner}.",
         f"It holds {stored:,} raw rows, as its coreset." if stored else "It holds no raw rows.",
-        *[f"It forgets old evidence, with --forget {summary['forget']}."]
-        * (summary["forget"] != 1),
-        *[f"Not the exact VCL objective: {', '.join(summary['departures'])}."]
-        * any(summary["departures"]),
-        "",
     )
+    if summary["forget"] != 1:
+        display.print_lines(f"It forgets old evidence, with --forget {summary['forget']}.")
+    if summary["departures"]:
+        display.print_lines(f"Not the exact VCL objective: {', '.join(summary['departures'])}.")
+    display.print_lines("")
     tasks = ([name, t["label"], listing(t["classes"], 50)] for name, t in summary["tasks"].items())
     display.print_table("Tasks", ["Task", "Label", "Classes"], tasks, text_columns=3)
-    if (images := summary["images"]) and not images["column"]:
+    images = summary["images"]
+    if images and not images["column"]:
         kind = "colour" if images["colour"] else "grey"
-        display.print_lines(
-            f"Images become {images['width']}×{images['height']} {kind} pixels.", ""
-        )
+        size = f"{images['width']}×{images['height']}"
+        display.print_lines(f"Images become {size} {kind} pixels.", "")
     else:
         rows = [_column_row(column, summary["units"]) for column in columns[:MAX_COLUMNS_SHOWN]]
         if more := len(columns) - len(rows):
@@ -77,18 +78,6 @@ def inspect(model: Path, as_json: bool) -> None:
         rows += [[name, "no value yet", ""] for name in summary["awaited"]]
         rows += [[name, "ignored", ""] for name in summary["ignored"]]
         display.print_table("Columns", ["Column", "Kind", "Encoding"], rows, text_columns=3)
-    updates = (
-        [
-            *(
-                number,
-                u["time"][:16].replace("T", " "),
-                u["file"] + " (unlearned)" * ("unlearned" in u),
-                u["task"],
-                f"{u['rows']:,}",
-            ),
-            display.describe_scores(u["score_before"]).split(",")[0] if u["score_before"] else "–",
-        ]
-        for number, u in enumerate(summary["updates"], 1)
-    )
+    updates = (_update_row(*numbered) for numbered in enumerate(summary["updates"], 1))
     names = ["#", "When (UTC)", "File", "Task", "Rows", "Before learning"]
     display.print_table("Updates", names, updates, text_columns=4)

@@ -7,70 +7,52 @@ from typing import Any
 
 import click
 
+from pyro_vcl.config import recipes
 from pyro_vcl.config.settings import ModelConfig
 from pyro_vcl.errors import listing
 
-from . import options
+from . import display, options
+from .help import Sectioned
 
-SECTIONS = {
-    "categorical": "Reading DATA",
-    "text": "Text and photos",
-    "forget": "Drift",
-    "task": "Other options",
-    "coreset": "Network: stored rows (any option from here on makes the model a network)",
-    "shared_layers": "Network: layers, likelihood, guide and prior",
-    "objective": "Network: the fit",
-    "refine_epochs": "Network: refinement and prediction",
-    "seed": "Other options",
-}
-OF_THE_BATCH = ("task", "add_columns", "allow_missing", "force", "min_score")
+BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "min_score")
 
 
-@click.command(cls=options.Sectioned, sections=SECTIONS)
+@click.command(cls=Sectioned, first=["label", "regression", "ignore", "task", "config"])
 @click.argument("model", type=options.PATH)
 @click.argument("data", type=options.PATH)
-@click.option("--label", metavar="COLUMN", help="What to predict. The model remembers it.")
-@click.option("--regression", is_flag=True, help="The label is a quantity, not a class.")
-@click.option("--ignore", multiple=True, metavar="COLUMNS", help="Columns to drop, such as an id.")
-@click.option("--categorical", multiple=True, metavar="COLUMNS", help="Numbers that are names.")
-@click.option("--weight", metavar="COLUMN", help="Each row's weight. The model remembers it.")
-@click.option("--add-columns", is_flag=True, help="Take in columns that the model has not met.")
+@click.option("--label", metavar="COLUMN", help="The column to predict. The model remembers it.")
+@click.option("--regression", is_flag=True, help="Treat the label as a quantity, not as a class.")
+@options.setting("ignore", multiple=True)
+@options.setting("categorical", multiple=True)
+@click.option("--weight", metavar="COLUMN", help="The column of row weights, which is remembered.")
+@click.option("--add-columns", is_flag=True, help="Learn from columns that are new to the model.")
 @options.allow_missing
-@options.dialect
-@click.option("--text", multiple=True, metavar="COLUMNS", help="Free text, such as a message.")
+@options.setting("text", multiple=True)
 @click.option(
-    "--image", multiple=True, metavar="COLUMNS", help="Paths of images, from DATA's folder."
+    "--image",
+    multiple=True,
+    metavar="COLUMNS",
+    help="The columns that hold paths of images, relative to DATA's folder.",
 )
-@options.encoding
-@click.option(
-    "--image-size",
-    type=int,
-    metavar="N",
-    help="Pixels a side. Fewer are faster, and less accurate.",
-)
+@options.setting("image_size", type=int)
 @click.option(
     "--forget",
     metavar="RATE|auto",
     help="The share of the old evidence to keep at each batch, or auto to let recent scores "
-    "choose. By default 1. The model remembers it.",
+    "choose. By default 1, which keeps all of it. The model remembers it.",
 )
-@click.option("--dry-run", is_flag=True, help="Only check and score the batch.")
+@click.option("--dry-run", is_flag=True, help="Check and score the batch, but do not learn it.")
 @click.option(
-    "--min-score", type=float, metavar="X", help="Refuse a batch of lower accuracy, or lower R²."
+    "--min-score", type=float, metavar="X", help="Refuse a batch whose accuracy, or R², is below X."
 )
-@click.option("--task", metavar="NAME", help="The head to update. A new name adds one.")
-@click.option("--force", is_flag=True, help="Learn a batch that the model has seen before.")
+@click.option("--task", metavar="NAME", help="The task to update. A new name adds a head for it.")
+@click.option("--force", is_flag=True, help="Learn a batch even if the model has seen it before.")
 @options.config
-@options.device
+@options.loading
 @options.as_json
 @options.settings(ModelConfig)
 def learn(
-    model: Path,
-    data: Path,
-    dry_run: bool,
-    config: str | None,
-    as_json: bool,
-    **flags: Any,
+    model: Path, data: Path, dry_run: bool, config: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Create MODEL from a batch of your own DATA, or continue it.
 
@@ -78,20 +60,16 @@ def learn(
     images with one subfolder for each class. It is scored before it is learned.
 
     By default the model is an exact Bayesian head. It needs no tuning, and remembers whatever the
-    order of the batches. --config network gives a Bayesian network instead.
+    order of the batches. --config network gives a Bayesian network instead, and so does any option
+    in the sections from Network to Coreset and refinement.
     """
-    from pyro_vcl.config import recipes
-
-    settings = {key: flags.pop(key) for key in ModelConfig.model_fields}
-    layers = [recipes.read(config) if config else {}, options.given(settings)]
+    layers = [recipes.read(config) if config else {}, flags.pop("settings")]
     if not model.exists():
         recipes.resolve_for_tables(layers)  # so that a mistake is reported before torch loads
 
     from pyro_vcl.own_data.update import opened, updating
 
-    from . import display
-
-    choices, scored = {key: flags.pop(key) for key in OF_THE_BATCH}, []
+    choices, scored = {key: flags.pop(key) for key in BATCH_FLAGS}, []
     bars = display.Bars()
     flags |= {"config": layers, "may_create": True, "progress": bars.step}
     access = nullcontext(opened(model, **flags)) if dry_run else updating(model, **flags)
@@ -108,7 +86,7 @@ def learn(
     if dry_run and as_json:
         display.print_json({"update": None, "score_before": scored[0] if scored else None})
     elif dry_run:
-        unscored = " It would be the first batch, so it has no score." * (not scored)
+        unscored = "" if scored else " It would be the first batch, so it has no score."
         display.print_lines(f"The batch can be learned.{unscored} Nothing was written.")
     elif as_json:
         updates = learner.summary()["updates"]
@@ -118,12 +96,11 @@ def learn(
 
 
 def _outcome(model: Path, summary: dict[str, Any], names_task: bool) -> Iterator[str]:
-    from .display import counted_rows
-
     last, number = summary["updates"][-1], len(summary["updates"])
     new = f", and the new classes {listing(last['new_classes'])}" if last["new_classes"] else ""
     task = f" for task {last['task']!r}" if len(summary["tasks"]) > 1 or names_task else ""
-    yield f"Learned {counted_rows(last['rows'])}{task}{new}. {model} is at update {number}."
+    rows = display.counted_rows(last["rows"])
+    yield f"Learned {rows}{task}{new}. {model} is at update {number}."
     if last["forget"] == "auto" and last["score_before"]:
         used = [f"{rate:g} (weight {weight:.0%})" for rate, weight in last["rates"] if weight]
         yield f"Share of the old evidence kept, as recent scores chose: {', '.join(used)}."

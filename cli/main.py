@@ -24,6 +24,11 @@ from .sweep import reproduce, sweep
 from .train import train
 from .unlearn import unlearn
 
+COMMANDS = {
+    "Commands for benchmarks": [train, refine, sweep, reproduce],
+    "Commands for your own data": [learn, predict, inspect, suggest, restore, unlearn, merge],
+    "Commands for both": [evaluate, report],
+}
 ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "not enough memory")
 
 
@@ -51,23 +56,21 @@ class Commands(click.Group):
         except OSError as error:
             message = f"{error}. Check the path, its permissions and the free space."
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                words in str(error) for words in ALLOCATION_FAILURES
-            ):
+            is_allocation = any(words in str(error) for words in ALLOCATION_FAILURES)
+            if isinstance(error, RuntimeError) and not is_allocation:
                 raise
             message = "Out of memory. Lower the width or the batch size, or free some."
         raise click.ClickException("\n".join(map(printable, message.split("\n"))))
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(c.name), c.get_short_help_str(100)) for c in commands])
 
 
 @click.group(
     cls=Commands,
-    commands=[
-        *(train, evaluate, refine, sweep, reproduce, report),
-        *(learn, predict, inspect, restore, unlearn, merge, suggest),
-    ],
+    commands=[command for commands in COMMANDS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="pyro-vcl")

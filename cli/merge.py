@@ -4,26 +4,24 @@ from pathlib import Path
 
 import click
 
-from . import options
+from . import display, options
 
 
 @click.command()
 @click.argument("copies", metavar="A B [C ...]", type=options.PATH, nargs=-1, required=True)
-@click.option("--base", type=options.PATH, required=True, help="The model that each began as.")
-@click.option("--out", type=options.PATH, required=True, help="Where to write the result.")
+@click.option("--base", type=options.PATH, required=True, help="The model the copies came from.")
+@click.option("--out", type=options.PATH, required=True, help="The file for the merged model.")
 @click.option(
-    "--approximate", is_flag=True, help="Go on if the copies encode a column differently."
+    "--approximate", is_flag=True, help="Merge even if the copies encode a column differently."
 )
 def merge(copies: tuple[Path, ...], base: Path, out: Path, approximate: bool) -> None:
-    """Combine copies of one model that learned apart.
+    """Combine copies of one model that have learned different batches.
 
-    The posterior is that of learning every batch in turn, and no rows change hands. This needs
-    the exact head.
+    The result has the posterior of a model that learned every batch in turn, and needs none of
+    their rows. Only the exact head can be merged.
     """
     from pyro_vcl.own_data import update
     from pyro_vcl.own_data.journal import standing
-
-    from . import display
 
     updates = [each for _, each in standing(update.merge(copies, base, out, approximate))]
     rows = display.counted_rows(sum(each["rows"] for each in updates))

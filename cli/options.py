@@ -1,7 +1,6 @@
 """Flags that several commands share. A setting's flag follows from its field in the config."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -9,10 +8,13 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from pyro_vcl.config.run import RunConfig
 from pyro_vcl.config.settings import ModelConfig, flag
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
+LISTS_OF_COLUMNS = ("ignore", "categorical", "text")
+METAVARS = {"label": "COLUMN", "encoder": "NAME|FOLDER", "tasks": "NAME|PATH", "unseen": "NAME"}
 
 
 def _metavar(annotation: Any) -> str:
@@ -23,53 +25,50 @@ def _metavar(annotation: Any) -> str:
     return {int: "N", float: "X", str: "TEXT"}.get(annotation, "") if callable(annotation) else ""
 
 
-def settings(kind: type[ModelConfig]) -> Decorator:
-    """A flag for each field. Values stay text here: the config converts and checks them."""
+def setting(key: str, *aliases: str, **options: Any) -> Decorator:
+    """The flag of one setting. Its value stays text here: the config converts and checks it."""
+    annotation, text = RunConfig.model_fields[key].annotation, RunConfig.describe(key)
+    if annotation is bool:
+        return click.option(f"{flag(key)}/{flag('no_' + key)}", default=None, help=text)
+    metavar = "COLUMNS" if key in LISTS_OF_COLUMNS else METAVARS.get(key) or _metavar(annotation)
+    return click.option(flag(key), *aliases, metavar=metavar, help=text, **options)
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    """Several decorators as one."""
 
     def decorate(command: Any) -> Any:
-        # What to run on reads better before how to learn it.
-        fields = sorted(kind.model_fields.items(), key=lambda f: f[0] in ModelConfig.model_fields)
-        for key, field in reversed(fields):
-            if field.annotation is bool:
-                names = f"{flag(key)}/{flag('no_' + key)}"
-                option = click.option(names, default=None, help=field.description)
-            elif key in ("ignore", "categorical", "text"):
-                option = click.option(
-                    flag(key),
-                    metavar="COLUMNS",
-                    multiple=True,
-                    callback=lambda ctx, param, names: ",".join(names) or None,
-                    help=field.description,
-                )
-            else:
-                metavar = _metavar(field.annotation)
-                option = click.option(flag(key), metavar=metavar, help=field.description)
-            command = option(command)
+        for decorator in reversed(decorators):
+            command = decorator(command)
         return command
 
     return decorate
 
 
-class Sectioned(click.Command):
-    """Help in sections. Each starts at the option that `sections` maps to its title."""
+def gathered(name: str, flags: dict[str, Decorator]) -> Decorator:
+    """Add `flags` to a command, which receives those that were given as one dict, `name`."""
 
-    def __init__(self, *arguments: Any, sections: dict[str, str], **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.sections = sections
+    def gather(command: Any) -> Any:
+        @wraps(command)
+        def call(**arguments: Any) -> Any:
+            values = given({key: arguments.pop(key) for key in flags})
+            return command(**arguments, **{name: values})
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        title, groups = "Options", defaultdict(list)
-        for option in self.get_params(ctx):
-            title = self.sections.get(str(option.name), title)
-            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
-                groups[title].append(record)
-        for title, records in groups.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+        return call
+
+    return stacked(*flags.values(), gather)
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
+
+
+def settings(kind: type[ModelConfig]) -> Decorator:
+    """A flag for each field of `kind`, gathered as `settings`."""
+    flags = {key: setting(key) for key in kind.model_fields}
+    for key in flags.keys() & LISTS_OF_COLUMNS:  # these may be repeated
+        flags[key] = setting(key, multiple=True, callback=lambda _, __, v: ",".join(v) or None)
+    return gathered("settings", flags)
 
 
 def _check_device(ctx: click.Context, param: click.Parameter, value: str) -> str:
@@ -83,81 +82,61 @@ device = click.option(
     default="auto",
     metavar="auto|cpu|cuda|cuda:N|mps",
     callback=_check_device,
-    help="auto takes a CUDA GPU if there is one.",
+    help="Where networks run. The default, auto, takes a CUDA GPU if there is one.",
 )
 data_dir = click.option(
     "--data-dir",
     type=PATH,
     metavar="DIR",
     envvar="PYRO_VCL_DATA",
-    help="Where the data sets are. By default PYRO_VCL_DATA, else your cache folder.",
+    help="The folder of the benchmarks' data. By default PYRO_VCL_DATA, or else your cache folder.",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 config = click.option(
     "--config",
     metavar="NAME|FILE",
-    help="A recipe (best, kronecker, early-stop, paper, poster, improved, new-classes, network) "
-    "or a TOML file. Flags override it.",
+    help="Take settings from a TOML file, or from a recipe: best, kronecker, early-stop, paper, "
+    "poster, improved, new-classes or network. Flags override them.",
 )
 allow_missing = click.option(
-    "--allow-missing", is_flag=True, help="Count a column that DATA lacks as empty."
+    "--allow-missing", is_flag=True, help="Treat a column that DATA lacks as empty."
 )
 id_column = click.option(
-    "--id", "id_column", metavar="COLUMN", help="A column to copy into the output."
+    "--id", "id_column", metavar="COLUMN", help="Copy this column of DATA into the output."
 )
 network = click.option(
-    "--network", metavar="MODULE:FUNCTION", help="A run's own network, which must be named again."
+    "--network",
+    metavar="MODULE:FUNCTION",
+    help="Allow the import of your own network, for a run that was trained with it.",
 )
-task = click.option("--task", metavar="NAME", help="Which of the model's heads.")
+task = click.option("--task", metavar="NAME", help="The task to use, if the model has several.")
 
-
-def encoding(command: Any) -> Any:
-    """Where a model's encoders are, and where their vectors are kept."""
-    command = click.option(
+DIALECT = {
+    "decimal": setting("decimal", type=click.Choice([".", ","])),
+    "dates": setting("dates", type=click.Choice(["dmy", "mdy", "ymd"])),
+    **{key: setting(key) for key in ("missing", "encoding", "header")},
+}
+# What every command that reads DATA passes on to `Model.load`.
+loading = stacked(
+    gathered("dialect", DIALECT),
+    click.option(
+        "--encoder",
+        multiple=True,
+        metavar=METAVARS["encoder"],
+        help=f"{RunConfig.describe('encoder')} The model remembers it, so give it again only if it "
+        "has moved.",
+    ),
+    click.option(
         "--cache",
         type=PATH,
         metavar="DIR",
         envvar="PYRO_VCL_CACHE",
-        help="Keep the encoder's vectors here, so that nothing is encoded twice.",
-    )(command)
-    return click.option(
-        "--encoder",
-        multiple=True,
-        metavar="NAME|FOLDER",
-        help="A pretrained network for text or for images, from Hugging Face or a folder. The "
-        "model remembers it; give it again only if it has moved.",
-    )(command)
+        help="Keep the encoder's vectors in this folder, so that nothing is encoded twice.",
+    ),
+    device,
+)
 
 
-DIALECT = {
-    "decimal": click.option(
-        "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if DATA is ambiguous."
-    ),
-    "dates": click.option(
-        "--dates", type=click.Choice(["dmy", "mdy", "ymd"]), help="The order of ambiguous dates."
-    ),
-    "missing": click.option(
-        "--missing", metavar="WORDS", help="What counts as missing, in place of NA, NaN and null."
-    ),
-    "encoding": click.option("--encoding", metavar="NAME", help="Such as cp1251, if not Unicode."),
-    "header": click.option(
-        "--header/--no-header", default=None, help="With none, the names are column1, column2, ..."
-    ),
-}
-
-
-def of_model(flags: dict[str, Any]) -> dict[str, Any]:
-    """Take out the flags that `Model.load` needs."""
+def for_loading(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take the flags of `loading` out of `flags`."""
     return {name: flags.pop(name) for name in ("dialect", "encoder", "cache", "device")}
-
-
-def dialect(command: Any) -> Any:
-    """How DATA is written. The command gets the flags that were given, as the dict `dialect`."""
-
-    @wraps(command)
-    def gathered(**flags: Any) -> Any:
-        return command(dialect=given({name: flags.pop(name) for name in DIALECT}), **flags)
-
-    for option in reversed(DIALECT.values()):
-        gathered = option(gathered)
-    return gathered

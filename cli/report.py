@@ -4,27 +4,30 @@ from pathlib import Path
 
 import click
 
-from . import options
+import pyro_vcl as vcl
+
+from . import display, options
 
 
 def write_and_print(folder: Path) -> None:
     from pyro_vcl.experiments.report import COLUMNS, PREVIEW, notes, summary_rows, write_report
 
-    from . import display
-
     for study in write_report(folder):
         display.print_table(study.title, COLUMNS, summary_rows(study))
-        display.print_lines(*notes(study), *[PREVIEW] * study.preview, "")
+        display.print_lines(*notes(study), *([PREVIEW] if study.preview else []), "")
     display.print_lines(f"Wrote report.html, results.csv and figures/ in {folder}.")
 
 
 @click.command()
 @click.argument("source", metavar="DIR|MODEL", type=options.PATH)
 @click.option(
-    "--out", type=options.PATH, metavar="FILE", help="A model's page. By default beside it."
+    "--out",
+    type=options.PATH,
+    metavar="FILE",
+    help="The file for a model's page. By default it is beside the model.",
 )
 def report(source: Path, out: Path | None) -> None:
-    """Write a page on a run, a sweep, or a model's life.
+    """Write an HTML report on a run, a sweep or a model.
 
     A run or a sweep also gets figures and a table. A model's page has its score before each batch,
     its calibration, and when classes and columns arrived.
@@ -35,10 +38,6 @@ def report(source: Path, out: Path | None) -> None:
         write_and_print(source)
         return
 
-    from pyro_vcl.own_data.api import Model
-
-    from . import display
-
     page = out or source.with_name(f"{source.name.removesuffix('.safetensors')}.html")
-    Model.load(source).report(page)
+    vcl.Model.load(source).report(page)
     display.print_lines(f"Wrote {page}.")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from . import options
+from . import display, options
 
 
 @click.command()
@@ -13,9 +13,7 @@ def restore(model: Path) -> None:
     """Undo a model's last learn, unlearn or merge. Running it again redoes that."""
     from pyro_vcl.own_data import versions
 
-    from . import display
-
     updates = versions.restore(model).updates
     gone = [str(number) for number, update in enumerate(updates, 1) if "unlearned" in update]
-    without = f", with {', '.join(gone)} unlearned" * bool(gone)
+    without = f", with {', '.join(gone)} unlearned" if gone else ""
     display.print_lines(f"{model} is at update {len(updates)} ({updates[-1]['file']}){without}.")

@@ -2,43 +2,41 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pyro_vcl.config.run import RunConfig
+from pyro_vcl.experiments.sweep import POSTER_STUDIES, Run, plan, unfinished
 
-from . import options
+from . import display, options
+from .help import Sectioned
 from .report import write_and_print
 
-if TYPE_CHECKING:
-    from pyro_vcl.experiments.sweep import Run
-
-SHARED_OPTIONS = [
-    click.option("--out", type=options.PATH, metavar="DIR", help="Its finished runs are skipped."),
+shared_options = options.stacked(
+    click.option(
+        "--out",
+        type=options.PATH,
+        metavar="DIR",
+        help="The folder for the runs and the report. Runs that have finished in it are skipped.",
+    ),
     click.option(
         "--jobs",
         type=click.IntRange(1, 1024),
         metavar="N",
-        help="Local processes. By default one for each GPU, or else each core.",
+        help="The number of local processes. By default one for each GPU, or else for each core.",
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Send the runs to a Dask cluster."),
-    click.option("--dry-run", is_flag=True, help="List the runs, and start none."),
+    click.option("--scheduler", metavar="ADDRESS", help="Send the runs to this Dask scheduler."),
+    click.option("--dry-run", is_flag=True, help="List the runs, but start none of them."),
     options.device,
     options.data_dir,
     options.settings(RunConfig),
-]
+)
 
 
-def _shared_options(command: Any) -> Any:
-    for option in reversed(SHARED_OPTIONS):
-        command = option(command)
-    return command
-
-
-@click.command()
+@click.command(cls=Sectioned, first=["method"])
 @click.argument("source", metavar="NAME|FILE")
-@_shared_options
+@shared_options
 def sweep(source: str, **arguments: Any) -> None:
     """Run a grid of settings, and report on it.
 
@@ -48,13 +46,11 @@ def sweep(source: str, **arguments: Any) -> None:
     _run_studies([source], quick=False, **arguments)
 
 
-@click.command()
-@click.option("--quick", is_flag=True, help="Only a preview, on the embedded digits.")
-@_shared_options
+@click.command(cls=Sectioned, first=["method"])
+@click.option("--quick", is_flag=True, help="Run only a preview, on the small embedded digits.")
+@shared_options
 def reproduce(quick: bool, **arguments: Any) -> None:
     """Run the VCL poster's five experiments, and write one report."""
-    from pyro_vcl.experiments.sweep import POSTER_STUDIES
-
     _run_studies(POSTER_STUDIES, quick, **arguments)
 
 
@@ -67,17 +63,13 @@ def _run_studies(
     dry_run: bool,
     device: str,
     data_dir: Path | None,
-    **flags: Any,
+    settings: dict[str, Any],
 ) -> None:
-    from pyro_vcl.experiments.sweep import plan, unfinished
-
     if out is None and not dry_run:
         raise click.UsageError("Give --out DIR for the results, or --dry-run to list the runs.")
     if jobs and scheduler:
         raise click.UsageError("Give --jobs or --scheduler, not both.")
-    sweeps = [plan(source, options.given(flags), quick) for source in sources]
-
-    from . import display
+    sweeps = [plan(source, settings, quick) for source in sources]
 
     waiting = {run.id for run in unfinished(sweeps, out)}
     everything = {run.id for study in sweeps for run in study.runs}
@@ -90,10 +82,11 @@ def _run_studies(
         return
 
     from pyro_vcl.experiments.execute import execute
+    from pyro_vcl.experiments.setup import Resources
 
     ended: list[str] = []
 
-    def on_done(run: "Run", error: str | None) -> None:
+    def on_done(run: Run, error: str | None) -> None:
         ended.append(run.id)
         bars.overall("Runs", len(ended), len(waiting))
         outcome = f"FAILED. {error}" if error else "done"
@@ -102,8 +95,7 @@ def _run_studies(
     with display.Bars() as bars:
         bars.say(count)
         bars.overall("Runs", 0, len(waiting))
-        where: dict[str, Any] = {"device": device, "data_dir": data_dir, "monitor": bars}
-        failures = execute(sweeps, out, on_done, jobs=jobs, scheduler=scheduler, **where)
+        failures = execute(sweeps, out, on_done, Resources(device, data_dir, bars), jobs, scheduler)
     if failures < len(everything):
         write_and_print(out)
     if failures:

@@ -5,26 +5,23 @@ from typing import Any
 
 import click
 
-from . import options
+from . import display, options
+from .help import Sectioned
 
 
-@click.command()
+@click.command(cls=Sectioned)
 @click.argument("model", type=options.PATH)
 @click.argument("data", type=options.PATH)
 @options.task
-@options.dialect
-@options.encoding
-@options.device
+@options.loading
 def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     """Take back any earlier batch, given its DATA.
 
-    The posterior becomes that of never having learned it. This needs the exact head.
+    The posterior becomes what it would be without that batch. Only the exact head can unlearn.
     """
     from pyro_vcl.own_data.journal import described, standing
     from pyro_vcl.own_data.update import updating
     from pyro_vcl.own_data.versions import previous_version
-
-    from . import display
 
     with display.Bars() as bars, updating(model, **flags, progress=bars.step) as opened:
         before = dict(standing(opened.summary()["updates"]))

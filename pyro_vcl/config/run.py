@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..catalogue import BENCHMARKS, GUIDES, NETWORKS, Scenario, scenario_of
 from ..errors import InputError, unknown
-from .settings import Count, ModelConfig, option
+from .settings import Count, ModelConfig
 
 BASELINE_GUIDES = {"finetune": "delta", "ewc": "ewc", "coreset-only": "replay", "joint": "replay"}
 
@@ -17,67 +17,64 @@ BASELINE_GUIDES = {"finetune": "delta", "ewc": "ewc", "coreset-only": "replay", 
 class RunConfig(ModelConfig):
     """A model, and the tasks that it is run on."""
 
-    tasks: str = option(
+    tasks: str = Field(
         "split-digits",
-        f"{', '.join(BENCHMARKS)}, or the path of your own labelled data.",
-        "tasks",
+        description=f"The benchmark ({', '.join(BENCHMARKS)}), or the path of your own labelled "
+        "data. By default split-digits.",
     )
-    order: str | None = option(None, "Each task's classes, such as 0/8,1/3 or 0-4,5-9.", "tasks")
-    scenario: Scenario | None = option(
-        None,
-        "What a prediction must tell: the class, given its task; its place in its task; or the "
-        "class among all.",
-        "tasks",
-    )
-    heads: Literal["multi", "single"] = option(
-        "multi", "A head for each task, or one for all. --scenario sets it.", "tasks"
-    )
-    permutations: Annotated[int, Field(gt=0, le=10_000)] | None = option(
-        None, "The number of tasks of permuted-mnist.", "tasks"
-    )
-    label: str | None = option(None, "The label column of your own data.", "columns")
-    ignore: str | None = option(
-        None, "Columns of your own data to drop, separated by commas.", "columns"
-    )
-    categorical: str | None = option(
-        None, "Columns of your own data whose numbers are names.", "columns"
-    )
-    text: str | None = option(None, "Columns of your own data that hold free text.", "columns")
-    decimal: Literal[".", ","] | None = option(
-        None, "The decimal mark of your own data.", "columns"
-    )
-    dates: Literal["dmy", "mdy", "ymd"] | None = option(
-        None, "The order of day, month and year in your own data.", "columns"
-    )
-    missing: str | None = option(
-        None, "The words for a missing value in your own data, separated by commas.", "columns"
-    )
-    encoding: str | None = option(None, "The encoding of your own data.", "columns")
-    header: bool = option(True, "Whether your own data has a header.", "columns")
-    network: str = option(
-        "mlp", f"{', '.join(NETWORKS)}, or package.module:function, which takes a row's shape."
-    )
-    channels: Annotated[int, Field(gt=0, le=10_000)] | None = option(
-        None, "The first convolution's channels in cnn, or the filters of patches."
-    )
-    augment: bool = option(
-        False, "Shift and mirror the images. The benchmarks of digits and letters are not mirrored."
-    )
-    encoder: str | None = option(
-        None, "A pretrained network for the images or text, from Hugging Face or a folder."
-    )
-    image_size: Count | None = option(None, "The side of the images that the encoder sees.")
-    method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = option(
-        "vcl", "VCL, or a baseline."
-    )
-    score: Literal["each", "end"] = option("each", "Score after each task, or at the end only.")
-    forward_transfer: bool = option(
-        False, "Also learn each task alone, and compare. It takes about twice as long."
-    )
-    unseen: str | None = option(
-        None, "A benchmark of other images. Score how well each head's uncertainty flags them."
-    )
-    validation: bool = option(False, "Score on a held-out sixth of the training rows.", "tasks")
+    order: str | None = None
+    """The classes of each task, in the order of learning, such as 0/8,1/3 or 0-4,5-9."""
+    scenario: Scenario | None = None
+    """What a prediction must tell: the class, given its task (task); the class's place in its
+    task, which is not given (domain); or the class among all (class)."""
+    heads: Literal["multi", "single"] = "multi"
+    """Whether each task has its own head, or all tasks share one. A scenario sets this too."""
+    permutations: Annotated[int, Field(gt=0, le=10_000)] | None = None
+    """The number of tasks in permuted-mnist. By default 10."""
+
+    label: str | None = None
+    """The column that holds the label."""
+    ignore: str | None = None
+    """The columns to leave out, such as an id, separated by commas."""
+    categorical: str | None = None
+    """The columns whose numbers stand for categories, such as a postcode."""
+    text: str | None = None
+    """The columns that hold free text, such as a message."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, for a file whose numbers are ambiguous."""
+    dates: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year, for a file whose dates are ambiguous."""
+    missing: str | None = None
+    """The words that mark a missing value, separated by commas, in place of NA, NaN and null."""
+    encoding: str | None = None
+    """The file's text encoding, such as cp1251, if it is not Unicode."""
+    header: bool = True
+    """Whether the first row names the columns. If not, they are column1, column2 and so on."""
+
+    network: str = "mlp"
+    """The kind of network: mlp, cnn, patches, or your own package.module:function, which is
+    called with the shape of a row."""
+    channels: Annotated[int, Field(gt=0, le=10_000)] | None = None
+    """The number of channels in cnn's first convolution, or of filters in patches."""
+    augment: bool = False
+    """Shift and mirror the training images. Benchmarks of digits and letters are not mirrored."""
+    encoder: str | None = None
+    """A pretrained network that turns images or text into vectors: its name on Hugging Face, or
+    its folder."""
+    image_size: Count | None = None
+    """The side, in pixels, of the images that the encoder sees. Fewer are faster, and less
+    accurate."""
+    method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = "vcl"
+    """The continual learning method: VCL, as by default, or one of four baselines."""
+
+    score: Literal["each", "end"] = "each"
+    """When the tasks so far are scored: after each task, or only at the end."""
+    forward_transfer: bool = False
+    """Measure forward transfer, by also learning each task alone. It takes about twice as long."""
+    unseen: str | None = None
+    """Score how well each head's uncertainty flags the images of this other benchmark."""
+    validation: bool = False
+    """Score on a held-out sixth of the training rows, in place of the test rows. Tune with this."""
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -164,7 +161,7 @@ class RunConfig(ModelConfig):
     def departures(self) -> list[str]:
         if self.method != "vcl":
             return [f"the {self.method} baseline"]
-        return super().departures() + ["augmented images"] * self.augment
+        return super().departures() + (["augmented images"] if self.augment else [])
 
     def data_digest(self) -> str | None:
         """Changes when the user's own data does: a file's bytes, or a folder's names and sizes."""

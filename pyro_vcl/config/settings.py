@@ -15,6 +15,14 @@ from ..errors import InputError, unknown
 Count = Annotated[int, Field(gt=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 
+GROUPS = {
+    # What a model's first batch fixes for good.
+    "model": "shared_layers head_layers width likelihood guide rank curvature_weight temperature "
+    "prior prior_scale centre_prior",
+    # What a run's tasks depend on: how they are cut, and how the user's own file is read.
+    "tasks": "tasks order scenario heads permutations validation",
+    "columns": "label ignore categorical text decimal dates missing encoding header",
+}
 
 if TYPE_CHECKING:
     GuideName = str
@@ -23,85 +31,99 @@ else:
     GuideName = Literal[tuple(name for name, entry in GUIDES.items() if entry.is_offered)]
     LikelihoodName = Literal[tuple(name for name, entry in LIKELIHOODS.items() if entry.label)]
 
-Group = Literal["model", "tasks", "columns"]
-"""`model`: fixed by a model's first batch. `tasks` and `columns`: what a run's data depends on."""
-
-
-def option(default: Any, description: str, group: Group | None = None, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
-
 
 class ModelConfig(BaseModel):
-    """The network and how it learns: what `train`, `learn` and the estimators share."""
+    """The network and how it learns: what `train`, `learn` and the estimators share.
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    Each field's docstring is also the help of its flag.
+    """
 
-    coreset: Literal["none", "random", "kcenter", "balanced"] = option(
-        "none", "How to choose the rows kept for refinement. A size alone means random."
-    )
-    size: Count | None = option(None, "Rows to keep from each task or batch.")
-    budget: Count | None = option(None, "Rows to keep in all, in place of a size.")
-
-    shared_layers: int = option(2, "Hidden layers in the shared trunk.", "model", gt=0, le=100)
-    head_layers: int = option(1, "Layers in each head, its output included.", "model", gt=0, le=100)
-    width: Count = option(256, "Units in each hidden layer.", "model")
-
-    likelihood: LikelihoodName | None = option(
-        None, "By default categorical for classes, and gaussian for quantities.", "model"
-    )
-    guide: GuideName = option("normal", "The family of the posterior.", "model")
-    rank: Count = option(10, "The rank of the low-rank guide.", "model")
-    curvature_weight: Positive = option(100.0, "λ of the Kronecker guide, and of EWC.", "model")
-    temperature: Positive = option(3.0, "τ of the Kronecker guide.", "model")
-    prior: Literal["normal", "laplace", "student-t", "mixture", "fan-in"] = option(
-        "normal", "The prior of weights that have seen no data.", "model"
-    )
-    prior_scale: Positive = option(1.0, "That prior's scale.", "model")
-    centre_prior: bool = option(
-        False, "Centre the trunk's first prior on the starting means.", "model"
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True
     )
 
-    objective: Literal["elbo", "likelihood", "kl"] = option("elbo", "The ELBO, or one term.")
-    kl_weight: Positive | Literal["auto"] = option(
-        1.0, "Multiplies the KL. Exact VCL has 1. In learn, auto lowers it for small batches."
-    )
-    epochs: Count | Literal["auto"] = option("auto", "Passes of SVI over each task.")
-    init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = option(
-        3, "Passes of maximum likelihood before the first task."
-    )
-    batch_size: Count | Literal["full"] = option(256, "Rows in a step.")
-    lr: Positive = option(2e-3, "Adam's learning rate.")
-    lr_decay: bool = option(True, "Let the rate fall to zero over the second half of a fit.")
-    variances: Literal["natural", "adam"] = option(
-        "adam", "What moves them. Natural steps converge; adam brings the early-stop defaults."
-    )
-    start: Literal["restart", "posterior", "capped", "random"] = option(
-        "posterior", "Where each fit starts."
-    )
-    start_log_variance: float = option(
-        -8.0, "The variance that new weights start at.", ge=-40, le=10
-    )
+    coreset: Literal["none", "random", "kcenter", "balanced"] = "none"
+    """How the coreset's rows are chosen. A size or a budget alone chooses them at random."""
+    size: Count | None = None
+    """The number of rows that the coreset keeps from each task or batch."""
+    budget: Count | None = None
+    """The number of rows that the coreset keeps in all, in place of a size for each task."""
 
-    refine_epochs: Count | Literal["auto"] = option(100, "Passes over the coreset in a refinement.")
-    refine_lr: Positive = option(1e-3, "The learning rate of a refinement.")
-    refine_batch_size: Count | Literal["full"] | None = option(None, "If not the batch size.")
-    refine_kl_weight: Positive | None = option(None, "If not the KL weight.")
-    draws: Count = option(100, "Networks averaged in a prediction.")
-    seed: int = option(0, "Fixes every random draw.", ge=0, lt=2**63)
+    shared_layers: int = Field(2, gt=0, le=100)
+    """The number of hidden layers that all tasks share."""
+    head_layers: int = Field(1, gt=0, le=100)
+    """The number of layers in each head, including its output layer."""
+    width: Count = 256
+    """The number of units in each hidden layer."""
+
+    likelihood: LikelihoodName | None = None
+    """The label's distribution. By default categorical for classes, and gaussian for numbers."""
+    guide: GuideName = "normal"
+    """The family of the approximate posterior. The default, normal, is a mean-field Gaussian."""
+    rank: Count = 10
+    """The rank of the low-rank guide's covariance factor."""
+    curvature_weight: Positive = 100.0
+    """The factor λ on the data's curvature, in the Kronecker guide and in EWC."""
+    temperature: Positive = 3.0
+    """The temperature τ that divides the logits when the Kronecker guide measures curvature."""
+    prior: Literal["normal", "laplace", "student-t", "mixture", "fan-in"] = "normal"
+    """The prior of weights that have seen no data."""
+    prior_scale: Positive = 1.0
+    """The scale of the prior of weights that have seen no data."""
+    centre_prior: bool = False
+    """Centre the shared layers' first prior on the maximum-likelihood weights."""
+
+    objective: Literal["elbo", "likelihood", "kl"] = "elbo"
+    """What each fit optimises: the whole ELBO, or only its likelihood term or its KL term."""
+    kl_weight: Positive | Literal["auto"] = 1.0
+    """The KL term's weight, which is 1 in exact VCL. In learn, auto lowers it for small batches."""
+    epochs: Count | Literal["auto"] = "auto"
+    """The number of passes of SVI over each task. With auto, a smaller task gets more."""
+    init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = 3
+    """The number of passes of maximum likelihood that find the first task's starting means."""
+    batch_size: Count | Literal["full"] = 256
+    """The number of rows in each step of a fit. With full, each step takes every row."""
+    lr: Positive = 2e-3
+    """Adam's learning rate when it fits a task."""
+    lr_decay: bool = True
+    """Let the learning rate fall to zero over the second half of each fit."""
+    variances: Literal["natural", "adam"] = "adam"
+    """How the guide's variances are updated: by natural-gradient steps, or by Adam."""
+    start: Literal["restart", "posterior", "capped", "random"] = "posterior"
+    """Where each fit starts: at the last posterior; at it with every variance capped; or at random
+    means. With restart, only the variances that take natural-gradient steps are capped."""
+    start_log_variance: float = Field(-8.0, ge=-40, le=10)
+    """The log of the variance that new weights start at, and that a capped start is held to."""
+
+    refine_epochs: Count | Literal["auto"] = 100
+    """The number of passes over the coreset when the posterior is refined for prediction."""
+    refine_lr: Positive = 1e-3
+    """Adam's learning rate when it refines on the coreset."""
+    refine_batch_size: Count | Literal["full"] | None = None
+    """The number of rows in each step of a refinement. By default it is that of a task's fit."""
+    refine_kl_weight: Positive | None = None
+    """The KL term's weight in a refinement. By default it is that of a task's fit."""
+    draws: Count = 100
+    """The number of networks that a prediction draws from the posterior and averages."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """The seed that fixes every random draw."""
+
+    @classmethod
+    def describe(cls, key: str) -> str:
+        """The docstring of the setting `key`, on one line."""
+        return " ".join(str(cls.model_fields[key].description).split())
 
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[info.field_name or ""].annotation is not bool
-        ):
+        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        if isinstance(value, bool) and not is_switch:
             raise ValueError("should not be true or false")
         return value
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
-        """Validate, with one message that names the first bad setting."""
+        """A config with these `values`, or one message that names the first bad setting."""
         try:
             config = cls(**values)
         except ValidationError as error:
@@ -139,23 +161,19 @@ class ModelConfig(BaseModel):
             flags = " and ".join(f"{flag(key)} {value}" for key, value in required.items())
             raise InputError(f"--guide {self.guide} needs {flags}.")
 
-    def group(self, name: Group) -> dict[str, Any]:
-        """The settings of one group, and their values."""
-        fields = type(self).model_fields.items()
-        return {k: getattr(self, k) for k, f in fields if f.json_schema_extra == {"group": name}}
+    def group(self, name: str) -> dict[str, Any]:
+        """The settings in one of `GROUPS`, and their values."""
+        return {key: getattr(self, key) for key in GROUPS[name].split()}
 
     @property
     def guide_name(self) -> str:
-        """The entry of the catalogue that learns."""
+        """The name in `catalogue.GUIDES` of the guide, or of the baseline in its place."""
         return self.guide
 
     @property
     def uses_prior(self) -> bool:
+        """Whether the objective has a term for the prior."""
         return True
-
-    @property
-    def prediction_draws(self) -> int:
-        return self.draws
 
     @property
     def predicts_numbers(self) -> bool:

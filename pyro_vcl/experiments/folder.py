@@ -2,7 +2,7 @@
 
 import json
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -19,13 +19,13 @@ from ..networks.learner import VCL, from_file, serialise
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
 from .encoded import digest_of
-from .monitor import Monitor, Results
+from .monitor import Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
-from .setup import load_tasks
+from .setup import Resources, load_tasks
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
-READER = 2
+READER = 2  # the current version of the rules that encode the user's own data
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -68,30 +68,33 @@ class RunFolder:
         path = self.path / VERSIONS
         return read_json(path, RESULTS_FORMAT) if path.is_file() else {}
 
-    def tasks(self, data_dir: Path | None, monitor: Monitor, device: str) -> list[Task]:
-        """The run's tasks again, by default from the data folder that it was given."""
+    def with_own_data_dir(self, resources: Resources) -> Resources:
+        """`resources`, with the data folder that the run was trained on if they name none."""
+        folder = self._versions().get("data_dir")
+        if resources.data_dir is None and folder and Path(folder).is_dir():
+            return replace(resources, data_dir=Path(folder))
+        return resources
+
+    def tasks(self, resources: Resources) -> list[Task]:
+        """The run's tasks again, unless its data or its encoder has changed since."""
         config, versions = self.config(), self._versions()
-        if (digest := versions.get("data_digest")) and config.data_digest() not in (digest, None):
+        data_digest, encoder_digest = versions.get("data_digest"), versions.get("encoder_digest")
+        if data_digest and config.data_digest() not in (data_digest, None):
             raise InputError(
                 f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
                 "data back, or train a new run."
             )
-        if (weights := versions.get("encoder_digest")) and weights != digest_of(config):
+        if encoder_digest and encoder_digest != digest_of(config):
             raise InputError(
                 f"{config.encoder} has other weights than when {self.path} was trained. Put the "
                 "old ones back, or train a new run."
             )
-        as_released = self.reader < READER
-        return load_tasks(config, data_dir or self.data_dir(), monitor, device, as_released)
+        return load_tasks(config, resources, as_released=self.reader < READER)
 
     @property
     def reader(self) -> int:
         """The version of the rules by which the run encoded the user's own data."""
         return self._versions().get("reader", 1)
-
-    def data_dir(self) -> Path | None:
-        folder = self._versions().get("data_dir")
-        return Path(folder) if folder and Path(folder).is_dir() else None
 
     def require_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -105,6 +108,7 @@ class RunFolder:
     def begin(
         self, config: RunConfig, device: torch.device, data_dir: Path | None, reader: int = READER
     ) -> None:
+        """Remove any earlier run, and record the settings and the versions of a new one."""
         for name in reversed(FILES):
             (self.path / name).unlink(missing_ok=True)
         write_atomically(self.path / CONFIG, recipes.to_toml(config))

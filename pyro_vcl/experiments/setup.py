@@ -1,5 +1,6 @@
 """From a run's configuration to its tasks, and to a learner that is known to suit them."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,38 +20,39 @@ from .monitor import Monitor
 from .protocol import Scoring
 
 
-def load_tasks(
-    config: RunConfig,
-    data_dir: Path | None,
-    monitor: Monitor,
-    device: str = "cpu",
-    as_released: bool = False,
-) -> list[Task]:
+@dataclass(frozen=True)
+class Resources:
+    """Where a run computes, finds its data and reports its progress. None is a setting."""
+
+    device: str = "cpu"
+    data_dir: Path | None = None
+    monitor: Monitor = field(default_factory=Monitor)
+
+
+def load_tasks(config: RunConfig, resources: Resources, as_released: bool = False) -> list[Task]:
+    """A run's tasks. `as_released` reads the user's own data by the first release's rules."""
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
-        return own_tasks(config, as_released, embedder_of(config, device, monitor))
+        return own_tasks(
+            config, as_released, embedder_of(config, resources.device, resources.monitor)
+        )
     defaults = RunConfig().group("columns")
-    if given := [key for key, value in config.group("columns").items() if value != defaults[key]]:
-        raise InputError(f"{config.tasks} has no columns. Drop {flag(given[0])}.")
+    for key, value in config.group("columns").items():
+        if value != defaults[key]:
+            raise InputError(f"{config.tasks} has no columns. Drop {flag(key)}.")
     options = config.group("tasks")
-    return _benchmark(options.pop("tasks"), options, config, data_dir, monitor, device)
+    return _benchmark(options.pop("tasks"), config, resources, **options)
 
 
-def _benchmark(
-    name: str,
-    options: dict[str, Any],
-    config: RunConfig,
-    data_dir: Path | None,
-    monitor: Monitor,
-    device: str,
-) -> list[Task]:
-    """With its rows in the form that the run's network takes."""
+def _benchmark(name: str, config: RunConfig, resources: Resources, **options: Any) -> list[Task]:
+    """A benchmark's tasks, with their rows in the form that the run's network takes."""
     images = config.wants_images or bool(config.encoder)
-    tasks = benchmark(
-        name, **options, images=images, data_dir=data_dir, on_download=monitor.downloading
-    )
-    return encoded(tasks, embedder_of(config, device, monitor)) if config.encoder else tasks
+    options |= {"data_dir": resources.data_dir, "on_download": resources.monitor.downloading}
+    tasks = benchmark(name, images=images, **options)
+    if config.encoder:
+        return encoded(tasks, embedder_of(config, resources.device, resources.monitor))
+    return tasks
 
 
 def task_key(config: RunConfig) -> tuple[object, ...]:
@@ -59,19 +61,13 @@ def task_key(config: RunConfig) -> tuple[object, ...]:
     return *settings.values(), config.wants_images, config.encoder, config.image_size
 
 
-def scoring_of(
-    config: RunConfig,
-    tasks: list[Task],
-    data_dir: Path | None,
-    monitor: Monitor,
-    device: str = "cpu",
-) -> Scoring:
+def scoring_of(config: RunConfig, tasks: list[Task], resources: Resources) -> Scoring:
     unseen = None
     if config.unseen:
-        options = {"validation": config.validation}
-        others = _benchmark(config.unseen, options, config, data_dir, monitor, device)
+        others = _benchmark(config.unseen, config, resources, validation=config.validation)
         unseen = torch.cat([task.test[0] for task in others])
-        if (own := tasks[0].test[0][0]).shape != unseen.shape[1:]:
+        own = tasks[0].test[0][0]
+        if own.shape != unseen.shape[1:]:
             raise InputError(
                 f"--unseen {config.unseen} has {unseen[0].numel()} inputs a row, and these tasks "
                 f"have {own.numel()}. Choose images of the same size."
@@ -79,8 +75,8 @@ def scoring_of(
     return Scoring(config.prediction_draws, config.score == "each", unseen, config.forward_transfer)
 
 
-def own_code(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
-    """The arguments of a run's learner that its model file cannot hold."""
+def own_network(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
+    """The user's own network, which a model file cannot hold, as arguments for loading one."""
     is_own = is_own_network(config.network)
     return {"network": build_network(config, tasks[0].train[0])} if is_own else {}
 

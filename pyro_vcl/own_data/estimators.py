@@ -44,7 +44,7 @@ PARAMETERS = """
 def _documented(estimator: type[Estimator]) -> type[Estimator]:
     """Fill in the docstring's arguments from the settings of the same names."""
     fields, names = ModelConfig.model_fields, inspect.signature(estimator).parameters
-    lines = [f"        {name}: {fields[name].description}" for name in names if name in fields]
+    lines = [f"        {name}: {ModelConfig.describe(name)}" for name in names if name in fields]
     parameters = PARAMETERS.format(settings="\n".join(lines))
     estimator.__doc__ = (estimator.__doc__ or "").replace("\n    {parameters}\n", parameters)
     return estimator

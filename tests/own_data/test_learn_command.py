@@ -121,12 +121,9 @@ def test_which_options_ask_for_the_network(cli, random, monkeypatch, flags, lear
 
 
 def test_help_leads_with_the_few_options_that_matter(cli):
-    lead, rest = cli("learn --help").stdout.split("Options:")[1].split("Reading DATA:")
-    assert [w for w in lead.split() if w.startswith("--")] == [
-        "--label",
-        "--regression",
-        "--ignore",
-    ]
+    lead, rest = cli("learn --help").stdout.split("Options:")[1].split("Columns of your data:")
+    flags = [word for word in lead.split() if word.startswith("--")]
+    assert flags[:3] == ["--label", "--regression", "--ignore"] and len(flags) < 10
     assert rest.index("--add-columns") < rest.index("Network") < rest.index("--epochs")
 
 
