@@ -1,1 +1,1 @@
-"""`Continual`: the VCL recursion on any Pyro model."""
+"""`Continual`: continual learning for any Pyro model. `update.py` shows one batch end to end."""

@@ -14,99 +14,98 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..core.model import Shape
-from ..core.posterior import Joint, Posterior
+from ..core.posterior import Factor, Joint, Posterior
 from ..core.priors import PosteriorAsPrior
 from ..errors import InputError
 from .survey import Latent, Survey
 
 
 class BatchModel:
-    """A user's model with `prior` in place of its own priors, as the core's `Model`.
+    """A user's model with `prior` in place of its own priors. It is a `core.model.Model`.
 
-    A site that this batch does not reach is still drawn if a joint factor ties it to one that
-    it does, since the batch is then evidence about both.
+    If a joint factor of `prior` ties a site of this batch to one that the batch does not reach,
+    the batch is evidence about both. So the unreached site is sampled too, after the model.
     """
 
     def __init__(
-        self,
-        model: Callable[..., Any],
-        found: Survey,
-        prior: Posterior,
-        device: torch.device,
+        self, model: Callable[..., Any], sites: Survey, prior: Posterior, device: torch.device
     ) -> None:
-        prior = prior.covering(found.latents)
-        self.device, self.priors, self.enumerated = device, found.priors, found.enumerated
-        self._idle = {s: prior[s].marginal(s)[0] for s in prior if s not in found.latents}
-        identity = biject_to(dist.constraints.real)
-        idle = {
-            site: Latent(tuple(loc.shape), identity, torch.empty(0, device="cpu"))
-            for site, loc in self._idle.items()
-        }
-        self.active: dict[str, Latent] = found.latents | idle
-        self._model = _FillMasks(found)(config_enumerate(model) if found.enumerated else model)
-        self._plate_nesting = found.plate_nesting
-        self._carry = PosteriorAsPrior(prior)
-        for name, site in found.latents.items():
+        prior = prior.covering(sites.latents)
+        for name, site in sites.latents.items():
             if name in prior:
-                _require_same_shape(name, prior[name].shapes[name], site.shape)
-                if site.is_subsampled and isinstance(prior[name], Joint):
-                    raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
+                _require_usable_prior(name, site, prior[name])
+        self.device = device
+        self.priors = sites.priors
+        self.enumerated = sites.enumerated
+        self.active = dict(sites.latents)
+        self._unreached = {
+            name: prior[name].marginal(name)[0] for name in prior if name not in sites.latents
+        }
+        for name, loc in self._unreached.items():
+            self.active[name] = Latent(tuple(loc.shape), biject_to(dist.constraints.real))
+        self._model = _FillMasks(sites)(config_enumerate(model) if sites.enumerated else model)
+        self._plate_nesting = sites.plate_nesting
+        self._replace_priors = PosteriorAsPrior(prior)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._carry:
+        with self._replace_priors:
             result = self._model(*args, **kwargs)
-            for name, loc in self._idle.items():  # the handler replaces this placeholder
+            for name, loc in self._unreached.items():  # the handler replaces this Normal too
                 pyro.sample(name, dist.Normal(loc, 1.0).to_event(loc.ndim))
         return result
 
     def default_loss(self) -> ELBO:
-        return (TraceEnum_ELBO if self.enumerated else Trace_ELBO)(1, self._plate_nesting)
+        elbo = TraceEnum_ELBO if self.enumerated else Trace_ELBO
+        return elbo(max_plate_nesting=self._plate_nesting)
 
     def for_guides(self) -> Any:
         """The same model without its enumerated sites, which a guide must not see."""
-        if not self.enumerated:
-            return self
         hidden = poutine.block(self, hide=self.enumerated)
-        vars(hidden).update(active=self.active, priors=self.priors, device=self.device)
+        hidden.active, hidden.priors, hidden.device = self.active, self.priors, self.device
         return hidden
 
 
-def _require_same_shape(name: str, before: Shape, now: Shape) -> None:
-    if tuple(before) != now:
+def _require_usable_prior(name: str, site: Latent, prior: Factor) -> None:
+    before, now = tuple(prior.shapes[name]), site.shape
+    if before != now:
         raise InputError(
-            f"{name!r} had shape {tuple(before)} in an earlier batch, and now has {now}. If each "
+            f"{name!r} had shape {before} in an earlier batch, and now has {now}. If each "
             "batch has its own, list it in local=[...]. If groups arrive over time, give each "
             "group a site of its own name."
         )
+    if site.is_subsampled and isinstance(prior, Joint):
+        raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
 
 
 class _FillMasks(Messenger):
-    """Give a density to latent entries that a mask leaves out, as `obs_mask` does.
+    """Give a density to the latent entries that a mask leaves out, as under `obs_mask`.
 
-    With none, the ELBO would reward their guide for widening without end. A global entry gets
-    its own prior, for later batches to start from. A local one gets a density that depends on
-    no other site, and so tells the guide nothing about them.
+    Without one, the ELBO would reward their guide for widening without limit. A global entry
+    keeps its own prior, from which later batches start. A local entry gets a fixed density,
+    which depends on no other site and so is no evidence about any.
     """
 
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, sites: Survey) -> None:
         super().__init__()
-        self.found = found
+        self.sites = sites
 
     def _pyro_sample(self, msg: Message) -> None:
-        if msg["name"] in self.found.latents and isinstance(msg["mask"], Tensor):
-            if msg["name"] in self.found.local:
+        if msg["name"] in self.sites.latents and isinstance(msg["mask"], Tensor):
+            if msg["name"] in self.sites.local:
                 msg["fn"] = _Filled(msg["fn"], msg["mask"])
             msg["mask"] = None
 
 
 class _Filled(dist.MaskedDistribution):
-    """Where the mask is false, a standard Normal in unconstrained space."""
+    """The base distribution where the mask is true, and elsewhere an unconstrained N(0, 1)."""
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> "_Filled":
         return _Filled(self.base_dist.expand(batch_shape), self._mask)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        transform, own = biject_to(self.support), super().log_prob(value)
-        free = transform.inv(value)
-        terms = free.square() / 2, transform.log_abs_det_jacobian(free, value)
-        return own - sum(t.reshape(*own.shape, -1).sum(-1) for t in terms) * ~self._mask
+        masked = super().log_prob(value)
+        transform = biject_to(self.support)
+        unconstrained = transform.inv(value)
+        terms = unconstrained.square() / 2, transform.log_abs_det_jacobian(unconstrained, value)
+        filling = -sum(term.reshape(*masked.shape, -1).sum(-1) for term in terms)
+        return masked + filling * ~self._mask

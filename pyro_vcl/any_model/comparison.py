@@ -4,23 +4,24 @@ import math
 
 from torch import Tensor
 
+LOSS_DRAWS = 24
 TOLERANCE = 0.02  # nats
 
 
-def doubt(losses: Tensor, others: Tensor) -> float:
+def margin_of_error(before: Tensor, after: Tensor) -> float:
     """Two standard errors of the mean difference."""
-    return float(2 * (others - losses).std() / math.sqrt(len(losses)))
+    return float(2 * (before - after).std() / math.sqrt(len(before)))
 
 
-def is_lower(losses: Tensor, others: Tensor) -> bool:
-    return float((others - losses).mean()) > TOLERANCE + doubt(losses, others)
+def has_improved(before: Tensor, after: Tensor) -> bool:
+    """Whether the mean loss fell by more than noise would explain."""
+    return float((before - after).mean()) > TOLERANCE + margin_of_error(before, after)
 
 
-def is_harm(before: Tensor, after: Tensor) -> bool:
-    """Whether a change made the loss clearly worse, or not finite, or far more erratic.
+def has_worsened(before: Tensor, after: Tensor) -> bool:
+    """Whether the loss clearly rose, stopped being finite, or became far noisier.
 
-    The last catches a guide so ill-conditioned that its own density is rounding error.
+    Noise reveals a guide so ill-conditioned that its own log-density is mostly rounding error.
     """
-    return is_lower(before, after) or not after.std() <= 10 * (
-        before.std().nan_to_num(math.inf) + 1
-    )
+    is_steady = after.std() <= 10 * (before.std().nan_to_num(math.inf) + 1)  # false for NaN
+    return has_improved(after, before) or not is_steady

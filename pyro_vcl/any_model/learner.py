@@ -1,4 +1,4 @@
-"""`Continual`: a stateful face for `core/update.py`, which works on any Pyro model."""
+"""`Continual`, which holds a model and its state. `update.py` does the inference."""
 
 from collections.abc import Callable, Collection
 from os import PathLike
@@ -16,34 +16,43 @@ from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.priors import PosteriorAsPrior
 from ..core.projection import Inference, Loss, exclusive
+from ..core.stored import restore_posterior, store_posterior
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError
 from ..files import write_atomically
-from ..storage.container import ModelFile
-from . import continual_file
+from ..storage.container import ModelFile, serialise
 from .params import CarriedParams
 from .update import ContinualSpec, ContinualState, update
+
+FILE_KIND = "Continual"
 
 
 class Continual:
     """Learn any Pyro model batch by batch: each batch's posterior is the next batch's prior.
 
     The posterior is Gaussian in unconstrained space. Every observed site and `pyro.factor`
-    counts as evidence from the batch in hand. A `pyro.param` has no posterior: each batch
+    counts as evidence from the current batch. A `pyro.param` has no posterior: each batch
     refits it from its last value, with a warning the first time.
 
     Args:
-        model: A model function or a `PyroModule`. `observe` leaves it as it is.
-        guide: An autoguide class, any function from the model to a guide, or a guide's name.
-            `"full"` carries the correlations between sites, which the default does not.
-        local: Names or wildcard patterns of the sites that belong to one batch. They are
-            inferred with it and then dropped. Discrete ones are summed out.
-        steps: Steps of SVI on each batch. By default, until the ELBO stops rising.
-        loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
-        optim: An optimizer from `pyro.optim`. By default Adam, with steps scaled to the guide.
-        point_scale: The standard deviation of the Normal that a point estimate becomes.
-        seed: Fixes every draw. The learner leaves torch's own random state as it was.
-        device: Where the model keeps its tensors.
+        model: A Pyro model, as a function or a `PyroModule`. `observe` does not modify it.
+        guide: An autoguide class, any function from the model to a new guide, or a guide's name.
+            The default treats all latent values as independent. `"full"` and `"low-rank"` also
+            carry their correlations to the next batch.
+        local: Names or wildcard patterns of the latent sites that belong to one batch, such as
+            `["z"]`. They are inferred with that batch and then dropped; discrete ones are summed
+            out. All other sites are global. `[]` confirms that none is local, which silences
+            the warning about a global site that has an entry for each row.
+        steps: The number of SVI steps on each batch. By default SVI runs until the ELBO stops
+            rising.
+        loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. The default is `Trace_ELBO()`,
+            or `TraceEnum_ELBO()` if there are discrete sites.
+        optim: An optimizer from `pyro.optim`, which each batch starts afresh. The default is Adam,
+            with each parameter's steps scaled to the guide's standard deviations.
+        point_scale: With a guide that gives point estimates, such as `AutoDelta`, the standard
+            deviation of the Normal prior that is centred on each of them for the next batch.
+        seed: The seed of every random draw. Torch's global random state is left as it was.
+        device: The device on which the model keeps its tensors.
 
     Example:
         >>> def model(counts):
@@ -97,11 +106,20 @@ class Continual:
         return self._state.posterior
 
     def observe(self, /, *args: Any, **kwargs: Any) -> Self:
-        """Learn a batch, once. If this raises, the learner is as it was.
+        """Update the posterior with one batch. If this raises, the learner is unchanged.
+
+        Observe each batch only once, or its evidence is counted twice.
 
         Args:
-            args: Whatever the model takes.
-            kwargs: Likewise.
+            *args: The model's positional arguments for this batch, including its observed data.
+            **kwargs: The model's keyword arguments for this batch.
+
+        Returns:
+            This learner.
+
+        Raises:
+            InputError: If a Gaussian posterior cannot be carried for this model and batch.
+            DivergenceError: If the loss stops being finite.
         """
         with exclusive():
             try:
@@ -119,7 +137,7 @@ class Continual:
         return self
 
     def as_pyro(self) -> tuple[Callable[..., Any], PosteriorGuide]:
-        """The model with the present posterior as its prior, and a guide that starts there.
+        """The model with the current posterior as its prior, and a guide that starts there.
 
         Both take the model's own arguments. The guide covers the global sites, so `Predictive`
         draws local and new ones from the model. Training it leaves this learner as it is. Running
@@ -140,8 +158,21 @@ class Continual:
         return model, PosteriorGuide(model, state.posterior)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the posterior, the parameters and the settings to `path`, atomically."""
-        write_atomically(Path(path), continual_file.serialise(self._spec, self._state))
+        """Write the posterior, the `pyro.param` values and the settings, but not the model.
+
+        Args:
+            path: The safetensors file to write. An existing file is replaced atomically.
+        """
+        state = self._state
+        tensors = {f"params/{name}": value for name, value in state.params.items()}
+        tensors |= {f"landmarks/{site}": value for site, value in state.landmarks.items()}
+        document = {
+            "settings": codecs.describe(self._spec, codecs.INFERENCE_CODECS),
+            "batches": state.batches,
+            "posterior": store_posterior(state.posterior, "posterior", tensors),
+            "params": list(state.params),
+        }
+        write_atomically(Path(path), serialise(FILE_KIND, document, tensors))
 
     @classmethod
     def load(
@@ -156,18 +187,29 @@ class Continual:
 
         Args:
             path: The safetensors file that `save` wrote.
-            model: The same model, since a file holds no code.
-            device: Where the model keeps its tensors.
-            parts: Any argument of `Continual`, in place of the saved one. Pass your own guide,
-                loss or optim again.
+            model: The model that it was learned with. A file holds no code.
+            device: The device on which the model keeps its tensors.
+            **parts: Arguments of `Continual` that replace the saved ones. If you gave it a guide
+                of your own, a `loss` or an `optim`, pass that again.
         """
         with exclusive():
-            file = ModelFile.read(Path(path), continual_file.KIND)
+            file = ModelFile.read(Path(path), FILE_KIND)
             with file.explained():
                 call = "Continual.load(path, model"
                 settings = codecs.arguments(
                     file.document["settings"], parts, codecs.INFERENCE_CODECS, call
                 )
                 learner = cls(model, **settings, device=device)
-                learner._state = continual_file.restore(file, learner._device)
+                learner._state = _stored_state(file, learner._device)
         return learner
+
+
+def _stored_state(file: ModelFile, device: torch.device) -> ContinualState:
+    tensors = {name: tensor.to(device) for name, tensor in file.tensors.items()}
+    posterior = restore_posterior(file.document["posterior"], "posterior", tensors)
+    return ContinualState(
+        posterior,
+        landmarks={site: file.tensors[f"landmarks/{site}"] for site in posterior},
+        params={name: tensors[f"params/{name}"] for name in file.document["params"]},
+        batches=int(file.document["batches"]),
+    )

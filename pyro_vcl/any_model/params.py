@@ -1,6 +1,6 @@
-"""A model's own `pyro.param` values, which have no posterior but go on from batch to batch."""
+"""A model's `pyro.param` values, which have no posterior but are carried from batch to batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import pyro
@@ -11,13 +11,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 
-_WRITERS = WeakIdKeyDictionary()  # whose values each parameter holds, as learners may share one
+# Learners may share a module. For each parameter, this names the handler whose values it holds.
+_WRITERS = WeakIdKeyDictionary()
 
 
 class CarriedParams(Messenger):
-    """Write unconstrained `values` into the model's parameters, unless they are there already.
+    """A handler that writes unconstrained `values` into the model's parameters.
 
-    They are written in place, because a module reads its own tensors and not the handler's.
+    It writes in place, because a module reads its own tensors and ignores what a handler returns.
+    It writes each parameter only once, or it would undo the optimizer's steps.
+    `leaves` collects the unconstrained tensor of each parameter that the model has used.
     """
 
     def __init__(self, values: Mapping[str, Tensor]) -> None:
@@ -25,7 +28,7 @@ class CarriedParams(Messenger):
         self.values = values
         self.leaves: dict[str, Tensor] = {}
         self._originals: dict[Tensor, tuple[Tensor, object]] = {}
-        self._token = object()
+        self._token = object()  # stands for `self` in _WRITERS, which must not keep it alive
 
     def _pyro_param(self, msg: Message) -> None:
         name = msg["name"]
@@ -45,22 +48,25 @@ class CarriedParams(Messenger):
             leaf.data.copy_(self.values[name])
 
     def learned(self) -> dict[str, Tensor]:
-        return {**self.values, **{n: leaf.detach().clone() for n, leaf in self.leaves.items()}}
+        """The values to carry on, including those of parameters that this batch did not use."""
+        current = {name: leaf.detach().clone() for name, leaf in self.leaves.items()}
+        return {**self.values, **current}
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Afterwards, the user's modules and parameter store hold their own values again."""
+    def restored_afterwards(self) -> Iterator[None]:
+        """On exit, give the user's modules and parameter store their own values back."""
         try:
             yield
         finally:
             for leaf, (original, writer) in self._originals.items():
                 leaf.data.copy_(original)
-                leaf.grad, _WRITERS[leaf] = None, writer
+                leaf.grad = None
+                _WRITERS[leaf] = writer
 
 
 @contextmanager
-def only_params(names: Mapping[str, object] | None = None) -> Iterator[None]:
-    """A copy of Pyro's parameter store, which shares the tensors of `names`, or of all."""
+def scoped_params(names: Collection[str] | None = None) -> Iterator[None]:
+    """Work in a temporary parameter store, which starts with these parameters, or with all."""
     store = pyro.get_param_store()
     state = {
         kind: {name: entry for name, entry in entries.items() if names is None or name in names}

@@ -1,7 +1,8 @@
-"""SVI on a whole batch, in ever longer and gentler stages, until the ELBO stops rising."""
+"""SVI on a whole batch, in stages of more steps at lower rates, until the ELBO stops rising."""
 
 import math
 import warnings
+from contextlib import nullcontext
 from itertools import repeat
 from typing import Any
 
@@ -17,48 +18,48 @@ from ..core.projection import Inference, Projection
 from ..core.schedule import Schedule
 from ..devices import seeded
 from ..errors import DivergenceError
-from .comparison import doubt, is_harm, is_lower
+from .comparison import LOSS_DRAWS, has_improved, has_worsened, margin_of_error
 from .gradients import PathDerivative, ScaledAdam
 from .survey import SetLatents
 
-STAGES = (100, 200, 400, 800, 1600, 3200, 6400)
+STAGES = (100, 200, 400, 800, 1600, 3200, 6400)  # the steps in each
 FIRST_RATE = 0.1  # in the units of `_natural_units`
-STABLE_ROW = 8  # the widest covariance factor that can take that whole rate
-COOLING, BACKING_OFF = 0.6, 0.2  # multiply the rate after a good stage, and after a harmful one
-TRIES = 4
-FISHER_DRAWS, ELBO_DRAWS = 12, 24
-PLAIN_UNIT = 0.3  # for a parameter that is no part of a density, such as a point estimate
-DOUBT = 0.08  # nats, times the root of the number of latent values
+RATE_AFTER_SUCCESS, RATE_AFTER_FAILURE = 0.6, 0.2  # factors on the rate after a stage
+TRIES = 4  # for a stage that makes the loss worse
+MAX_STABLE_RANK = 8  # a covariance factor with more columns needs a lower rate
+FISHER_DRAWS = 12
+DEFAULT_UNIT = 0.3  # for a parameter with no Fisher information, such as a point estimate
+SETTLED_MARGIN = 0.08  # in nats, for each square root of the number of latent values
 
 
 class StagedProjection(Projection):
+    """A projection that chooses its own learning rate and number of steps."""
+
     def __init__(self, fit: Fit, inference: Inference, path_derivative: bool) -> None:
         super().__init__(fit, inference)
         self.path_derivative = path_derivative
-        # In a covariance factor, the gradient noise of a whole row adds up in one variance.
-        row = max((p.shape[1] for g in parts(self.guide) for p in _factors(g)), default=1)
-        self.rate = FIRST_RATE * min(STABLE_ROW / row, 1)
+        # The gradient noise of a whole row of a covariance factor adds up in one variance.
+        self.rate = FIRST_RATE * min(MAX_STABLE_RANK / _covariance_rank(self.guide), 1)
 
     def step(self, batch: Any) -> float:
-        if not self.path_derivative:
-            return super().step(batch)
-        with PathDerivative():
+        with PathDerivative() if self.path_derivative else nullcontext():
             return super().step(batch)
 
     def run(self, steps: int | None) -> None:
-        """One stage of `steps`, or else at least two, and more until the ELBO has settled.
+        """Take `steps` steps, or by default run at least two stages, until the loss has settled.
 
-        It has settled when a stage neither raises it, nor leaves much doubt about that.
+        It has settled when a stage brings no improvement, and that is known to a small margin.
         """
         losses = self._losses()
         if steps:
             self._stage(steps, losses)
             return
-        enough = DOUBT * math.sqrt(sum(math.prod(s.shape) for s in self.fit.model.active.values()))
+        size = sum(math.prod(site.shape) for site in self.fit.model.active.values())
         for number, length in enumerate(STAGES):
             before, losses = losses, self._stage(length, losses)
-            is_rising = is_lower(losses, before)
-            if number and not is_rising and doubt(losses, before) < enough:
+            is_rising = has_improved(before, losses)
+            is_precise = margin_of_error(before, losses) < SETTLED_MARGIN * math.sqrt(size)
+            if number > 0 and is_precise and not is_rising:
                 return
         if not is_rising:
             return
@@ -69,8 +70,8 @@ class StagedProjection(Projection):
         )
 
     def _stage(self, steps: int, before: Tensor) -> Tensor:
-        """Returns the losses after it. If it did harm, it is undone and tried at a lower rate."""
-        if not isinstance(self.svi.optim, FusedAdam):  # the user's own, which goes its own way
+        """Run a stage and return its losses. If they are worse, undo it and try a lower rate."""
+        if not isinstance(self.svi.optim, FusedAdam):  # the user's optimizer keeps its own rate
             self._take(steps)
             return self._losses()
         units = self._natural_units()
@@ -80,13 +81,13 @@ class StagedProjection(Projection):
             try:
                 self._take(steps)
                 after = self._losses()
-                if not is_harm(before, after):
-                    self.rate *= COOLING
+                if not has_worsened(before, after):
+                    self.rate *= RATE_AFTER_SUCCESS
                     return after
             except DivergenceError:
                 if not tries_left:
                     raise
-            self.rate *= BACKING_OFF
+            self.rate *= RATE_AFTER_FAILURE
             for leaf, value in saved.items():
                 leaf.data.copy_(value)
         return before
@@ -94,46 +95,46 @@ class StagedProjection(Projection):
     def _take(self, steps: int) -> None:
         self.optimise(repeat([self.fit.example], steps), steps, Schedule(lr=self.rate))
 
+    def _loss(self) -> float:
+        return self.svi.evaluate_loss(*self.fit.example, **self.fit.keywords)
+
     def _losses(self) -> Tensor:
-        """Draws of the loss, under the same noise each time so that most of it cancels."""
-        fit = self.fit
-        with seeded(0, fit.model.device):
-            draws = [
-                self.svi.evaluate_loss(*fit.example, **fit.keywords) for _ in range(ELBO_DRAWS)
-            ]
+        """Draws of the loss, always with the same noise, which then cancels in a comparison."""
+        with seeded(0, self.fit.model.device):
+            draws = [self._loss() for _ in range(LOSS_DRAWS)]
         return torch.tensor(draws, dtype=torch.float64, device="cpu")
 
     def _natural_units(self) -> dict[Tensor, Tensor]:
-        """For each parameter, the change that moves the guide by about one deviation.
+        """For each parameter, the change that moves the guide by about one standard deviation.
 
-        That is the inverse root of the guide's Fisher information. With steps in these units,
-        one learning rate suits a mean of 10⁶ ± 10³ and a mean of 0 ± 10⁻³.
+        That is the inverse square root of the guide's Fisher information, E_q[(∂ log q)²]. With
+        steps in these units, one learning rate suits a mean of 10⁶ ± 10³ and one of 0 ± 10⁻³.
         """
-        fit = self.fit
         with poutine.trace(param_only=True) as tracer:
-            self.svi.evaluate_loss(*fit.example, **fit.keywords)
-        leaves = list({site["value"].unconstrained(): 0 for site in tracer.trace.nodes.values()})
-        squares, counts = ([torch.zeros_like(leaf) for leaf in leaves] for _ in range(2))
+            self._loss()
+        params = tracer.trace.nodes.values()
+        leaves = list(dict.fromkeys(param["value"].unconstrained() for param in params))
+        squares = {leaf: torch.zeros_like(leaf) for leaf in leaves}
+        counts = {leaf: torch.zeros_like(leaf) for leaf in leaves}
+        # `sample` in place of `rsample`, so that no gradient flows through the draw itself.
+        guide = poutine.trace(SetLatents(lambda site: site["fn"].sample())(self.guide))
         for _ in range(FISHER_DRAWS):
-            guide = poutine.trace(SetLatents(_fixed_draw)(self.guide))
-            log_q = guide.get_trace(*fit.example, **fit.keywords).log_prob_sum(_has_density)
+            trace = guide.get_trace(*self.fit.example, **self.fit.keywords)
+            log_q = trace.log_prob_sum(_has_density)
             if isinstance(log_q, Tensor) and log_q.requires_grad:
                 scores = torch.autograd.grad(log_q, leaves, materialize_grads=True)
-                for square, count, score in zip(squares, counts, scores, strict=True):
-                    square += score.square()
-                    count += score != 0
-        roots = ((count / square).sqrt() for square, count in zip(squares, counts, strict=True))
-        pairs = zip(leaves, roots, strict=True)
-        return {leaf: root.where(root.isfinite(), PLAIN_UNIT) for leaf, root in pairs}
+                for leaf, score in zip(leaves, scores, strict=True):
+                    squares[leaf] += score.square()
+                    counts[leaf] += score != 0  # a subsampled entry is not in every draw
+        units = {leaf: (counts[leaf] / squares[leaf]).sqrt() for leaf in leaves}
+        return {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
 
 
-def _factors(guide: Any) -> list[Tensor]:
-    is_flat = isinstance(guide, FLAT_GUIDES)
-    return [parameter for parameter in guide.parameters() if parameter.ndim == 2] if is_flat else []
-
-
-def _fixed_draw(site: Message) -> Tensor:
-    return site["fn"].sample()
+def _covariance_rank(guide: Any) -> int:
+    """The most columns in any covariance factor of the guide, or 1 if it has none."""
+    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
+    factors = [param for part in flat for param in part.parameters() if param.ndim == 2]
+    return max((factor.shape[1] for factor in factors), default=1)
 
 
 def _has_density(name: str, site: Message) -> bool:

@@ -1,7 +1,7 @@
 """Finding the sites of a user's own model on one batch."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -22,78 +22,99 @@ from ..errors import InputError, listing
 
 @dataclass(frozen=True)
 class Latent(Site):
-    """A site as one batch shows it.
+    """A continuous latent site, as one batch shows it.
 
     Attributes:
-        transform: From unconstrained space to its support.
-        landmark: Where that transform takes 0 and 1, so it changes when the support does. It
-            is empty for a real-valued site.
-        is_subsampled: Whether a plate draws only some of its entries in a step.
+        transform: The bijection from unconstrained space to its support.
+        landmark: The images of 0 and 1 under that bijection. Supports cannot be compared or
+            stored, but these can. It is empty for a real-valued site.
+        is_subsampled: Whether a plate draws only some of its entries in each step.
     """
 
     transform: Transform
-    landmark: Tensor
+    landmark: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     is_subsampled: bool = False
 
 
 @dataclass(frozen=True)
 class Survey:
-    """The sites of a model on one batch."""
+    """The sites of a model on one batch.
+
+    Attributes:
+        latents: The continuous latent sites, global and local.
+        priors: The model's own distribution at each of them.
+        enumerated: The discrete local sites, which are summed out.
+        observed: The sites that hold data.
+        local: The sites that the user's `local` patterns match.
+        unmatched: Those patterns that match no site.
+        per_row: Global sites with an entry for each observation, which may be meant as local.
+        plate_nesting: The model's `max_plate_nesting`.
+    """
 
     latents: dict[str, Latent]
     priors: dict[str, dist.Distribution]
     enumerated: list[str]
-    """Discrete local sites, which are summed out."""
-    plate_nesting: int
+    observed: set[str]
     local: set[str]
     unmatched: list[str]
-    """The user's patterns for local sites that match none."""
     per_row: list[str]
-    """Global sites that have an entry for each observation."""
-    observed: set[str]
+    plate_nesting: int
 
 
 def survey(
-    model: Callable[..., Any], local: Collection[str], args: Any, kwargs: Mapping[str, Any]
+    model: Callable[..., Any], patterns: Collection[str], args: Any, kwargs: Mapping[str, Any]
 ) -> Survey:
-    """Run `model` at two fixed points, and refuse what a Gaussian posterior cannot describe."""
-    first, second = (_sites_at(point, model, args, kwargs) for point in (0.0, 0.5))
-    if changing := sorted(first.keys() ^ second.keys()):
+    """Find the model's sites, and refuse what a Gaussian posterior cannot describe.
+
+    The model runs at two values of its latents, to see whether its structure depends on them.
+    """
+    sites = _sites_at(0.0, model, args, kwargs)
+    elsewhere = _sites_at(0.5, model, args, kwargs)
+    if changing := sorted(sites.keys() ^ elsewhere.keys()):
         raise InputError(
             f"Whether the model reaches {listing(changing)} depends on a latent value, which "
             "Pyro's autoguides cannot follow. Always sample it, and choose with torch.where."
         )
-    unobserved = {name: site for name, site in first.items() if not site["is_observed"]}
-    matches = {p: [n for n in unobserved if n == p or fnmatchcase(n, p)] for p in local}
-    is_local = {name for names in matches.values() for name in names}
+    unobserved = {name: site for name, site in sites.items() if not site["is_observed"]}
+    matches = {
+        pattern: [name for name in unobserved if name == pattern or fnmatchcase(name, pattern)]
+        for pattern in patterns
+    }
+    local = {name for names in matches.values() for name in names}
     latents, enumerated = {}, []
     for name, site in unobserved.items():
         if site["fn"].support.is_discrete:
-            _require_enumerable(site, name in is_local)
+            _require_enumerable(site, name in local)
             enumerated.append(name)
             continue
         latents[name] = _latent(site)
-        if not is_same_support(latents[name].landmark, _latent(second[name]).landmark):
+        if not is_same_support(latents[name].landmark, _latent(elsewhere[name]).landmark):
             raise InputError(
                 f"The support of {name!r} depends on another latent site. Sample it on a fixed "
                 "support, such as the unit interval, and rescale it in the model."
             )
-    observed = {name for name, site in first.items() if _holds_data(site)}
-    rows = {_plates(first[name]) for name in observed} - {frozenset()}
-    per_row = [n for n in latents if n not in is_local and _plates(first[n]) in rows]
-    unmatched = [pattern for pattern, names in matches.items() if not names]
-    priors = {name: first[name]["fn"] for name in latents}
-    nesting = max(
-        (-f.dim for s in first.values() for f in s["cond_indep_stack"] if f.dim), default=0
+    observed = {name for name, site in sites.items() if _holds_data(site)}
+    data_plates = {_plates(sites[name]) for name in observed} - {frozenset()}
+    per_row = [name for name in latents if _plates(sites[name]) in data_plates]
+    frames = [frame for site in sites.values() for frame in site["cond_indep_stack"]]
+    return Survey(
+        latents=latents,
+        priors={name: sites[name]["fn"] for name in latents},
+        enumerated=enumerated,
+        observed=observed,
+        local=local,
+        unmatched=[pattern for pattern, names in matches.items() if not names],
+        per_row=[name for name in per_row if name not in local],
+        plate_nesting=max((-frame.dim for frame in frames if frame.dim), default=0),
     )
-    return Survey(latents, priors, enumerated, nesting, is_local, unmatched, per_row, observed)
 
 
 def is_same_support(landmark: Tensor, other: Tensor) -> bool:
+    """Whether two values of `Latent.landmark` agree, up to rounding."""
     if landmark.shape != other.shape or not len(landmark):
         return landmark.shape == other.shape
-    slack = 1e-4 * (landmark[1] - landmark[0]).abs() + 1e-6 * landmark.abs()
-    return bool(((landmark - other).abs() <= slack).all())
+    tolerance = 1e-4 * (landmark[1] - landmark[0]).abs() + 1e-6 * landmark.abs()
+    return bool(((landmark - other).abs() <= tolerance).all())
 
 
 class SetLatents(Messenger):
@@ -114,23 +135,29 @@ class SetLatents(Messenger):
 def _sites_at(
     point: float, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 ) -> dict[str, Message]:
+    """The model's sample sites, when every unconstrained latent value equals `point`."""
+
     def value(site: Message) -> Tensor:
         if site["fn"].support.is_discrete:
             return site["fn"].sample()
         transform = _transform(site)
-        return transform(_like(site).new_full(transform.inverse_shape(site["fn"].shape()), point))
+        shape = transform.inverse_shape(site["fn"].shape())
+        return transform(_prototype(site).new_full(shape, point))
 
     with torch.no_grad():
         trace = poutine.trace(_CheckPlates()(SetLatents(value)(model))).get_trace(*args, **kwargs)
-    return {n: s for n, s in prune_subsample_sites(trace).nodes.items() if s["type"] == "sample"}
+    nodes = prune_subsample_sites(trace).nodes
+    return {name: site for name, site in nodes.items() if site["type"] == "sample"}
 
 
 class _CheckPlates(Messenger):
     def _pyro_sample(self, msg: Message) -> None:
+        if not site_is_subsample(msg):
+            return
         rows = msg["value"]
-        if site_is_subsample(msg) and not msg["fn"].size:
+        if not msg["fn"].size:
             raise InputError(f"The plate {msg['name']!r} is empty. Skip a batch that has no rows.")
-        if site_is_subsample(msg) and rows is not None and len(rows) != msg["fn"].size:
+        if rows is not None and len(rows) != msg["fn"].size:
             raise InputError(
                 f"The plate {msg['name']!r} is given {len(rows):,} of its {msg['fn'].size:,} "
                 "entries, so Pyro would scale them up to stand for all of them, in every batch. "
@@ -138,8 +165,8 @@ class _CheckPlates(Messenger):
             )
 
 
-def _like(site: Message) -> Tensor:
-    """A tensor with the site's type and device."""
+def _prototype(site: Message) -> Tensor:
+    """A tensor with the site's dtype and device."""
     try:
         return site["fn"].sample()
     except NotImplementedError:  # an improper prior
@@ -159,7 +186,7 @@ def _transform(site: Message) -> Transform:
 def _latent(site: Message) -> Latent:
     transform, prior = _transform(site), site["fn"]
     drawn = transform.inverse_shape(prior.shape())
-    shape = list(drawn)
+    shape = list(drawn)  # which grows to each plate's full size, if it subsamples
     for frame in site["cond_indep_stack"]:
         if not frame.vectorized:
             raise InputError(
@@ -167,10 +194,11 @@ def _latent(site: Message) -> Latent:
                 "autoguides do not support. Loop over range(...), or use `with pyro.plate`."
             )
         shape[len(prior.batch_shape) + frame.dim] = frame.full_size or frame.size
-    landmark = torch.empty(0, device="cpu")
-    if not is_real(prior):
-        landmark = torch.stack([transform(site["value"].new_full(drawn, u)) for u in (0, 1)]).cpu()
-    return Latent(tuple(shape), transform, landmark, tuple(shape) != tuple(drawn))
+    is_subsampled = tuple(shape) != tuple(drawn)
+    if is_real(prior):
+        return Latent(tuple(shape), transform, is_subsampled=is_subsampled)
+    images = [transform(site["value"].new_full(drawn, point)) for point in (0, 1)]
+    return Latent(tuple(shape), transform, torch.stack(images).cpu(), is_subsampled)
 
 
 def _require_enumerable(site: Message, is_local: bool) -> None:
@@ -188,7 +216,7 @@ def _require_enumerable(site: Message, is_local: bool) -> None:
 
 
 def _holds_data(site: Message) -> bool:
-    """`pyro.deterministic` and reparameterizers record their values as observed `Delta` sites."""
+    """Whether it is observed, and no `Delta` from `pyro.deterministic` or a reparameterizer."""
     distribution = site["fn"]
     while isinstance(distribution, dist.MaskedDistribution | ExpandedDistribution):
         distribution = distribution.base_dist
