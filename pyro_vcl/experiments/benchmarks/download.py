@@ -1,107 +1,100 @@
-"""Fetching a data set's files: from each mirror in turn, checked, and only then moved in."""
+"""Fetching a data set's files with pooch, from each mirror in turn."""
 
-import hashlib
-import http.client
-import time
-import urllib.request
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from http.client import IncompleteRead
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError, URLError
 
 from ...errors import VCLError
-from ...files import replacing
 
-# With no network, connecting fails soon. A connection that was made gets far more patience.
 CONNECT_SECONDS, STALL_SECONDS = 5, 60
-PAUSE_SECONDS = (0, 1, 4)  # before each round of the mirrors
-MAX_BYTES = 300_000_000  # the largest file is 169 MB
+RETRIES = 2
 
 OnBytes = Callable[[str, int, int | None], None]
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A file, and the address of each mirror that has it."""
+
     name: str
     urls: Sequence[str]
     md5: str
 
 
-class _WrongContentError(Exception):
-    pass
+@dataclass
+class _Progress:
+    """The part of tqdm's interface through which pooch reports bytes."""
 
+    name: str
+    on_bytes: OnBytes
+    total: int = 0  # pooch sets it, to 0 if the server does not say
+    received: int = 0
 
-class _Patient(urllib.request.AbstractHTTPHandler):
-    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
-        class Connection(http_class):
-            def connect(self) -> None:
-                super().connect()
-                self.sock.settimeout(STALL_SECONDS)
+    def update(self, count: int) -> None:
+        self.received += count
+        if self.total:  # pooch counts the last chunk as a whole one
+            self.received = min(self.received, self.total)
+        self.on_bytes(self.name, self.received, self.total or None)
 
-        return super().do_open(Connection, req, **options)
+    def reset(self) -> None:
+        """Nothing to do: pooch calls this, and `close`, when a transfer ends."""
 
-
-class _PatientHttp(_Patient, urllib.request.HTTPHandler):
-    pass
-
-
-class _PatientHttps(_Patient, urllib.request.HTTPSHandler):
-    pass
+    close = reset
 
 
 def download(files: Sequence[Remote], folder: Path, on_bytes: OnBytes | None = None) -> None:
+    """Fetch the files that `folder` lacks. Each appears only once its checksum has matched."""
+    files = [remote for remote in files if not (folder / remote.name).is_file()]
     for number, remote in enumerate(files):
-        if failures := _from_any_mirror(remote, folder, on_bytes):
-            lines = [
-                f"Could not download {remote.name}:",
-                *(f"  {url}: {getattr(error, 'reason', error)}" for url, error in failures.items()),
-                f"Put {', '.join(file.name for file in files[number:])} in {folder}, or name the "
-                "folder that has the data with --data-dir or PYRO_VCL_DATA. The benchmark "
-                "split-digits needs no download.",
-            ]
-            raise VCLError("\n".join(lines))
-
-
-def _from_any_mirror(
-    remote: Remote, folder: Path, on_bytes: OnBytes | None
-) -> dict[str, Exception]:
-    """Each mirror's last failure, or nothing once one has worked."""
-    failures: dict[str, Exception] = {}
-    for pause in PAUSE_SECONDS:
-        urls = [url for url in remote.urls if url not in failures or _may_pass(failures[url])]
-        time.sleep(pause if urls else 0)
-        for url in urls:
+        failures = []
+        for url in remote.urls:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with replacing(folder / remote.name) as scratch:
-                    _fetch(url, remote, scratch, on_bytes)
-                return {}
-            except (OSError, http.client.HTTPException, _WrongContentError) as error:
-                failures[url] = error
-    return failures
+                _fetch(url, remote, folder, on_bytes)
+                break
+            except (OSError, ValueError) as error:
+                failures.append(f"  {url}: {_reason(error)}")
+        else:
+            missing = ", ".join(file.name for file in files[number:])
+            remedy = (
+                f"Put {missing} in {folder}, or name the folder that has the data with --data-dir "
+                "or PYRO_VCL_DATA. The benchmark split-digits needs no download."
+            )
+            raise VCLError("\n".join([f"Could not download {remote.name}:", *failures, remedy]))
 
 
-def _may_pass(error: Exception) -> bool:
-    """A busy server or a broken transfer is worth another try. No network or no file is not."""
-    if isinstance(error, URLError):
-        return isinstance(error, HTTPError) and (error.code >= 500 or error.code in (408, 429))
-    return isinstance(error, TimeoutError | ConnectionError | http.client.HTTPException)
+def _fetch(url: str, remote: Remote, folder: Path, on_bytes: OnBytes | None) -> None:
+    import pooch  # slow to import
+
+    def transfer(*arguments: Any) -> None:
+        """One attempt, with a count of bytes that starts from zero."""
+        pooch.HTTPDownloader(
+            progressbar=_Progress(remote.name, on_bytes) if on_bytes else False,
+            chunk_size=2**16,
+            timeout=(CONNECT_SECONDS, STALL_SECONDS),
+            headers={"User-Agent": "pyro-vcl", "Accept-Encoding": "identity"},
+        )(*arguments)
+
+    pooch.get_logger().setLevel("WARNING")  # or it would print over the progress bar
+    source = pooch.Pooch(
+        folder,
+        base_url="",
+        registry={remote.name: f"md5:{remote.md5}"},
+        urls={remote.name: url},
+        retry_if_failed=RETRIES,
+    )
+    path = Path(source.fetch(remote.name, downloader=transfer))
+    # pooch leaves the file private. Whoever may read the folder should be able to read it.
+    path.chmod(folder.stat().st_mode & 0o666)
 
 
-def _fetch(url: str, remote: Remote, target: Path, on_bytes: OnBytes | None) -> None:
-    digest, received = hashlib.md5(usedforsecurity=False), 0
-    request = urllib.request.Request(url, headers={"User-Agent": "pyro-vcl"})
-    opener = urllib.request.build_opener(_PatientHttp, _PatientHttps)
-    with target.open("wb") as file, opener.open(request, None, CONNECT_SECONDS) as reply:
-        size = reply.length
-        while received <= MAX_BYTES and (block := reply.read(2**16)):
-            file.write(block)
-            digest.update(block)
-            received += len(block)
-            if on_bytes:
-                on_bytes(remote.name, received, size)
-    if size is not None and received < size:
-        raise http.client.HTTPException(f"cut off after {received:,} of {size:,} bytes")
-    if digest.hexdigest() != remote.md5:
-        raise _WrongContentError("wrong checksum, so perhaps an error page")
+def _reason(error: BaseException) -> str:
+    """The first cause of a failure, which requests wraps in several others."""
+    if not isinstance(error, OSError):
+        return "wrong checksum, so perhaps an error page"
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    if isinstance(error, IncompleteRead):
+        return "the transfer was cut off"
+    return getattr(error, "strerror", None) or str(error).partition(" for url")[0]

@@ -14,11 +14,6 @@ from .tasks import Task, parse_order, permuted_tasks, split_tasks
 PERMUTED_TASKS = 10
 
 
-def data_folder(given: str | os.PathLike[str] | None) -> Path:
-    folder = given or os.environ.get("PYRO_VCL_DATA")
-    return Path(folder).expanduser() if folder else user_cache_path("pyro-vcl")
-
-
 def benchmark(
     name: str = "split-digits",
     *,
@@ -37,13 +32,15 @@ def benchmark(
         name: `split-digits`, `split-mnist`, `split-fashion-mnist`, `split-notmnist`,
             `split-cifar100` or `permuted-mnist`.
         order: Each task's classes, such as `"0/8,1/3,2/7"` or `"0-4,5-9"`. Split benchmarks only.
-        heads: A head for each task, or one for all. Only Permuted MNIST has one by default.
-        scenario: In place of `heads`. `"task"` gives each task a head. Under `"domain"` they share
-            one, and a label is a class's place in its task. Under `"class"` it has every class.
+        heads: `"multi"` gives each task its own head, and `"single"` one head to all. The default
+            is `"single"` for Permuted MNIST, and otherwise `"multi"`.
+        scenario: An alternative to `heads`. `"task"` gives each task its own head. Under
+            `"domain"` the tasks share a head, and a label is a class's position in its task.
+            Under `"class"` they share a head that has an output for every class.
         permutations: The number of tasks of Permuted MNIST, 10 by default.
         validation: Test on a held-out sixth of the training rows, for tuning.
         images: Give each row the shape (channels, height, width). By default rows are flat.
-        data_dir: By default `PYRO_VCL_DATA`, else the user's cache folder.
+        data_dir: The data's folder: by default `PYRO_VCL_DATA`, or else the user's cache folder.
         on_download: Called with a file's name, the bytes received, and its size if known.
 
     Example:
@@ -63,7 +60,8 @@ def benchmark(
             raise InputError(f"{name} has no permutations. Drop them, or give an order.")
         groups = parse_order(order or entry.order, entry.classes)
 
-    dataset = entry.load()(data_folder(data_dir), on_download)
+    folder = data_dir or os.environ.get("PYRO_VCL_DATA") or user_cache_path("pyro-vcl")
+    dataset = entry.load()(Path(folder).expanduser(), on_download)
     if validation:
         dataset = dataset.for_validation()
     if images:

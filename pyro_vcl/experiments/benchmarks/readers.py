@@ -8,8 +8,7 @@ import struct
 import tarfile
 import warnings
 import zlib
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 import numpy as np
 import torch
@@ -22,9 +21,9 @@ from ...networks.rows.batches import Rows
 from .download import OnBytes, Remote, download
 from .tasks import Dataset, hold_out
 
-DIGITS, LETTERS, CIFAR_CLASSES = (
-    BENCHMARKS[f"split-{name}"].classes for name in ("mnist", "notmnist", "cifar100")
-)
+DIGITS = BENCHMARKS["split-mnist"].classes
+LETTERS = BENCHMARKS["split-notmnist"].classes
+CIFAR_CLASSES = BENCHMARKS["split-cifar100"].classes
 SIDE = 28
 GLYPH_SHAPE, CIFAR_SHAPE = (1, SIDE, SIDE), (3, 32, 32)
 IDX_FILES = [
@@ -83,8 +82,10 @@ def idx_dataset(root: Path, family: str, on_download: OnBytes | None) -> Dataset
     def locate(name: str) -> Path:
         return folder / name if (folder / name).is_file() else folder / f"{name}.gz"
 
-    if missing := [f"{name}.gz" for name in IDX_FILES if not locate(name).is_file()]:
-        download([r for r in idx_remotes(family) if r.name in missing], folder, on_download)
+    missing = [f"{name}.gz" for name in IDX_FILES if not locate(name).is_file()]
+    if missing:
+        remotes = [remote for remote in idx_remotes(family) if remote.name in missing]
+        download(remotes, folder, on_download)
     paths = [locate(name) for name in IDX_FILES]
     return Dataset(_idx_rows(*paths[:2]), _idx_rows(*paths[2:]), DIGITS, GLYPH_SHAPE)
 
@@ -112,36 +113,36 @@ def _read_idx(path: Path, dimensions: int) -> Tensor:
     return torch.tensor(np.frombuffer(content, np.uint8, offset=offset).reshape(shape))
 
 
+def _files_in(archive: Path) -> dict[PurePath, bytes]:
+    """The contents of each file in a .tar.gz archive."""
+    contents = {}
+    try:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+            for member in tar:
+                file = tar.extractfile(member) if member.isfile() else None
+                if file:
+                    contents[PurePath(member.name)] = file.read()
+            stream.read()  # gzip notices a cut or a wrong CRC only at the end
+    except UNPACKING_ERRORS as error:
+        raise _damaged(archive, error) from error
+    return contents
+
+
 def cifar100(root: Path, on_download: OnBytes | None) -> Dataset:
     """The publisher's binary version, unpacked or not. The other version is a pickle."""
     folder = root / "CIFAR100"
-    if all((folder / name).is_file() for name in CIFAR_FILES):
-        train, test = (_cifar_rows(folder / n, (folder / n).read_bytes()) for n in CIFAR_FILES)
+    paths = [folder / name for name in CIFAR_FILES]
+    if all(path.is_file() for path in paths):
+        train, test = (_cifar_rows(path, path.read_bytes()) for path in paths)
     else:
-        if not (folder / CIFAR100.name).is_file():
-            download([CIFAR100], folder, on_download)
-        train, test = _cifar_archive(folder / CIFAR100.name)
+        download([CIFAR100], folder, on_download)
+        archive = folder / CIFAR100.name
+        contents = _files_in(archive)
+        for name in CIFAR_FILES:
+            if PurePath(name) not in contents:
+                raise _damaged(archive, f"it lacks {name}")
+        train, test = (_cifar_rows(archive, contents[PurePath(name)]) for name in CIFAR_FILES)
     return Dataset(train, test, CIFAR_CLASSES, CIFAR_SHAPE)
-
-
-def _cifar_archive(path: Path) -> list[Rows]:
-    found = {}
-    try:
-        with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
-            for member in archive:
-                name = PurePosixPath(member.name).as_posix()
-                if (
-                    name in CIFAR_FILES
-                    and member.isfile()
-                    and (file := archive.extractfile(member))
-                ):
-                    found[name] = _cifar_rows(path, file.read())
-            stream.read()  # gzip checks its CRC only at the end
-    except UNPACKING_ERRORS as error:
-        raise _damaged(path, error) from error
-    if missing := [name for name in CIFAR_FILES if name not in found]:
-        raise _damaged(path, f"it lacks {missing[0]}")
-    return [found[name] for name in CIFAR_FILES]
 
 
 def _cifar_rows(path: Path, content: bytes) -> Rows:
@@ -159,49 +160,37 @@ def notmnist(root: Path, on_download: OnBytes | None) -> Dataset:
     """The small set, which has no official split.
 
     An image is for testing when the MD5 of its pixels is divisible by 10. That needs no seed,
-    and keeps the hundreds of exact twins on one side.
+    and keeps the hundreds of duplicates on one side.
     """
-    folder = root / "notMNIST"
-    source = folder / "notMNIST_small"
-    if not source.is_dir():
-        source = folder / NOTMNIST.name
-        if not source.is_file():
-            download([NOTMNIST], folder, on_download)
-    splits: tuple[list[tuple[bytes, int]], ...] = ([], [])
-    skipped = 0
-    for (letter, _), content in sorted(_glyph_files(source)):
-        if (pixels := _glyph(content)) is None:
-            skipped += 1
-            continue
-        is_test = int(hashlib.md5(pixels, usedforsecurity=False).hexdigest(), 16) % 10 == 0
-        splits[is_test].append((pixels, LETTERS.index(letter)))
-    if skipped:
-        warnings.warn(f"Skipped {skipped} unreadable images in {source}.", stacklevel=2)
-    if not all(splits):
-        raise _damaged(source, "it has too few images under the folders A to J")
-    train, test = (_stacked(split) for split in splits)
-    return Dataset(train, test, LETTERS, GLYPH_SHAPE)
-
-
-def _glyph_files(source: Path) -> Iterator[tuple[tuple[str, ...], bytes]]:
-    def is_glyph(path: PurePosixPath | Path) -> bool:
-        return path.parent.name in LETTERS and path.suffix == ".png" and path.name[0] != "."
-
+    source = root / "notMNIST" / "notMNIST_small"
+    contents: dict[PurePath, bytes]
     if source.is_dir():
-        yield from ((p.parts[-2:], p.read_bytes()) for p in source.glob("*/*") if is_glyph(p))
-        return
-    try:
-        # Unpacked whole first: tarfile alone would stop quietly at a cut between two members.
-        with tarfile.open(fileobj=io.BytesIO(gzip.decompress(source.read_bytes()))) as archive:
-            for member in archive:
-                path = PurePosixPath(member.name)
-                if member.isfile() and is_glyph(path) and (file := archive.extractfile(member)):
-                    yield path.parts[-2:], file.read()
-    except UNPACKING_ERRORS as error:
-        raise _damaged(source, error) from error
+        contents = {path: path.read_bytes() for path in source.glob("*/*") if _is_glyph(path)}
+    else:
+        download([NOTMNIST], source.parent, on_download)
+        source = source.with_name(NOTMNIST.name)
+        contents = _files_in(source)
+    train: list[tuple[bytes, int]] = []
+    test: list[tuple[bytes, int]] = []
+    paths = sorted(filter(_is_glyph, contents), key=lambda path: path.parts[-2:])
+    for path in paths:
+        if pixels := _glyph(contents[path]):
+            number = int(hashlib.md5(pixels, usedforsecurity=False).hexdigest(), 16)
+            split = test if number % 10 == 0 else train
+            split.append((pixels, LETTERS.index(path.parent.name)))
+    if skipped := len(paths) - len(train) - len(test):
+        warnings.warn(f"Skipped {skipped} unreadable images in {source}.", stacklevel=2)
+    if not train or not test:
+        raise _damaged(source, "it has too few images under the folders A to J")
+    return Dataset(_stacked(train), _stacked(test), LETTERS, GLYPH_SHAPE)
+
+
+def _is_glyph(path: PurePath) -> bool:
+    return path.parent.name in LETTERS and path.suffix == ".png" and not path.name.startswith(".")
 
 
 def _glyph(content: bytes) -> bytes | None:
+    """The grey pixels of a PNG file, if it is readable and has the right size."""
     try:
         with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
             return image.convert("L").tobytes() if image.size == (SIDE, SIDE) else None

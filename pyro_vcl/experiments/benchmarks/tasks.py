@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ class Dataset:
         return replace(self, train=train, test=test)
 
     def for_validation(self) -> "Dataset":
-        """A fixed sixth of the training rows in place of the test rows, which go unused."""
+        """Test on a fixed sixth of the training rows, and leave the test rows unused."""
         train, test = hold_out(self.train, VALIDATION_SHARE)
         return replace(self, train=train, test=test)
 
@@ -56,7 +57,8 @@ class Task:
         classes: The least number of classes that the head should have.
         train: Inputs and targets to learn from, as tensors or arrays.
         test: Inputs and targets to score on.
-        stored: For `dataclasses.replace` alone, which passes the rows under other names.
+        _permutation: Internal: the order in which a permuted task gives its pixels.
+        **stored: Internal: `dataclasses.replace` passes the unchanged rows here.
 
     Example:
         >>> x, y = torch.randn(30, 4), torch.arange(30) % 2
@@ -82,9 +84,11 @@ class Task:
         _permutation: Tensor | None = None,
         **stored: Rows,
     ) -> None:
-        head = name or DEFAULT_HEAD if head is None else head
+        if head is None:
+            head = name or DEFAULT_HEAD
         vars(self).update(name=name, head=head, classes=classes, _permutation=_permutation)
-        if stored and (train is not None or test is not None):  # the new rows are as they should be
+        if stored and (train is not None or test is not None):
+            # New rows must not be permuted, so apply the permutation to the kept ones and drop it.
             stored = {key: self._permuted(rows) for key, rows in stored.items()}
             vars(self).update(_permutation=None)
         for key, given in {"_train": train, "_test": test}.items():
@@ -132,10 +136,10 @@ def parse_order(order: str, classes: Sequence[str]) -> list[Group]:
     groups, seen = [], set()
     for text in order.split(","):
         group, parts = [], [part.strip() for part in text.split("/")]
-        for name in (name for part in parts for name in _names(part, classes)):
-            matches = [c for c in classes if c == name] or [
-                c for c in classes if c.casefold() == name.casefold()
-            ]
+        for name in chain.from_iterable(_expanded(part, classes) for part in parts):
+            matches = [name]
+            if name not in classes:
+                matches = [known for known in classes if known.casefold() == name.casefold()]
             if len(matches) != 1:
                 raise unknown("class in the order", name, classes)
             if matches[0] in seen:
@@ -147,7 +151,8 @@ def parse_order(order: str, classes: Sequence[str]) -> list[Group]:
     return groups
 
 
-def _names(part: str, classes: Sequence[str]) -> list[str]:
+def _expanded(part: str, classes: Sequence[str]) -> list[str]:
+    """The names in a range such as `0-9`. Anything else is one name."""
     ends = re.fullmatch(r"([0-9]{1,4})-([0-9]{1,4})", part)
     if part in classes or not ends or int(ends[1]) >= int(ends[2]):
         return [part]
@@ -171,7 +176,8 @@ def split_tasks(dataset: Dataset, groups: list[Group], scenario: Scenario) -> li
         if not len(train[1]) or not len(test[1]):
             raise InputError(f"Task {name!r} has too few rows to train and test on. Leave it out.")
         tasks.append(Task(name, head, classes, train, test))
-        offset += len(group) * (scenario == "class")
+        if scenario == "class":
+            offset += len(group)
     return tasks
 
 
@@ -184,12 +190,14 @@ def _select(rows: Rows, relabel: Tensor) -> Rows:
 def permuted_tasks(dataset: Dataset, count: int, scenario: Scenario) -> list[Task]:
     """Task t shuffles the pixels by a permutation that depends on t alone."""
     tasks, classes = [], len(dataset.classes)
-    new_classes = classes * (scenario == "class")  # each permuted digit is then a class
+    # In the class scenario, each digit under each permutation is a class of its own.
+    outputs = classes * count if scenario == "class" else classes
     for number in range(count):
         generator = torch.Generator().manual_seed(number + 1)
         permutation = torch.randperm(dataset.train[0][0].numel(), generator=generator)
         name = f"perm-{number + 1}"
-        head, outputs = name if scenario == "task" else SHARED_HEAD, new_classes * count or classes
-        train, test = ((x, y + number * new_classes) for x, y in (dataset.train, dataset.test))
+        head = name if scenario == "task" else SHARED_HEAD
+        offset = number * classes if scenario == "class" else 0
+        train, test = ((x, y + offset) for x, y in (dataset.train, dataset.test))
         tasks.append(Task(name, head, outputs, train, test, permutation))
     return tasks

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -137,7 +138,7 @@ def mirrors(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Mirror) as server, socket.socket() as dead:
         server.requests = Counter()
-        monkeypatch.setattr("pyro_vcl.experiments.benchmarks.download.PAUSE_SECONDS", (0, 0, 0))
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         dead.bind(("127.0.0.1", 0))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -163,6 +164,7 @@ def test_a_download_moves_on_from_a_bad_mirror(mirrors, first):
     progress = {}
     vcl.benchmark("split-mnist", data_dir="data", on_download=lambda n, *b: progress.update({n: b}))
     assert {path.name: path.read_bytes() for path in RAW.iterdir()} == PACKED
+    assert {path.stat().st_mode & 0o777 for path in RAW.iterdir()} == {RAW.stat().st_mode & 0o666}
     assert progress == {name: (len(content),) * 2 for name, content in PACKED.items()}
 
 
@@ -172,11 +174,12 @@ def test_a_download_waits_and_tries_again(mirrors, monkeypatch, only, tries):
     requests = mirrors("missing", only)
     vcl.benchmark("split-mnist", data_dir="data")
     assert {path.name: path.read_bytes() for path in RAW.iterdir()} == PACKED
-    assert list(requests.values()) == [1, tries] * len(PACKED)
+    assert list(requests.values()) == [3, tries] * len(PACKED)
 
 
 @pytest.mark.parametrize(
-    ("only", "cause"), [("dead", "refused"), ("page", "error page"), ("cut", "cut off")]
+    ("only", "cause"),
+    [("dead", "refused"), ("page", "error page"), ("cut", "cut off"), ("missing", "Not Found")],
 )
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(mirrors, cli, only, cause):
     mirrors(only)
