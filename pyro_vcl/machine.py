@@ -1,8 +1,6 @@
-"""The cores and the memory that this process may use, in a container or a Slurm job too."""
+"""The memory that this process may use. psutil knows only the whole machine's."""
 
-import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,46 +9,21 @@ import psutil
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def usable_cores() -> int:
-    limits = [float(os.cpu_count() or 1), *_from_slurm("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for group in _groups("cpu"):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, then v1
-            if len(numbers := _numbers(group, *files)) == 2:
-                limits.append(numbers[0] / numbers[1])
-    return math.ceil(min(limits))
-
-
 def usable_memory() -> int:
-    """In bytes."""
+    """In bytes: the least that the machine, a Slurm job and any container allow."""
     limits = [psutil.virtual_memory().total]
-    limits += [megabytes * 2**20 for megabytes in _from_slurm("SLURM_MEM_PER_NODE")]
-    for group in _groups("memory"):
-        limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
-    return min(limits)
-
-
-def _from_slurm(*names: str) -> list[int]:
-    values = (os.environ.get(name, "") for name in names)
-    return [int(value) for value in values if value.isdecimal() and int(value)]
-
-
-def _groups(controller: str) -> Iterator[Path]:
-    """This process's control groups, and those above them, whose limits also bind."""
-    yield from (CGROUPS, CGROUPS / controller)
-    with suppress(OSError, ValueError):
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20)
+    groups = {Path()}
+    with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
+            if not controllers or "memory" in controllers.split(","):
                 own = Path(path.lstrip("/"))
-                yield from (CGROUPS / controllers / part for part in (own, *own.parents))
-
-
-def _numbers(group: Path, *files: str) -> list[int]:
-    """No limit is written as `max` or as -1, and gives no number."""
-    with suppress(OSError):
-        words = " ".join((group / name).read_text() for name in files).split()
-        if all(word.isdecimal() and int(word) for word in words):
-            return list(map(int, words))
-    return []
+                groups.update([own, *own.parents])  # a parent's limit binds too
+    for group in groups:
+        version_1 = CGROUPS / "memory" / group / "memory.limit_in_bytes"
+        for file in (version_1, CGROUPS / group / "memory.max"):
+            with suppress(OSError, ValueError):  # no limit is written as "max"
+                limits.append(int(file.read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -72,30 +72,25 @@ def test_entropy_needs_no_special_function(monkeypatch):
     torch.testing.assert_close(ClassPrediction.average([probs, probs]).entropy, expected)
 
 
-V1 = {"cpu,cpuacct/job/cpu.cfs_quota_us": 250000, "cpu,cpuacct/job/cpu.cfs_period_us": 100000}
-V1 |= {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}
-V2 = {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000", "memory.max": "max"}
-
-
 @pytest.mark.parametrize(
-    ("membership", "limits", "environment"),
+    ("membership", "limits", "slurm"),
     [
-        ("0::/job/step", V2 | {"job/memory.max": 2**31}, {}),
-        ("0::/", {"cpu.max": "300000 100000", "memory.max": 2**31}, {}),
-        ("4:cpu,cpuacct:/job\n3:memory:/gone", V1 | {"memory/memory.limit_in_bytes": 2**31}, {}),
-        ("", {}, {"SLURM_CPUS_PER_TASK": "3", "SLURM_MEM_PER_NODE": "2048"}),
+        ("0::/job/step", {"job/memory.max": 2**31, "job/step/memory.max": "max"}, "0"),
+        ("0::/", {"memory.max": 2**31}, ""),
+        ("4:cpu:/other\n3:memory:/gone", {"memory/memory.limit_in_bytes": 2**31}, ""),
+        ("", {}, "2048"),
     ],
 )
-def test_a_sweep_follows_the_limits_of_its_container_or_job(
-    monkeypatch, membership, limits, environment
+def test_a_sweep_follows_the_memory_limit_of_its_container_or_job(
+    monkeypatch, membership, limits, slurm
 ):
     for name, value in (limits | {"membership": membership}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(f"{value}\n")
+        Path(name).write_text(str(value))
     monkeypatch.setattr(machine, "CGROUPS", Path())
     monkeypatch.setattr(machine, "MEMBERSHIP", Path("membership"))
-    monkeypatch.setattr(machine, "os", SimpleNamespace(cpu_count=lambda: 64, environ=environment))
-    assert (machine.usable_cores(), machine.usable_memory()) == (3, 2**31)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", slurm)
+    assert machine.usable_memory() == 2**31
     assert processes.default_jobs(3, ["cpu"]) == 2
 
 
