@@ -1,4 +1,4 @@
-"""Choosing a device, checking its memory, and keeping global state untouched on it."""
+"""Choosing a device, checking its memory, and seeding its random numbers."""
 
 import hashlib
 import re
@@ -35,12 +35,13 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def working_gpus() -> Iterator[str]:
-    """The current one first. Torch lists older cards too, though its wheels lack their kernels."""
+    """The GPUs that can run a kernel, the current one first. Torch also lists unsupported ones."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     first = torch.cuda.current_device() if count and torch.cuda.is_initialized() else 0
     failures = []
     for index in range(first, first + count):
-        if failure := _failure(name := f"cuda:{index % count}"):
+        name = f"cuda:{index % count}"
+        if failure := _failure(name):
             failures.append(failure)
         else:
             yield name
@@ -50,6 +51,7 @@ def working_gpus() -> Iterator[str]:
 
 @cache
 def _failure(gpu: str) -> str:
+    """Why this GPU cannot run a kernel, or an empty string if it can."""
     try:
         torch.ones(2, device=gpu).exp().sum().item()
     except (RuntimeError, AssertionError) as error:
@@ -83,6 +85,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def require_memory(floats: int, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse `what` before it starts, if its `floats` numbers cannot fit on the device."""
     needed, total = floats * torch.get_default_dtype().itemsize, total_memory(device)
     if needed > total:
         raise InputError(

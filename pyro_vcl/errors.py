@@ -25,10 +25,11 @@ class FitWarning(UserWarning):
 
 
 class EarlyStopWarning(FitWarning):
-    """The first of those two, which a caller that stops early on purpose can ignore."""
+    """A fit ended far from convergence. A caller that stops early on purpose can ignore it."""
 
 
 def expecting_early_stop(is_expected: bool) -> AbstractContextManager[object]:
+    """A block in which `EarlyStopWarning` is silenced, if `is_expected`."""
     if is_expected:
         return warnings.catch_warnings(action="ignore", category=EarlyStopWarning)
     return nullcontext()
@@ -46,6 +47,7 @@ def suggestion(name: object, choices: Iterable[str], otherwise: str = "Choose fr
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:
+    """The first `most` items, quoted, and a count of the rest."""
     shown = [repr(item) for item in items]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest

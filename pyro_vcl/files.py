@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from .errors import VCLError
 
 
-def copy_access(source: Path, target: Path, also: int = 0) -> None:
+def copy_access(source: Path, target: Path, extra_mode: int = 0) -> None:
     """Give `target` the owner, group and permissions of `source`, as far as this user may."""
     if not source.exists() or not target.exists() or target.is_symlink():
         return
@@ -23,7 +23,7 @@ def copy_access(source: Path, target: Path, also: int = 0) -> None:
             with suppress(OSError):
                 os.chown(target, owner, group, follow_symlinks=False)
     with suppress(PermissionError):
-        target.chmod(stat.S_IMODE(status.st_mode) | also)
+        target.chmod(stat.S_IMODE(status.st_mode) | extra_mode)
 
 
 @contextmanager
@@ -33,7 +33,8 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
     It gets the permissions of `like`, or else those that `path` had.
     """
     path = path.resolve()  # write through a symbolic link, not over it
-    scratch, like = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial"), like or path
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    like = like or path
     try:
         if like.exists():
             scratch.touch(0o600)  # so that nobody else can open it meanwhile
@@ -67,11 +68,12 @@ def locked(path: Path) -> Iterator[None]:
             _acquire(lock, stack)
         except (Timeout, BlockingIOError):
             raise VCLError(f"Another process is writing {path}. Try again when it ends.") from None
+        # Whoever may write the file may take its lock. A new file exists only afterwards.
         stack.callback(copy_access, path, lock, stat.S_IRUSR | stat.S_IWUSR)
         copy_access(path, lock, stat.S_IRUSR | stat.S_IWUSR)
-        for left in path.parent.iterdir():  # scratch files of a writer that was killed
-            if left.name.startswith(f".{path.name}.") and left.suffix == ".partial":
-                left.unlink()
+        for other in path.parent.iterdir():  # scratch files of a writer that was killed
+            if other.name.startswith(f".{path.name}.") and other.suffix == ".partial":
+                other.unlink()
         yield
 
 

@@ -13,17 +13,23 @@ Matrix = Sequence[Sequence[float]]
 
 
 def accuracy(probs: Tensor, y: Tensor) -> float:
+    """The share of rows of `probs` (rows × classes) whose likeliest class is their label in `y`."""
     return int((probs.argmax(-1) == y).sum()) / len(y)
 
 
 def nll(probs: Tensor, y: Tensor) -> float:
-    """The mean negative log-probability of the true class, in nats."""
+    """The mean negative log-probability, in nats, that `probs` gives the labels `y`."""
     true = probs.gather(-1, y[:, None]).clamp_min(torch.finfo(probs.dtype).tiny)
     return 0.0 - float(true.log().mean())  # never −0
 
 
 def reliability(probs: Tensor, y: Tensor) -> list[list[float]]:
-    """For each of 15 equal bins of confidence: its rows, summed confidence, and correct rows."""
+    """For each of 15 equal bins of confidence: its rows, summed confidence, and correct rows.
+
+    Args:
+        probs: The probability of each class, with a row for each label.
+        y: The true labels.
+    """
     confidence, labels = probs.cpu().double().max(-1)
     bins = ((confidence * CALIBRATION_BINS).ceil().long() - 1).clamp(0, CALIBRATION_BINS - 1)
     columns = torch.stack([torch.ones_like(confidence), confidence, labels == y.cpu()], 1)
@@ -31,19 +37,20 @@ def reliability(probs: Tensor, y: Tensor) -> list[list[float]]:
 
 
 def calibration_error(bins: Sequence[Sequence[float]]) -> float:
-    """The expected gap between confidence and accuracy, from the bins of `reliability`."""
-    return sum(abs(confidence - right) for _, confidence, right in bins) / sum(b[0] for b in bins)
+    """The expected gap between confidence and accuracy, from the `bins` of `reliability`."""
+    gap = sum(abs(confidence - correct) for _, confidence, correct in bins)
+    return gap / sum(rows for rows, _, _ in bins)
 
 
 def forgetting(matrix: Matrix) -> float:
-    """How far each earlier task ends below its best earlier accuracy, on average."""
+    """How far each earlier task of `matrix` ends below its best accuracy, on average."""
     *earlier, last = matrix
     drops = [max(row[k] for row in earlier[k:]) - last[k] for k in range(len(earlier))]
     return fmean(drops or [0.0])
 
 
 def backward_transfer(matrix: Matrix) -> float:
-    """How far each earlier task ends above its accuracy when just learned, on average."""
+    """How far each earlier task of `matrix` ends above its first accuracy, on average."""
     *earlier, last = matrix
     return fmean([last[k] - row[k] for k, row in enumerate(earlier)] or [0.0])
 

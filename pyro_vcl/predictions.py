@@ -1,4 +1,4 @@
-"""What a learner says about new rows, and how that is scored. Every scorer calls `score`."""
+"""What a learner predicts for new rows. Each kind of prediction can score itself."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ SCORED_INTERVAL = 0.9
 
 
 class Averaged:
+    """A prediction that is averaged over draws of the weights."""
+
     outputs: Tensor | None = None
     """Each drawn network's outputs, by draw, row and output, if `predict` was asked for them."""
 
@@ -27,15 +29,20 @@ def _entropy_terms(probs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ClassPrediction(Averaged):
-    """Class probabilities averaged over draws. Entropies are in nats, one for each row."""
+    """Class probabilities, averaged over draws of the weights.
+
+    Args:
+        probs: The probability of each class, with a row for each input.
+        mutual_information: The part of each row's entropy that comes from uncertainty about the
+            weights, in nats.
+    """
 
     probs: Tensor
     mutual_information: Tensor
-    """The part of the entropy that comes from uncertainty about the weights."""
 
     @classmethod
     def average(cls, draws: Iterable[Tensor]) -> Self:
-        """From each draw's probabilities."""
+        """Average `draws`, each of which holds one drawn network's probabilities."""
         count, total, entropy = 0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu")
         for probs in draws:
             count += 1
@@ -47,14 +54,19 @@ class ClassPrediction(Averaged):
 
     @property
     def labels(self) -> Tensor:
+        """The most probable class of each row."""
         return self.probs.argmax(-1)
 
     @property
     def entropy(self) -> Tensor:
+        """The entropy of each row, in nats."""
         return _entropy_terms(self.probs).sum(-1)
 
     def score(self, y: Tensor) -> Scores:
-        """A row of a class with no probability counts as wrong, and is left out of the NLL."""
+        """The accuracy, negative log-likelihood and calibration error against the labels `y`.
+
+        A label beyond the known classes counts as wrong, and is left out of the NLL.
+        """
         _require_one_each(y, len(self.probs))
         probs, y = self.probs.cpu(), y.cpu().long().flatten()
         is_known, bins = y < probs.shape[1], metrics.reliability(probs, y)
@@ -70,33 +82,41 @@ class ClassPrediction(Averaged):
 
 @dataclass(frozen=True)
 class OpenPrediction(ClassPrediction):
-    """With each row's `novelty`, from 0 to 1: how unlike every known class it is."""
+    """Also has each row's `novelty`, from 0 to 1: how unlike every known class it is."""
 
     novelty: Tensor
 
 
 @dataclass(frozen=True)
 class LabelsPrediction(Averaged):
-    """Independent yes-or-no labels. Every member has a column for each label."""
+    """Independent yes-or-no labels. Each tensor has a column for each label.
+
+    Args:
+        probs: The probability of a yes.
+        mutual_information: The part of the entropy that comes from the weights, in nats.
+    """
 
     probs: Tensor
     mutual_information: Tensor
 
     @classmethod
     def average(cls, draws: Iterable[Tensor]) -> Self:
+        """Average `draws`, each of which holds one drawn network's probabilities of a yes."""
         both = ClassPrediction.average(map(_no_and_yes, draws))
         return cls(both.probs[..., 1], both.mutual_information)
 
     @property
     def labels(self) -> Tensor:
+        """1 where a yes is more probable than a no, and otherwise 0."""
         return (self.probs > 0.5).long()
 
     @property
     def entropy(self) -> Tensor:
+        """The entropy of each label, in nats."""
         return _entropy_terms(_no_and_yes(self.probs)).sum(-1)
 
     def score(self, y: Tensor) -> Scores:
-        """Each label of each row counts as one decision between two classes."""
+        """Score each 0 or 1 in `y` as one decision between two classes."""
         decisions = _no_and_yes(self.probs.flatten()), self.mutual_information.flatten()
         return ClassPrediction(*decisions).score(y.flatten())
 
@@ -107,17 +127,21 @@ def _no_and_yes(probs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RealPrediction(Averaged):
-    """Moments of the predictive distribution, with one column for each target."""
+    """Moments of the predictive distribution, with one column for each target.
+
+    Args:
+        mean: The predictive mean.
+        stddev: The standard deviation of a new observation, from the weights and the noise.
+        epistemic_stddev: The standard deviation that comes from the weights alone.
+    """
 
     mean: Tensor
     stddev: Tensor
-    """Of a new observation: uncertainty about the weights, and the noise."""
     epistemic_stddev: Tensor
-    """Of the function's value: uncertainty about the weights alone."""
 
     @classmethod
     def average(cls, draws: Iterable[tuple[Tensor, Tensor]]) -> Self:
-        """From each draw's mean and variance."""
+        """Combine `draws`, each of which holds one drawn network's mean and noise variance."""
         count = 0
         mean = spread = noise = torch.zeros((), device="cpu")
         for centre, variance in draws:  # Welford's update: a sum of squares would cancel
@@ -135,11 +159,11 @@ class RealPrediction(Averaged):
         return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
 
     def _quantile(self, share: float) -> Tensor:
-        """Of a Normal with these moments."""
+        """The quantile of a Normal with these moments."""
         return self.mean + NormalDist().inv_cdf(share) * self.stddev
 
     def score(self, y: Tensor) -> Scores:
-        """The root mean squared error, and the share of targets inside the 90% interval."""
+        """The root mean squared error against `y`, and the share of `y` in the 90% interval."""
         _require_one_each(y, self.mean.numel())
         y = y.to(self.mean).reshape(self.mean.shape)
         low, high = self.interval(SCORED_INTERVAL)
@@ -154,7 +178,7 @@ class CountPrediction(RealPrediction):
     """Moments of a count. Its intervals are whole numbers, and never negative."""
 
     def _quantile(self, share: float) -> Tensor:
-        """Of a negative binomial with these moments: a Poisson whose rate is Gamma distributed."""
+        """The quantile of a negative binomial (a Gamma-Poisson mixture) with these moments."""
         from scipy.stats import nbinom  # slow to import
 
         mean, spread = (t.cpu().double().numpy() for t in (self.mean, self.epistemic_stddev))
@@ -165,7 +189,7 @@ class CountPrediction(RealPrediction):
 
 @dataclass(frozen=True)
 class QuantilePrediction(RealPrediction):
-    """Moments of a distribution that may be skewed, and a function that gives its quantiles."""
+    """A distribution that may be skewed. `quantiles` maps probabilities to its quantiles."""
 
     quantiles: Callable[[Tensor], Tensor]
 

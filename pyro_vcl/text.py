@@ -7,11 +7,11 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that a terminal or a plot cannot obey them."""
+    """Spell out control characters, so that a terminal or a plot cannot obey them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def spreadsheet_safe(text: str) -> str:
-    """With an apostrophe before anything that a spreadsheet would take for a formula."""
+    """Put an apostrophe before anything that a spreadsheet would take for a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else text

@@ -1,1 +1,1 @@
-"""Model files, their versions and their migrations. docs/formats.md describes them."""
+"""Model files, their versions and their migrations."""

@@ -20,10 +20,11 @@ from .migrations import FORMAT, upgraded
 METADATA_KEY = "pyro_vcl"
 CHECKSUM = "sha256"
 TABLE_NOTE = "table"
+BAD_CONTENTS = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
 class Note(Protocol):
-    """Facts that travel in a model's file, so that one atomic write keeps both in step."""
+    """Extra JSON in a model's file, so that one atomic write saves it with the model."""
 
     key: ClassVar[str]
 
@@ -37,7 +38,7 @@ SomeNote = TypeVar("SomeNote", bound=Note)
 
 
 class DamagedModelError(InputError):
-    pass
+    """A model file is cut off, has been altered, or is not ours."""
 
 
 def _damaged(path: Path, detail: object) -> InputError:
@@ -55,7 +56,7 @@ def serialise(
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    # The default is for NumPy's scalars.
+    # `default` converts NumPy's scalars. The checksum must see the document as a reader will.
     text = json.dumps({**header, **document, "notes": notes}, default=lambda number: number.item())
     stored = json.loads(text)
     stored[CHECKSUM] = _checksum(stored, copies)
@@ -63,7 +64,7 @@ def serialise(
 
 
 def _checksum(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
-    """It finds accidents. It is no signature: anyone can compute it again."""
+    """Detects accidental damage. It is no signature, since anyone can compute it again."""
     digest = hashlib.sha256(json.dumps(document).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
@@ -71,18 +72,17 @@ def _checksum(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str
     return digest.hexdigest()
 
 
-def _opened(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+def _from_path(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
     with safe_open(path, "pt") as file:
         # Copies: tensors that are mapped from the file would change if it were rewritten.
         return file.metadata() or {}, {n: file.get_tensor(n).clone() for n in file.keys()}  # noqa: SIM118
 
 
-def _parsed(content: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
+def _from_bytes(content: bytes) -> tuple[dict[str, str], dict[str, Tensor]]:
     """safetensors reads metadata only from a file. Its header is a length, and then JSON."""
     tensors = safetensors.torch.load(content)
-    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])[
-        "__metadata__"
-    ], tensors
+    length = int.from_bytes(content[:8], "little")
+    return json.loads(content[8 : 8 + length])["__metadata__"], tensors
 
 
 @dataclass(frozen=True)
@@ -96,26 +96,20 @@ class ModelFile:
     @classmethod
     @torch.inference_mode(False)  # or autograd could not use the tensors
     def read(cls, path: Path, *kinds: str, content: bytes | None = None) -> Self:
-        """`kinds` name the classes whose files the caller can use. `content` spares the reading."""
+        """Read a file of one of these `kinds`, from `content` if its bytes are given."""
         if content is None and not path.is_file():
             raise InputError(f"There is no model file at {path}. Check the path.")
         try:
-            metadata, tensors = _opened(path) if content is None else _parsed(content)
+            metadata, tensors = _from_path(path) if content is None else _from_bytes(content)
             document = json.loads(metadata[METADATA_KEY])
             if CHECKSUM in document and document.pop(CHECKSUM) != _checksum(document, tensors):
                 raise _damaged(path, "its checksum does not match")
             require_format(path, document["format"], FORMAT)
             document = upgraded(document)
             found = document["kind"]
-        except (
-            SafetensorError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            json.JSONDecodeError,
-            UnicodeError,
-            RuntimeError,
-        ) as error:
+        except InputError:
+            raise
+        except (SafetensorError, RuntimeError, *BAD_CONTENTS) as error:
             raise _damaged(path, error) from error
         if found not in kinds:
             raise InputError(
@@ -130,7 +124,7 @@ class ModelFile:
             yield
         except InputError as error:
             raise InputError(f"Cannot load {self.path}: {error}") from error
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        except BAD_CONTENTS as error:
             raise _damaged(self.path, repr(error)) from error
 
     def note(self, kind: type[SomeNote]) -> SomeNote | None:
