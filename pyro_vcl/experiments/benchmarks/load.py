@@ -14,6 +14,11 @@ from .tasks import Task, parse_order, permuted_tasks, split_tasks
 PERMUTED_TASKS = 10
 
 
+def data_folder(given: str | os.PathLike[str] | None) -> Path:
+    folder = given or os.environ.get("PYRO_VCL_DATA")
+    return Path(folder).expanduser() if folder else user_cache_path("pyro-vcl")
+
+
 def benchmark(
     name: str = "split-digits",
     *,
@@ -60,8 +65,7 @@ def benchmark(
             raise InputError(f"{name} has no permutations. Drop them, or give an order.")
         groups = parse_order(order or entry.order, entry.classes)
 
-    folder = data_dir or os.environ.get("PYRO_VCL_DATA") or user_cache_path("pyro-vcl")
-    dataset = entry.load()(Path(folder).expanduser(), on_download)
+    dataset = entry.load()(data_folder(data_dir), on_download)
     if validation:
         dataset = dataset.for_validation()
     if images:
