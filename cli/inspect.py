@@ -50,13 +50,9 @@ def inspect(model: Path, as_json: bool) -> None:
     if as_json:
         display.print_json(summary)
         return
-    config, stored, columns = summary["config"], summary["stored_rows"], summary["columns"]
-    learner = "the exact head"
-    if summary["learner"] == "network":
-        units = f"{config['shared_layers']}×{config['width']} shared units"
-        learner = f"the {config['guide']} guide and {units}"
+    stored, columns = summary["stored_rows"], summary["columns"]
     display.print_lines(
-        f"{model}: {summary['kind']}, with {learner}.",
+        f"{model}: {summary['kind']}, with {summary['description']}.",
         f"It holds {stored:,} raw rows, as its coreset." if stored else "It holds no raw rows.",
     )
     if summary["forget"] != 1:

@@ -25,7 +25,7 @@ from .setup import Resources, load_tasks
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
-READER = 2  # the current version of the rules that encode the user's own data
+READER = 3  # the current version of the rules that encode the user's own data
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -89,7 +89,9 @@ class RunFolder:
                 f"{config.encoder} has other weights than when {self.path} was trained. Put the "
                 "old ones back, or train a new run."
             )
-        return load_tasks(config, resources, as_released=self.reader < READER)
+        return load_tasks(
+            config, resources, as_released=self.reader < 2, keeps_case=self.reader > 2
+        )
 
     @property
     def reader(self) -> int:

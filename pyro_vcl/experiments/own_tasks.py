@@ -33,12 +33,15 @@ TEST_SHARE = 5
 
 
 def own_tasks(
-    config: RunConfig, as_released: bool = False, embedder: Embedder | None = None
+    config: RunConfig,
+    as_released: bool = False,
+    embedder: Embedder | None = None,
+    keeps_case: bool = True,
 ) -> list[Task]:
     """By default, classes arrive in pairs. `as_released` is for an older run's own folder."""
     if config.permutations:
         raise InputError("Only permuted-mnist has permutations. Drop them, or give an order.")
-    dataset = _dataset(config, embedder or Embedder(), as_released)
+    dataset = _dataset(config, embedder or Embedder(), as_released, keeps_case)
     if config.order:
         groups = parse_order(config.order, dataset.classes)
     else:
@@ -52,13 +55,13 @@ def own_tasks(
     return split_tasks(dataset, groups, config.scenario_name)
 
 
-def _dataset(config: RunConfig, embedder: Embedder, as_released: bool) -> Dataset:
+def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_case: bool) -> Dataset:
     """Without a folder of test images, every fifth row of each class is for testing."""
     path, header = Path(config.tasks), None if config.header else False
     dialect = Dialect(config.decimal, config.dates, config.missing, config.encoding, header)
     ignore, categorical = [config.ignore or ""], [config.categorical or ""]
     reading = Reading(None, config.label, False, ignore, categorical, dialect)
-    reading = replace(reading, text=[config.text or ""], embedder=embedder)
+    reading = replace(reading, text=[config.text or ""], embedder=embedder, keeps_case=keeps_case)
     train, test = (path.is_dir() and not as_released and split_folders(path)) or (path, None)
     table, images = (read_as_released if as_released else read_first)(train, reading)
     target, cells = (

@@ -29,13 +29,21 @@ class Resources:
     monitor: Monitor = field(default_factory=Monitor)
 
 
-def load_tasks(config: RunConfig, resources: Resources, as_released: bool = False) -> list[Task]:
-    """A run's tasks. `as_released` reads the user's own data by the first release's rules."""
+def load_tasks(
+    config: RunConfig, resources: Resources, as_released: bool = False, keeps_case: bool = True
+) -> list[Task]:
+    """A run's tasks. `as_released` reads the user's own data by the first release's rules.
+
+    Without `keeps_case`, `categorical` ignores letter case, as it did before version 0.2.0.
+    """
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
         return own_tasks(
-            config, as_released, embedder_of(config, resources.device, resources.monitor)
+            config,
+            as_released,
+            embedder_of(config, resources.device, resources.monitor),
+            keeps_case,
         )
     defaults = RunConfig().group("columns")
     for key, value in config.group("columns").items():

@@ -6,53 +6,39 @@ from dataclasses import replace
 from functools import cache
 
 from ..errors import InputError, listing
-from .encoders.batches import Batch, Reading, to_batch
+from .encoders.batches import Batch, Data, Reading, input_among, to_batch
 from .encoders.fingerprints import have_same_rows
 from .encoders.labels import labelled
 from .encoders.merging import merged_schema
 from .journal import Update, described, identity, now, standing
-from .learners.exact import ExactLearner
 from .model import TableModel
-from .readers.sources import shown
 from .readers.table import Table, name_key
 
-Site = tuple[str, TableModel]
-"""A copy of a model, and what to call it."""
+Copy = tuple[str, TableModel]
+"""What messages call a copy of a model, and that copy."""
 
 
-def require_exact(model: TableModel, purpose: str) -> ExactLearner:
-    if not isinstance(model.learner, ExactLearner):
-        raise InputError(
-            f"A network cannot {purpose}: its posterior is an approximation, in which the batches "
-            "are not kept apart. `pyro-vcl restore` undoes its last update. For this, start a "
-            "model with no network options."
-        )
-    return model.learner
-
-
-def unlearned(model: TableModel, table: Table, reading: Reading) -> TableModel:
-    learner, task = require_exact(model, "unlearn a batch"), model.known_task(reading.task)
-    number, update, batch = _find(model, table, reading)
+def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
+    """The model as if it had never learned the batch `data`."""
+    learner, task = model.learner.as_exact("unlearn a batch"), model.known_task(reading.task)
+    number, update, batch = _find_update(model, model.read(data, reading), reading)
     if "id" not in update or update.get("approximate"):
         cause = "an approximate merge" if "id" in update else "a model file of an older format"
         raise InputError(
-            f"{shown(table.path)} is {described(number, update)}, which came through {cause} and "
+            f"{batch.source} is {described(number, update)}, which came through {cause} and "
             "cannot be taken back exactly. Learn the other batches into a new model."
         )
-    others = [other["task"] for at, other in standing(model.updates) if at != number]
-    if not others:
-        raise InputError(
-            f"{shown(table.path)} is the model's only batch. Delete the model instead."
-        )
+    remaining_tasks = [other["task"] for at, other in standing(model.updates) if at != number]
+    if not remaining_tasks:
+        raise InputError(f"{batch.source} is the model's only batch. Delete the model instead.")
     targets = dict(model.targets)
-    if task in others:
-        learner, targets[task] = learner.unlearn(batch, task, targets[task], update)
+    if task in remaining_tasks:
+        learner, targets[task] = learner.unlearn(batch, update, targets[task])
     else:
         learner = learner.without(task)
         del targets[task]
-    if number == 1 and any(
-        feature.is_numeric or feature.clock for feature in model.schema.features
-    ):
+    has_scales = any(feature.is_numeric or feature.clock for feature in model.schema.features)
+    if number == 1 and has_scales:
         warnings.warn(
             "That was the model's first batch, and the scales that it set remain. If its inputs "
             "were wrong, and not only its labels, learn the other batches into a new model.",
@@ -63,7 +49,7 @@ def unlearned(model: TableModel, table: Table, reading: Reading) -> TableModel:
     return replace(model, learner=learner, targets=targets, updates=updates)
 
 
-def _find(model: TableModel, table: Table, reading: Reading) -> tuple[int, Update, Batch]:
+def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int, Update, Batch]:
     """The newest update that learned these rows, and the rows as it encoded them."""
     task, present = model.known_task(reading.task), set(map(name_key, table.names))
 
@@ -80,12 +66,13 @@ def _find(model: TableModel, table: Table, reading: Reading) -> tuple[int, Updat
         weight = update.get("weight")
         if update["task"] != task or (weight and name_key(weight) not in present):
             continue
-        batch = as_learned(weight, frozenset(late.difference(update.get("late_columns", late))))
+        added_since = frozenset(late.difference(update.get("late_columns", late)))
+        batch = as_learned(weight, added_since)
         if not batch.fingerprint.matches(update):
             continue
         if "unlearned" in update:
             problems.append(f"is {described(number, update)}, which has been unlearned already.")
-        elif not batch.fingerprint.weighs_like(update):
+        elif not batch.fingerprint.has_weights_of(update):
             problems.append(
                 f"has the rows of {described(number, update)}, but other weights in {weight!r}. "
                 "Give the file as it was learned."
@@ -96,17 +83,23 @@ def _find(model: TableModel, table: Table, reading: Reading) -> tuple[int, Updat
         "is not a batch that the model has learned. Give a whole batch, as it was learned; "
         "`pyro-vcl inspect` lists them."
     )
-    raise InputError(f"{shown(table.path)} {problems[0]}")
+    raise InputError(f"{table.path} {problems[0]}")
 
 
-def merged(base: TableModel, sites: Sequence[Site], approximate: bool) -> TableModel:
-    if len(sites) < 2:
+def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableModel:
+    """A model that has learned the base's batches once, and each copy's own."""
+    if len(named) < 2:
         raise InputError("A merge takes at least two copies of the base.")
-    copies = [model for _, model in sites]
-    learner, *learners = (require_exact(model, "be merged") for model in (base, *copies))
-    own = [(name, at, update) for name, model in sites for at, update in _since(base, name, model)]
-    _require_each_once(own)
-    _require_one_start(base, sites)
+    copies = [copy for _, copy in named]
+    learner = base.learner.as_exact("be merged")
+    learners = [(copy.learner.as_exact("be merged"), copy.targets) for copy in copies]
+    own = [
+        (name, number, update)
+        for name, copy in named
+        for number, update in _updates_since(base, name, copy)
+    ]
+    _require_each_batch_once(own)
+    _require_one_start_for_each_task(base, named)
     schema, conflicts = merged_schema([model.schema for model in (base, *copies)])
     if conflicts and not approximate:
         raise InputError(
@@ -115,24 +108,21 @@ def merged(base: TableModel, sites: Sequence[Site], approximate: bool) -> TableM
             "Or add --approximate, which takes the first copy's way for all."
         )
     targets = dict(base.targets)
-    for task, target in (item for model in copies for item in model.targets.items()):
-        targets[task] = targets.get(task, target).with_classes(target.classes)
-    spoken_for = {name_key(name) for target in targets.values() for name in target.columns}
-    if both := [
-        feature.name for feature in schema.features if name_key(feature.name) in spoken_for
-    ]:
+    for copy in copies:
+        for task, target in copy.targets.items():
+            targets[task] = targets.get(task, target).with_classes(target.classes)
+    if name := input_among((name for each in targets.values() for name in each.columns), schema):
         raise InputError(
-            f"{both[0]!r} is an input in one copy, and a label or a weight in another. Learn one "
+            f"{name!r} is an input in one copy, and a label or a weight in another. Learn one "
             "copy's batches again without it."
         )
-    classes = [{task: list(t.classes) for task, t in m.targets.items()} for m in (base, *copies)]
-    learner = learner.merged(learners, classes, targets)
+    learner = learner.merged(base.targets, learners, targets)
     marks = {"approximate": True} if conflicts else {}
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
     return TableModel(learner, schema, targets, [*base.updates, *updates])
 
 
-def _since(base: TableModel, name: str, copy: TableModel) -> list[tuple[int, Update]]:
+def _updates_since(base: TableModel, name: str, copy: TableModel) -> list[tuple[int, Update]]:
     """The updates that a copy has beyond the base's."""
     held = {identity(update): update for update in copy.updates}
     for number, update in enumerate(base.updates, 1):
@@ -160,14 +150,14 @@ def _since(base: TableModel, name: str, copy: TableModel) -> list[tuple[int, Upd
     return own
 
 
-def _require_each_once(own: Sequence[tuple[str, int, Update]]) -> None:
-    """Within one copy, a repeat was forced, and so is meant."""
+def _require_each_batch_once(own: Sequence[tuple[str, int, Update]]) -> None:
+    """Refuse a batch that two copies share. A repeat within one copy took --force, so is meant."""
     by_digest: dict[str, list[tuple[str, int, Update]]] = {}
     for name, number, update in own:
         for other_name, other_number, other in by_digest.setdefault(update["fingerprint"], []):
-            is_repeat = name != other_name and have_same_rows(update, other)
-            is_repeat &= "unlearned" not in {*update, *other} and update["task"] == other["task"]
-            if is_repeat or update["id"] == other["id"]:
+            both_count = "unlearned" not in update and "unlearned" not in other
+            is_same = update["task"] == other["task"] and have_same_rows(update, other)
+            if update["id"] == other["id"] or (name != other_name and both_count and is_same):
                 raise InputError(
                     f"In {other_name}, {described(other_number, other)} is the same batch as "
                     f"{described(number, update)} in {name}, and it would count "
@@ -176,10 +166,10 @@ def _require_each_once(own: Sequence[tuple[str, int, Update]]) -> None:
         by_digest[update["fingerprint"]].append((name, number, update))
 
 
-def _require_one_start(base: TableModel, sites: Sequence[Site]) -> None:
+def _require_one_start_for_each_task(base: TableModel, named: Sequence[Copy]) -> None:
     starters: dict[str, str] = {}
-    for name, model in sites:
-        for task in model.targets.keys() - base.targets.keys():
+    for name, copy in named:
+        for task in copy.targets.keys() - base.targets.keys():
             if task in starters:
                 raise InputError(
                     f"{starters[task]} and {name} each started the task {task!r}, so their heads "

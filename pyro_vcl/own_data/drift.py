@@ -1,6 +1,7 @@
 """Comparing a batch's score with what the model expected, before the batch is learned."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
@@ -15,7 +16,8 @@ from ..predictions import SCORED_INTERVAL, ClassPrediction, RealPrediction
 Forget = float | Literal["auto"]
 Bins = list[list[float]]
 LEVELS = (0.1, 0.3, 0.5, 0.7, SCORED_INTERVAL)
-# A shortfall must be both large and beyond chance. An interval's coverage swings more.
+# To surprise, the hits must fall short by this share of the rows, and by more than chance would.
+# The share is larger for quantities, since an interval's coverage swings more than an accuracy.
 LEAST_SHORTFALL, LEAST_COVERAGE_SHORTFALL, LEAST_DEVIATIONS = 0.15, 0.3, 4
 
 
@@ -58,6 +60,7 @@ def totals(bins: Bins, regression: bool) -> list[float]:
 
 
 def is_surprising(bins: Bins, regression: bool) -> bool:
+    """Whether the batch scored far worse than the model expected."""
     rows, expected, hits = totals(bins, regression)
     used = bins[-1:] if regression else bins
     variance = sum(mean * (1 - mean / count) for count, mean, _ in used if count)
@@ -65,39 +68,28 @@ def is_surprising(bins: Bins, regression: bool) -> bool:
     return expected - hits > max(least * rows, LEAST_DEVIATIONS * math.sqrt(max(variance, 1)))
 
 
-def surprise(bins: Bins, regression: bool, forget: Forget) -> str | None:
-    """A warning, if the batch scored far worse than the model expected."""
+def warn_of_surprise(bins: Bins, regression: bool, forget: Forget) -> None:
     if not is_surprising(bins, regression):
-        return None
+        return
     rows, expected, hits = totals(bins, regression)
     found = f"it got {hits / rows:.0%} right, where it expected {expected / rows:.0%}"
     if regression:
         found = f"only {hits / rows:.0%} of the labels lie in its {SCORED_INTERVAL:.0%} intervals"
-    drift = "" if forget == "auto" else " If the world has changed, try --forget auto."
-    return (
+    advice = "" if forget == "auto" else " If the world has changed, try --forget auto."
+    warnings.warn(
         f"This batch surprises the model: {found}. Check its labels, units and columns. Once it "
-        f"is learned, `pyro-vcl restore` undoes it; --min-score refuses such batches.{drift}"
+        f"is learned, `pyro-vcl restore` undoes it; --min-score refuses such batches.{advice}",
+        stacklevel=4,
     )
 
 
-def headline(scores: Mapping[str, Any]) -> tuple[str, float]:
-    """The name and the value of the score that `--min-score` judges."""
-    if "accuracy" in scores:
-        return "accuracy", scores["accuracy"]
-    if not (spread := scores["baseline"]["rmse"]):
-        return "R²", math.nan  # it is undefined, and so refuses nothing
-    return "R²", 1 - (scores["rmse"] / spread) ** 2
-
-
-def check_min_score(least: float | None) -> None:
-    if least is not None and not least <= 1:
-        raise InputError(
-            f"--min-score is an accuracy or an R², so 1 at most, not {least:g}. For 80%, give 0.8."
-        )
-
-
 def require_score(scores: Mapping[str, Any], least: float | None) -> None:
-    name, score = headline(scores)
+    if "accuracy" in scores:
+        name, score = "accuracy", scores["accuracy"]
+    elif spread := scores["baseline"]["rmse"]:
+        name, score = "R²", 1 - (scores["rmse"] / spread) ** 2
+    else:
+        return  # a constant label has no R²
     if least is not None and score < least:
         raise InputError(
             f"The batch's {name} is {score:.3f}, below --min-score {least:g}, so it was not "

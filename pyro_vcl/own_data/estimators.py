@@ -2,8 +2,10 @@
 
 import inspect
 import warnings
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,77 +18,66 @@ from ..catalogue import DEFAULT_HEAD
 from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
 from ..errors import InputError, listing
-from .api import Model, settings_of
+from .api import Model, as_names, settings_of
 from .array_batches import GivenLabels, checked_labels, checked_table, checked_weights, label_name
+from .drift import checked_forget
 from .encoders.batches import Reading
-from .learners.network import NetworkLearner
+from .model import TableModel, first_batch
 from .readers.cells import Cells
 from .readers.table import Table
 
 Estimator = TypeVar("Estimator")
-PARAMETERS = """
-    By default it is the exact head, which needs no tuning. Any argument from `width` to `size`,
-    or `config="network"`, makes it a Bayesian network. An argument that is `None` then takes its
-    value from `config`, or else from the defaults of `pyro-vcl learn`.
+PARAMETERS = """\
+By default it is the exact head, which needs no tuning. Any argument from `width` to `size`,
+or `config="network"`, makes it a Bayesian network. An argument that is `None` then takes its
+value from `config`, or else from the defaults of `pyro-vcl learn`.
 
-    `X` may have missing values. A DataFrame may also have text, dates and nullable types. The
-    fitted `Model` is `model_`.
+`X` may have missing values. A DataFrame may also have text, dates and nullable types. The
+fitted `Model` is `model_`.
 
-    Args:
-        config: A recipe's name, a TOML file, or a dict of any of `learn`'s settings.
+Args:
+    config: A recipe's name, a TOML file, or a dict of any of `learn`'s settings.
 {settings}
-        forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
-        random_state: Fixes every random draw.
-        device: A network's: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
-"""
+    forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
+    categorical: A DataFrame's columns of names, as in `Model`. The first batch fixes them.
+    random_state: Fixes every random draw.
+    device: A network's: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`."""
 
 
 def _documented(estimator: type[Estimator]) -> type[Estimator]:
     """Fill in the docstring's arguments from the settings of the same names."""
     fields, names = ModelConfig.model_fields, inspect.signature(estimator).parameters
-    lines = [f"        {name}: {ModelConfig.describe(name)}" for name in names if name in fields]
+    lines = [f"    {name}: {ModelConfig.describe(name)}" for name in names if name in fields]
     parameters = PARAMETERS.format(settings="\n".join(lines))
-    estimator.__doc__ = (estimator.__doc__ or "").replace("\n    {parameters}\n", parameters)
+    estimator.__doc__ = inspect.cleandoc(estimator.__doc__ or "").format(parameters=parameters)
     return estimator
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class _VCLEstimator(BaseEstimator):
-    model_: Model
-    _layers_in_use: list[Any]
+    """Users' pickles hold the names of its attributes. One that a pickle lacks has its default."""
 
-    def __init__(
-        self,
-        *,
-        config: str | PathLike[str] | dict[str, Any] | None = None,
-        width: int | None = None,
-        shared_layers: int | None = None,
-        guide: str | None = None,
-        prior: str | None = None,
-        prior_scale: float | None = None,
-        kl_weight: float | None = None,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-        coreset: str | None = None,
-        size: int | None = None,
-        forget: float | str | None = None,
-        random_state: Any = None,
-        device: str = "cpu",
-    ) -> None:
-        self.config = config
-        self.width, self.shared_layers = width, shared_layers
-        self.guide, self.prior, self.prior_scale = guide, prior, prior_scale
-        self.kl_weight, self.epochs, self.batch_size, self.lr = kl_weight, epochs, batch_size, lr
-        self.coreset, self.size, self.forget = coreset, size, forget
-        self.random_state, self.device = random_state, device
+    config: str | PathLike[str] | dict[str, Any] | None = None
+    width: int | None = None
+    shared_layers: int | None = None
+    guide: str | None = None
+    prior: str | None = None
+    prior_scale: float | None = None
+    kl_weight: float | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    coreset: str | None = None
+    size: int | None = None
+    forget: float | str | None = None
+    categorical: str | Sequence[str] | None = None
+    random_state: Any = None
+    device: str = "cpu"
 
     @property
     def learner_(self) -> Any:
         """A network's `VCL`, or else the exact head."""
-        learner = self.model_._learned.learner
-        if isinstance(learner, NetworkLearner):
-            return learner.vcl
-        return learner.blends[DEFAULT_HEAD].leader
+        return self.model_._learned.learner.unwrapped(DEFAULT_HEAD)
 
     @property
     def config_(self) -> ModelConfig:
@@ -96,9 +87,8 @@ class _VCLEstimator(BaseEstimator):
     @property
     def scaling_(self) -> tuple[np.ndarray, ...]:
         """The offsets and the scales that standardise the inputs."""
-        return tuple(
-            np.array([(f.offset, f.scale) for f in self.model_._learned.schema.features]).T
-        )
+        features = self.model_._learned.schema.features
+        return tuple(np.array([(feature.offset, feature.scale) for feature in features]).T)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -118,62 +108,59 @@ class _VCLEstimator(BaseEstimator):
         has_text = not all(feature.is_numeric for feature in self.model_._learned.schema.features)
         return checked_table(self, x, reset=False, has_text=has_text)
 
-    def _layers(self) -> list[Any]:
-        """With a seed only if `random_state` is one."""
-        given = self.get_params().items()
-        flags = {k: v for k, v in given if v is not None and k in ModelConfig.model_fields}
+    def _learn(self, table: Table, label: str, given: GivenLabels) -> None:
+        arguments = self.get_params().items()
+        settings = {k: v for k, v in arguments if v is not None and k in ModelConfig.model_fields}
         if isinstance(self.random_state, int | np.integer):
-            flags["seed"] = int(self.random_state)
-        return [dict(settings_of(self.config)), flags]
+            settings["seed"] = int(self.random_state)
+        layers = [dict(settings_of(self.config)), settings]
+        forget = checked_forget(1 if self.forget is None else self.forget)
+        if self.__sklearn_is_fitted__():
+            model, state = self.model_, self._reconfigured(layers)
+            _, batch = state.later_batch(table, Reading(DEFAULT_HEAD), given)
+        else:
+            model = Model(device=self.device)
+            seed = settings.get("seed")
+            if seed is None:
+                seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            reading = Reading(None, label, not given.classes, (), as_names(self.categorical))
+            seeded = [*layers, {"seed": seed}]
+            # The label's column only holds its place. Its values are in `given`.
+            names, columns = [*table.names, label], [*table.columns, table.rows]
+            table = replace(table, names=names, columns=columns)
+            state, batch = first_batch(table, None, reading, seeded, self.device, given)
+        state = replace(state, forget=forget)
+        update = state.scored_update(batch, DEFAULT_HEAD, min_score=None, on_score=None)
+        model._model, model._device = state.updated(batch, update), self.device
+        self.model_: Model = model
+        self._layers_in_use: list[Any] = layers
 
-    def _changes(self, layers: list[Any]) -> list[Any]:
-        """What `set_params` asks of the next batch. An argument set to `None` counts too."""
+    def _reconfigured(self, layers: list[Any]) -> TableModel:
+        """The model's state, with whatever `set_params` has changed since the last batch."""
+        state = self.model_._learned
+        if self.device != self.model_._device:
+            state = TableModel.load(Path("the model"), self.device, state.serialise())
         if layers == self._layers_in_use:
-            return []
-        model = self.model_._learned
-        changes = [{"seed": model.learner.config.seed}, *layers]
-        if needs_network(layers) or not model.schema.grows:
-            changes += [{"learner": "network"}]
-            changes = [resolve_for_tables(changes, model.schema.regression).model_dump()]
+            return state
+        # Every setting is resolved again, so that one that is now `None` gets its default back.
+        learner = {"learner": "network" if needs_network(layers) else state.learner.name}
+        layers = [{"seed": state.learner.config.seed}, *layers, learner]
+        settings = resolve_for_tables(layers, state.schema.regression).model_dump()
         try:
-            model.configured(changes)
+            return state.configured([settings, learner])
         except InputError as error:
             message = f"The new parameters have no effect until `fit` starts again. {error}"
             warnings.warn(message, stacklevel=4)
-            return []
-        return changes
-
-    def _learn(self, table: Table, label: str, given: GivenLabels) -> None:
-        layers, forget = self._layers(), 1 if self.forget is None else self.forget
-        if self.__sklearn_is_fitted__():
-            model, reading = self.model_, Reading(DEFAULT_HEAD)
-            model._move(self.device)
-            model._configure(self._changes(layers), forget)
-        else:
-            seed = layers[1].get("seed")
-            seed = (
-                int(check_random_state(self.random_state).randint(2**31 - 1))
-                if seed is None
-                else seed
-            )
-            model = Model(config=[*layers, {"seed": seed}], forget=forget, device=self.device)
-            reading = Reading(label=label, regression=not given.classes)
-            table = replace(
-                table, names=[*table.names, label], columns=[*table.columns, table.rows]
-            )
-        state, task, batch = model._batch(table, reading, given)
-        model._become(state.updated(batch, state.checked(batch, task, table.path, force=True)))
-        self.model_, self._layers_in_use = model, layers
+            return state
 
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
-        return self.model_._learned.predict(self._table(x), DEFAULT_HEAD, Cells())
-
-
-_SHARED = inspect.signature(_VCLEstimator).parameters
+        state = self.model_._learned
+        return state.predict(state.encoded(self._table(x), Cells()), DEFAULT_HEAD)
 
 
 @_documented
+@dataclass(kw_only=True, repr=False, eq=False)
 class VCLClassifier(ClassifierMixin, _VCLEstimator):
     """A Bayesian classifier. `partial_fit` is one update, and may bring new classes.
 
@@ -181,44 +168,27 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         class_weight: A dict of weights, or `"balanced"`. They multiply the predicted
             probabilities, which is what weighting the loss aims at.
 
+    Attributes:
+        classes_: The classes, sorted.
+        class_count_: The total weight of each class's rows.
+        output_classes_: The classes in order of arrival, which is that of the learner's outputs.
+
     Example:
         >>> x, y = [[0.0], [0.1], [0.9], [1.0]], ["low", "low", "high", "high"]
         >>> vcl.VCLClassifier(random_state=0).partial_fit(x, y).predict([[0.95]]).tolist()
         ['high']
     """
 
-    classes_: np.ndarray
-    class_count_: np.ndarray
-    output_classes_: np.ndarray
-    """The classes in order of arrival, which is that of the learner's outputs."""
-
-    def __init__(
-        self,
-        *,
-        config: str | PathLike[str] | dict[str, Any] | None = None,
-        width: int | None = None,
-        shared_layers: int | None = None,
-        guide: str | None = None,
-        prior: str | None = None,
-        prior_scale: float | None = None,
-        kl_weight: float | None = None,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-        coreset: str | None = None,
-        size: int | None = None,
-        forget: float | str | None = None,
-        random_state: Any = None,
-        device: str = "cpu",
-        class_weight: dict[Any, float] | str | None = None,
-    ) -> None:
-        # scikit-learn reads an estimator's parameters off this signature, so it repeats them.
-        shared = {name: value for name, value in locals().items() if name in _SHARED}
-        super().__init__(**shared)
-        self.class_weight = class_weight
+    class_weight: dict[Any, float] | str | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Forget everything, and learn the rows `X`, their labels `y` and any `sample_weight`."""
+        """Forget everything, learn one batch, and return this estimator.
+
+        Args:
+            X: The rows, as an array or a DataFrame.
+            y: Each row's class.
+            sample_weight: Each row's weight, relative to the others'.
+        """
         self._reset()
         self.partial_fit(X, y, sample_weight=sample_weight)
         named = self.class_weight if isinstance(self.class_weight, dict) else {}
@@ -227,10 +197,13 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn the rows `X` and their labels `y`. Passing them again would count them twice.
+        """Learn one more batch, and return this estimator. Rows passed twice count twice.
 
-        `classes` may name further classes that the model should have outputs for. Each row's
-        `sample_weight` is relative to the others'.
+        Args:
+            X: The rows, as an array or a DataFrame.
+            y: Each row's class.
+            classes: Further classes that the model should have outputs for.
+            sample_weight: Each row's weight, relative to the others'.
         """
         table = self._table(X)
         name, y = label_name(y, table), checked_labels(self, y, len(table), numeric=False)
@@ -241,11 +214,13 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
             labels, known = unique_labels(self.classes_, labels), self.output_classes_.tolist()
             counts = dict(zip(self.classes_.tolist(), self.class_count_, strict=True))
         self._class_weights(labels, np.ones(len(labels)))  # refuses bad ones before the fit
-        weights, outputs = checked_weights(sample_weight, len(y)), [*known, *labels.tolist()]
-        self._learn(table, name, GivenLabels(y, weights, outputs := list(dict.fromkeys(outputs))))
+        weights = checked_weights(sample_weight, len(y))
+        outputs = list(dict.fromkeys([*known, *labels.tolist()]))
+        self._learn(table, name, GivenLabels(y, weights, outputs))
         totals = [counts.get(label, 0) + weights[y == label].sum() for label in labels.tolist()]
-        self.classes_, self.class_count_ = labels, np.array(totals)
-        self.output_classes_ = np.array(outputs, labels.dtype)
+        self.classes_: np.ndarray = labels
+        self.class_count_: np.ndarray = np.array(totals)
+        self.output_classes_: np.ndarray = np.array(outputs, labels.dtype)
         return self
 
     def _class_weights(self, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -259,14 +234,22 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
         return np.array([given.get(label, 1.0) for label in labels.tolist()])
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """For each row of `X`, the probability of each of `classes_`."""
+        """Return each row's probability of each of `classes_`.
+
+        Args:
+            X: The rows, with the columns that were learned.
+        """
         probs = self._predict(X).probs.numpy().astype(np.float64)
         probs = probs[:, self.output_classes_.argsort()]
         probs = probs * self._class_weights(self.classes_, self.class_count_)
         return probs / probs.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class of each row of `X`."""
+        """Return each row's most probable class.
+
+        Args:
+            X: The rows, with the columns that were learned.
+        """
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -286,19 +269,27 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
     @property
     def target_scaling_(self) -> tuple[np.ndarray, ...]:
         """The offset and the scale that standardise the targets."""
-        return tuple(
-            np.array([value]) for value in self.model_._learned.targets[DEFAULT_HEAD].scaling or ()
-        )
+        scaling = self.model_._learned.targets[DEFAULT_HEAD].scaling
+        return tuple(np.array([value]) for value in scaling or ())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Forget everything, and learn the rows `X`, their targets `y` and any `sample_weight`."""
+        """Forget everything, learn one batch, and return this estimator.
+
+        Args:
+            X: The rows, as an array or a DataFrame.
+            y: Each row's target.
+            sample_weight: Each row's weight, relative to the others'.
+        """
         self._reset()
         return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the rows `X` and their targets `y`. Passing them again would count them twice.
+        """Learn one more batch, and return this estimator. Rows passed twice count twice.
 
-        Each row's `sample_weight` is relative to the others'.
+        Args:
+            X: The rows, as an array or a DataFrame.
+            y: Each row's target.
+            sample_weight: Each row's weight, relative to the others'.
         """
         table = self._table(X)
         values = checked_labels(self, y, len(table), numeric=True).astype(np.float64)
@@ -307,7 +298,12 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean for each row of `X` and, with `return_std`, a new observation's deviation."""
+        """Return each row's predictive mean.
+
+        Args:
+            X: The rows, with the columns that were learned.
+            return_std: Return a pair: the means, and the standard deviations of new observations.
+        """
         prediction = self._predict(X)
         mean, stddev = prediction.mean[:, 0].numpy(), prediction.stddev[:, 0].numpy()
         return (mean, stddev) if return_std else mean

@@ -1,12 +1,8 @@
 """A model's record of its updates. docs/formats.md lists the fields."""
 
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
-
-from .readers.sources import STDIN, shown
 
 Update = Mapping[str, Any]
 Rates = list[tuple[float, float]]
@@ -15,12 +11,6 @@ Rates = list[tuple[float, float]]
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def new_update(source: Path, task: str, rows: int) -> dict[str, Any]:
-    """Its id tells it from every update of every copy of the model, and fits in a double."""
-    name = (shown(source) if source == STDIN else source.resolve()).name
-    return {"id": 1 + secrets.randbits(52), "file": name, "task": task, "rows": rows, "time": now()}
 
 
 def identity(update: Update) -> tuple[Any, ...]:

@@ -1,149 +1,130 @@
 """A learner together with how it reads tables, and the record of what it has learned."""
 
+import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
-from ..config.recipes import Layer, needs_network, resolve_for_tables
+from ..config.recipes import Layer, resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
-from ..devices import resolve_device
 from ..errors import InputError, listing, require_format, unknown
-from ..networks import vcl_file
-from ..networks.learner import from_file
 from ..networks.recursion import Progress
-from ..predictions import ClassPrediction, RealPrediction
+from ..predictions import ClassPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
-from .drift import Forget, calibration, checked_forget, require_score, surprise
-from .encoders.batches import (
-    Batch,
-    Reading,
-    find_label,
-    first_schema,
-    later_schema,
-    read_later,
-    require_not_an_input,
-    to_batch,
-)
+from ..storage.migrations import FORMAT
+from . import drift
+from .encoders import batches
+from .encoders.batches import Batch, Data, Reading
 from .encoders.labels import Labeller, labelled
 from .encoders.matrix import Encoded
 from .encoders.schema import Schema
-from .encoders.targets import Target
-from .journal import Update, described, new_update, standing
-from .learners import exact_file
-from .learners.exact import ExactLearner
-from .learners.network import NetworkLearner
+from .encoders.targets import TablePrediction, Target
+from .journal import Update, described, now, standing
+from .learners.protocol import LEARNERS, Learner, learner_for
 from .readers.cells import Cells
+from .readers.frames import from_frame
 from .readers.images import ImageShape
-from .readers.sources import shown
 from .readers.table import Table, joined, name_key
 from .scores import scores_beside_baseline, scores_by_class
 
-FORMAT = 5
-Learner = ExactLearner | NetworkLearner
+OnScore = Callable[[dict[str, Any]], None]
 
 
-def new_target(label: str, config: ModelConfig) -> Target:
+def _new_target(label: str, config: ModelConfig) -> Target:
     entry = LIKELIHOODS.get(config.likelihood or "")
     return Target(label, is_count=entry is not None and entry.label == "counts")
 
 
 @dataclass(frozen=True)
 class TableNote:
-    """What a model file holds beside the learner."""
+    """What a model file holds beside the learner, as JSON."""
 
     key: ClassVar[str] = TABLE_NOTE
-    config: ModelConfig
-    schema: Schema
-    targets: Mapping[str, Target]
-    updates: Sequence[Update]
-    forget: Forget
+    content: dict[str, Any]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "config": self.config.model_dump(),
-            "schema": self.schema.to_json(),
-            "targets": {task: asdict(target) for task, target in self.targets.items()},
-            "updates": self.updates,
-            "forget": self.forget,
-        }
+        return {"format": FORMAT, **self.content}
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
         require_format("its table", stored["format"], FORMAT)
-        settings = from_format_1(stored["config"]) if stored["format"] == 1 else stored["config"]
-        targets = {task: Target(**target) for task, target in stored["targets"].items()}
-        schema, forget = Schema.from_json(stored["schema"]), checked_forget(stored.get("forget", 1))
-        return cls(ModelConfig.checked(settings), schema, targets, list(stored["updates"]), forget)
+        if stored["format"] == 1:
+            return cls(stored | {"config": from_format_1(stored["config"])})
+        return cls(stored)
 
 
 @dataclass(frozen=True)
 class TableModel:
-    """Learning a batch returns a new one."""
+    """The state of a `Model`, as a value: learning a batch returns a new one."""
 
     learner: Learner
     schema: Schema
     targets: Mapping[str, Target] = field(default_factory=dict)
     updates: Sequence[Update] = ()
-    forget: Forget = 1.0
-
-    @classmethod
-    def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
-        """A schema that grows gets the exact head, which runs on the CPU."""
-        if schema.grows:
-            resolve_device("cpu" if device == "auto" else device)  # to refuse a mistaken one
-            return cls(ExactLearner(config), schema)
-        return cls(NetworkLearner.create(config, schema, device), schema)
+    forget: drift.Forget = 1.0
 
     @classmethod
     def load(cls, path: Path, device: str, content: bytes | None = None) -> Self:
-        """With `content`, the path is only its name."""
+        """Read the file at `path`, or else its `content`, which messages then call `path`."""
         if content is None and path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
-        file = ModelFile.read(path, vcl_file.KIND, exact_file.KIND, content=content)
-        if (note := file.note(TableNote)) is None:
+        learners = {learner.file_kind: learner for learner in LEARNERS}
+        file = ModelFile.read(path, *learners, content=content)
+        note, learner = file.note(TableNote), learners[file.document["kind"]]
+        if note is None:
             raise InputError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
                 "Use evaluate on its run folder, or VCL.load in Python."
             )
-        learner: Learner
-        if file.document["kind"] == exact_file.KIND:
-            learner = ExactLearner(note.config, exact_file.restore(file))
-        else:
-            learner = NetworkLearner(note.config, from_file(file, device))
-        return cls(learner, note.schema, note.targets, note.updates, note.forget)
+        with file.explained():
+            stored = note.content
+            config = ModelConfig.checked(stored["config"])
+            schema = learner.schema_type.from_json(stored["schema"])
+            targets = {task: Target(**target) for task, target in stored["targets"].items()}
+            updates, forget = list(stored["updates"]), drift.checked_forget(stored.get("forget", 1))
+        return cls(learner.restore(config, file, device), schema, targets, updates, forget)
 
     def serialise(self) -> bytes:
-        note = TableNote(self.learner.config, self.schema, self.targets, self.updates, self.forget)
-        return self.learner.serialise(note)
+        content = {
+            "config": self.learner.config.model_dump(),
+            "schema": asdict(self.schema),
+            "targets": {task: asdict(target) for task, target in self.targets.items()},
+            "updates": self.updates,
+            "forget": self.forget,
+        }
+        return self.learner.serialise(TableNote(content))
 
     def configured(self, layers: Sequence[Layer]) -> Self:
-        """With these settings over its own, for this and later batches."""
+        """Apply these settings over its own, for this and later batches."""
         return replace(self, learner=self.learner.configured(layers, self.schema.regression))
 
     def known_task(self, task: str | None) -> str:
+        """The task that is named, or else the model's only one, or else the default one."""
         if task is None and len(self.targets) == 1:
-            [task] = self.targets
-        elif task is None and DEFAULT_HEAD not in self.targets:
+            return next(iter(self.targets))
+        if task is None and DEFAULT_HEAD not in self.targets:
             raise InputError(
                 f"Choose one of the model's tasks with --task: {listing(self.targets)}."
             )
-        if (task := task or DEFAULT_HEAD) not in self.targets:
+        task = task or DEFAULT_HEAD
+        if task not in self.targets:
             raise unknown("task", task, self.targets)
         return task
 
-    def target_for(self, reading: Reading) -> tuple[str, Target]:
+    def _task_and_target(self, reading: Reading) -> tuple[str, Target]:
         """The task that a later batch is for, and its target, which may be new."""
         if reading.regression and not self.schema.regression:
             raise InputError("This model predicts classes. Start a new one for --regression.")
         task = reading.task or self.known_task(None)
         usual = self.targets.get(task) or next(iter(self.targets.values()))
-        label = usual.label if self.schema.images else reading.label or usual.label
-        target = self.targets.get(task) or new_target(label, self.learner.config)
+        # The labels of a folder of images are its subfolders, whatever --label says.
+        label = reading.label if reading.label and not self.schema.images else usual.label
+        target = self.targets.get(task) or _new_target(label, self.learner.config)
         if name_key(label) != name_key(target.label):
             raise InputError(
                 f"Task {task!r} predicts {target.label!r}, not {label!r}. Rename the column, or "
@@ -151,10 +132,13 @@ class TableModel:
             )
         return task, replace(target, weight=reading.weight or target.weight)
 
-    def read(self, path: Path, reading: Reading) -> Table:
-        _, target = self.target_for(reading)
+    def read(self, data: Data, reading: Reading) -> Table:
+        """All the rows of labelled `data`."""
+        if not isinstance(data, str | PathLike):
+            return from_frame(data)
+        _, target = self._task_and_target(reading)
         reading = replace(reading, weight=target.weight)
-        return joined(read_later(path, self.schema, reading, target.label))
+        return joined(batches.read_later(data, self.schema, reading, target.label))
 
     def cells(self, reading: Reading) -> Cells:
         return Cells(reading.dialect, self.schema.habits, reading.embedder)
@@ -162,45 +146,54 @@ class TableModel:
     def later_batch(
         self, table: Table, reading: Reading, labeller: Labeller = labelled
     ) -> tuple[str, Batch]:
-        (task, target), cells = self.target_for(reading), self.cells(reading)
-        require_not_an_input(target, self.schema)
+        """The task that `table` is for, and its rows as a batch."""
+        task, target = self._task_and_target(reading)
+        if name := batches.input_among(target.columns, self.schema):
+            raise InputError(
+                f"{name!r} is one of the model's inputs, so it cannot be a label or a weight. "
+                "Start a new model that lists it in --ignore."
+            )
+        cells = self.cells(reading)
         rows = labeller(table, target, cells, self.schema.regression)
-        spoken_for = [name for t in (target, *self.targets.values()) for name in t.columns]
-        schema, columns = later_schema(rows.table, self.schema, spoken_for, reading, cells)
-        return task, to_batch(rows, schema, columns, cells)
+        not_inputs = [name for each in (target, *self.targets.values()) for name in each.columns]
+        schema, columns = batches.later_schema(rows.table, self.schema, not_inputs, reading, cells)
+        return task, batches.to_batch(rows, schema, columns, cells)
 
-    def checked(
-        self,
-        batch: Batch,
-        task: str,
-        source: Path,
-        force: bool = False,
-        min_score: float | None = None,
-        on_score: Callable[[dict[str, Any]], None] | None = None,
+    def require_unseen(self, batch: Batch) -> None:
+        for number, update in standing(self.updates):
+            if batch.fingerprint.matches(update):
+                raise InputError(
+                    f"{batch.source} has the same rows as {described(number, update)}, and "
+                    "would count their evidence twice. To learn it anyway, add --force."
+                )
+
+    def scored_update(
+        self, batch: Batch, task: str, min_score: float | None, on_score: OnScore | None
     ) -> Update:
-        """Check a batch and score it. The result is the record that learning it would add."""
-        if not force:
-            self._require_unseen(batch, source)
+        """Score a batch before it is learned, and return the record that learning it will add."""
         scores, bins = None, None
         if task in self.targets:
-            prediction = self._predict(batch.x, task)
-            scores, bins = (
-                scores_beside_baseline(prediction, batch.y),
-                calibration(prediction, batch.y),
-            )
+            prediction = self.predict(batch.x, task)
+            scores = scores_beside_baseline(prediction, batch.y)
+            bins = drift.calibration(prediction, batch.y)
             if on_score:
                 on_score(scores)
-            require_score(scores, min_score)
-            if message := surprise(bins, self.schema.regression, self.forget):
-                warnings.warn(message, stacklevel=3)
+            drift.require_score(scores, min_score)
+            drift.warn_of_surprise(bins, self.schema.regression, self.forget)
             if scores.get("unknown_rows") == len(batch.y) and self._has_settled_classes(task):
                 warnings.warn(
                     "No row of this batch has a class that the model knows. If its labels are only "
                     "spelled another way, `pyro-vcl restore` the model, and correct them.",
                     stacklevel=3,
                 )
-        return new_update(source, task, len(batch.y)) | {
-            "new_classes": self._new_classes(batch, task),
+        known = self.targets[task].classes if task in self.targets else {}
+        return {
+            "id": 1 + secrets.randbits(52),  # unique among a model's copies, and fits in a double
+            "file": batch.source.resolve().name,
+            "task": task,
+            "rows": len(batch.y),
+            "time": now(),
+            "new_classes": [name for key, name in batch.target.classes.items() if key not in known],
             "late_columns": batch.schema.late_columns,
             "weight": batch.target.weight,
             "forget": self.forget,
@@ -210,60 +203,52 @@ class TableModel:
         }
 
     def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:
-        task = update["task"]
-        known = self.targets.get(task) or Target(batch.target.label)
-        learner, rates = self.learner.learn(batch, update, known, progress)
-        targets, updates = (
-            {**self.targets, task: batch.target},
-            [*self.updates, {**update, "rates": rates}],
-        )
+        """The model after learning `batch`, whose record is `update`."""
+        learner, rates = self.learner.learn(batch, update, progress)
+        targets = {**self.targets, update["task"]: batch.target}
+        updates = [*self.updates, {**update, "rates": rates}]
         return replace(self, learner=learner, schema=batch.schema, targets=targets, updates=updates)
 
     def warn_of_one_label(self, task: str) -> None:
-        if len(classes := self.targets[task].classes) == 1:
+        classes = self.targets[task].classes
+        if len(classes) == 1:
             warnings.warn(
                 f"The model has seen one class, {listing(classes.values())}, so it predicts that "
                 "with certainty for every row. Learn a batch that has another.",
                 stacklevel=2,
             )
-        elif self.learner.has_one_value(task):
+        elif self.learner.is_noiseless(task):
             warnings.warn(
                 f"{self.targets[task].label!r} has had one value so far, so the model's intervals "
                 "have no width. Learn a batch in which it varies.",
                 stacklevel=2,
             )
 
-    def predict(
-        self, table: Table, task: str, cells: Cells, allow_missing: bool = False
-    ) -> ClassPrediction | RealPrediction:
-        return self._predict(self.encoded(table, cells, allow_missing), task)
-
-    def encoded(self, table: Table, cells: Cells, allow_missing: bool) -> Encoded:
+    def encoded(self, table: Table, cells: Cells, allow_missing: bool = False) -> Encoded:
+        """The inputs of rows that are to be predicted."""
         columns = self.schema.read(table, cells, allow_missing)
-        return Encoded(self.schema.grown(columns, to_learn=False), columns, len(table))
+        return Encoded(self.schema.for_prediction(columns), columns, len(table))
 
-    def _predict(
-        self, x: Encoded, task: str, refine: bool = True
-    ) -> ClassPrediction | RealPrediction:
+    def predict(self, x: Encoded, task: str, refine: bool = True) -> TablePrediction:
         return self.learner.predict(x, task, self.targets[task], refine)
 
-    def evaluate(self, table: Table, reading: Reading, refine: bool = True) -> dict[str, Any]:
-        task, schema, cells = self.known_task(reading.task), self.schema, self.cells(reading)
-        target = replace(self.targets[task], weight=None)
-        rows = labelled(table, target, cells, schema.regression)
-        columns = schema.read(rows.table, cells, reading.allow_missing)
-        schema = schema.grown(columns, to_learn=False)
-        batch = to_batch(rows, schema, columns, cells)
-        if weight := self.targets[task].weight:
-            message = (
-                f"These scores count every row once, but the model was weighted by {weight!r}."
+    def evaluate(self, data: Data, reading: Reading, refine: bool) -> dict[str, Any]:
+        task, cells = self.known_task(reading.task), self.cells(reading)
+        table, target = self.read(data, reading), self.targets[task]
+        rows = labelled(table, replace(target, weight=None), cells, self.schema.regression)
+        self.schema.require_room(rows.table)
+        x = self.encoded(rows.table, cells, reading.allow_missing)
+        if target.weight:
+            warnings.warn(
+                "These scores count every row once, but the model was weighted by "
+                f"{target.weight!r}.",
+                stacklevel=2,
             )
-            warnings.warn(message, stacklevel=2)
         self.warn_of_one_label(task)
-        prediction = self._predict(batch.x, task, refine)
-        scores = scores_beside_baseline(prediction, batch.y)
+        prediction = self.predict(x, task, refine)
+        scores = scores_beside_baseline(prediction, rows.y)
         if isinstance(prediction, ClassPrediction):
-            scores |= scores_by_class(prediction, batch.y, list(batch.target.classes.values()))
+            scores |= scores_by_class(prediction, rows.y, list(rows.target.classes.values()))
         return scores
 
     def summary(self) -> dict[str, Any]:
@@ -272,46 +257,25 @@ class TableModel:
             return {"label": target.label, "weight": target.weight, "classes": classes}
 
         names, units = [f.name for f in self.schema.features], self.schema.habits.units
-        config, is_exact = self.learner.config, self.schema.grows
         return {
             "kind": "regression" if self.schema.regression else "classification",
-            "learner": "exact-head" if is_exact else "network",
-            "stored_rows": self.learner.stored_rows,
+            "learner": self.learner.name,
             "tasks": {task: describe(target) for task, target in self.targets.items()},
             "columns": [asdict(feature) for feature in self.schema.features],
             "ignored": self.schema.ignored,
             "awaited": self.schema.awaited,
             "dialect": asdict(self.schema.habits.dialect),
             "units": {name: units[name_key(name)] for name in names if name_key(name) in units},
-            "images": self.schema.images and asdict(self.schema.images),
+            "images": asdict(self.schema.images) if self.schema.images else None,
             "updates": deepcopy(list(self.updates)),
             "forget": self.forget,
-            "config": {"seed": config.seed} if is_exact else config.model_dump(),
-            "departures": [] if is_exact else config.departures(),
+            **self.learner.summary(),
         }
 
-    def _require_unseen(self, batch: Batch, source: Path) -> None:
-        for number, update in standing(self.updates):
-            if batch.fingerprint.matches(update):
-                raise InputError(
-                    f"{shown(source)} has the same rows as {described(number, update)}, and "
-                    "would count their evidence twice. To learn it anyway, add --force."
-                )
-
     def _has_settled_classes(self, task: str) -> bool:
-        """Where classes keep arriving, a batch of new ones alone is usual."""
+        """Whether later batches have brought no class. Otherwise a batch of new ones is usual."""
         own = [update for _, update in standing(self.updates) if update["task"] == task]
         return len(own) > 1 and not any(update["new_classes"] for update in own[1:])
-
-    def _new_classes(self, batch: Batch, task: str) -> list[str]:
-        old = self.targets[task].classes if task in self.targets else {}
-        new = [name for key, name in batch.target.classes.items() if key not in old]
-        folded = [key.casefold() for key in batch.target.classes]
-        if alike := [name for name in new if folded.count(name.casefold()) > 1]:
-            warnings.warn(
-                f"Letter case alone makes {listing(alike)} a separate class.", stacklevel=2
-            )
-        return new
 
 
 def first_batch(
@@ -323,13 +287,13 @@ def first_batch(
     labeller: Labeller = labelled,
 ) -> tuple[TableModel, Batch]:
     """A model that has learned nothing yet, and `table` as its first batch."""
-    config = resolve_for_tables(layers, reading.regression)
+    config, learner = resolve_for_tables(layers, reading.regression), learner_for(layers)
     cells = Cells(reading.dialect, embedder=reading.embedder)
     regression = reading.regression or config.predicts_numbers
-    target = new_target(find_label(table, reading.label, images), config)
+    target = _new_target(batches.find_label(table, reading.label, images), config)
     target = replace(target, weight=reading.weight)
     rows = labeller(table, target, cells, regression)
-    blank = Schema([], regression, images=images, grows=not needs_network(layers))
-    schema, columns = first_schema(rows.table, blank, target, reading, cells)
-    batch = to_batch(rows, schema, columns, cells)
-    return TableModel.create(config, schema, device), batch
+    blank = learner.schema_type([], regression, images=images)
+    schema, columns = batches.first_schema(rows.table, blank, target, reading, cells)
+    batch = batches.to_batch(rows, schema, columns, cells)
+    return TableModel(learner.create(config, schema, device), schema), batch

@@ -2,77 +2,69 @@
 
 import csv
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import TextIO
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from ..config.settings import flag
 from ..errors import InputError
-from ..predictions import ClassPrediction, OpenPrediction, RealPrediction
+from ..predictions import OpenPrediction, RealPrediction
 from ..text import spreadsheet_safe
-from .encoders.batches import Reading
-from .encoders.schema import Schema
+from .encoders.batches import Data, Reading, read_later
+from .encoders.targets import TablePrediction
 from .model import TableModel
 from .readers.columns import as_text
+from .readers.images import FILE_COLUMN
 from .readers.table import Table
 
 Columns = list[tuple[str, np.ndarray]]
 """Pairs, since an id column may have the name of another."""
 
 
-def in_chunks(chunks: Iterator[Table]) -> Iterator[Table]:
-    """Every row of a file, in parts of a bounded size."""
-    for chunk in chunks:
-        yield from chunk.split()
-
-
-@dataclass(frozen=True)
-class Answers:
-    """What to say of each row. Past `min_confidence` or `max_novelty`, its prediction is empty."""
+class Options(NamedTuple):
+    """The arguments of `Model.predict` that shape its result."""
 
     interval: float | None = None
     min_confidence: float | None = None
     max_novelty: float | None = None
 
-    def require_suited(self, schema: Schema) -> None:
-        if schema.regression and self.min_confidence is not None:
-            raise InputError("--min-confidence is for classes. For regression, use the interval.")
-        if not schema.regression and self.interval is not None:
-            raise InputError("--interval is for regression. For classes, use --min-confidence.")
-        if self.max_novelty is not None and (schema.regression or not schema.grows):
-            raise InputError("--max-novelty is for the exact head's classes. Drop it.")
-        for name, value in asdict(self).items():
-            if value is not None and not 0 <= value <= 1:
-                raise InputError(f"{flag(name)} must be a number from 0 to 1, but is {value}.")
+
+def read_in_parts(
+    model: TableModel, data: Data, reading: Reading, id_column: str | None
+) -> tuple[Iterator[Table], list[str]]:
+    """Every row of `data`, in parts of a bounded size, and the columns that identify a row."""
+    if not id_column and isinstance(data, str | PathLike) and model.schema.images_in(Path(data)):
+        id_column = FILE_COLUMN
+    ids = [id_column] if id_column else []
+    chunks = read_later(data, model.schema, reading, ids=ids)
+    return (part for chunk in chunks for part in chunk.split()), ids
 
 
 def predictions(
-    model: TableModel,
-    tables: Iterable[Table],
-    reading: Reading,
-    ids: Sequence[str],
-    answers: Answers,
+    model: TableModel, data: Data, reading: Reading, options: Options, id_column: str | None = None
 ) -> Iterator[Columns]:
-    """One row for each input row, in order."""
-    answers.require_suited(model.schema)
-    model.warn_of_one_label(task := model.known_task(reading.task))
-    classes, cells = list(model.targets[task].classes.values()), model.cells(reading)
-    last_row = None
+    """One row for each row of `data`, in order."""
+    if model.schema.regression and options.min_confidence is not None:
+        raise InputError("--min-confidence is for classes. For regression, use the interval.")
+    if not model.schema.regression and options.interval is not None:
+        raise InputError("--interval is for regression. For classes, use --min-confidence.")
+    for name, value in options._asdict().items():
+        if value is not None and not 0 <= value <= 1:
+            raise InputError(f"{flag(name)} must be a number from 0 to 1, but is {value}.")
+    task, cells = model.known_task(reading.task), model.cells(reading)
+    model.warn_of_one_label(task)
+    tables, ids = read_in_parts(model, data, reading, id_column)
     for table in tables:
-        carried = id_columns(table, ids)
-        prediction = model.predict(table, task, cells, reading.allow_missing)
-        if not ids and not table.has_images:
-            first_row = table.rows[0] if last_row is None else last_row + 1
-            last_row = table.rows[-1]
-            if last_row - first_row >= len(table):
-                message = "Blank rows get no prediction. Use --id to match rows up."
-                warnings.warn(message, stacklevel=1)
-        columns = prediction_columns(prediction, classes, answers)
-        if not model.schema.embedded and answers.max_novelty is None:
+        prediction = model.predict(model.encoded(table, cells, reading.allow_missing), task)
+        if not ids and not table.has_images and table.rows[-1] - table.rows[0] >= len(table):
+            warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
+        columns = prediction_columns(prediction, model.targets[task].classes.values(), options)
+        if not model.schema.embedded and options.max_novelty is None:
             columns.pop("novelty", None)
-        yield [*carried, *columns.items()]
+        yield [*id_columns(table, ids), *columns.items()]
 
 
 def id_columns(table: Table, ids: Sequence[str]) -> Columns:
@@ -81,28 +73,29 @@ def id_columns(table: Table, ids: Sequence[str]) -> Columns:
 
 
 def prediction_columns(
-    prediction: ClassPrediction | RealPrediction,
-    classes: list[str],
-    answers: Answers,
+    prediction: TablePrediction, classes: Collection[str], options: Options
 ) -> dict[str, np.ndarray]:
+    if options.max_novelty is not None and not isinstance(prediction, OpenPrediction):
+        raise InputError("--max-novelty is for the exact head's classes. Drop it.")
     if isinstance(prediction, RealPrediction):
-        interval = prediction.interval(0.9 if answers.interval is None else answers.interval)
+        interval = prediction.interval(0.9 if options.interval is None else options.interval)
         values = prediction.mean, *interval, prediction.stddev
         names = "prediction", "lower", "upper", "stddev"
         return {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
     probs = prediction.probs.numpy()
-    is_sure, extra = probs.max(1) >= (answers.min_confidence or 0), {}
-    if isinstance(prediction, OpenPrediction):
-        extra["novelty"] = prediction.novelty.numpy()
-        is_sure &= extra["novelty"] <= (1 if answers.max_novelty is None else answers.max_novelty)
-    labels = np.where(is_sure, probs.argmax(1), -1)
-    return {
-        "prediction": np.array([*classes, ""], object)[labels],
+    columns = {
+        "prediction": np.array(list(classes), object)[probs.argmax(1)],
         **{f"probability_{name}": column for name, column in zip(classes, probs.T, strict=True)},
         "entropy": prediction.entropy.numpy(),
         "mutual_information": prediction.mutual_information.numpy(),
-        **extra,
     }
+    if isinstance(prediction, OpenPrediction):
+        columns["novelty"] = prediction.novelty.numpy()
+    if options.min_confidence is not None:
+        columns["prediction"][probs.max(1) < options.min_confidence] = ""
+    if options.max_novelty is not None:
+        columns["prediction"][columns["novelty"] > options.max_novelty] = ""
+    return columns
 
 
 def write_csv(parts: Iterable[Columns], stream: TextIO, digits: int) -> None:
@@ -121,7 +114,8 @@ def _safe(text: str, stream: TextIO) -> str:
 
 
 def _as_text(column: np.ndarray, digits: int, stream: TextIO) -> list[str]:
-    if column.dtype.kind == "f":
-        return (f"%.{digits}g," * len(column) % tuple(column.tolist())).split(",")[:-1]
+    if column.dtype.kind == "f":  # one template for the column is faster than one for each number
+        template = ",".join([f"%.{digits}g"] * len(column))
+        return (template % tuple(column.tolist())).split(",")
     safe = {value: _safe(str(value), stream) for value in set(column)}
     return [safe[value] for value in column]

@@ -39,15 +39,12 @@ def write_report(summary: Mapping[str, Any], name: str, path: Path) -> None:
 
 def _overview(summary: Mapping[str, Any]) -> str:
     kept = [update for update in summary["updates"] if "unlearned" not in update]
-    learner = (
-        "An exact Bayesian head" if summary["learner"] == "exact-head" else "A Bayesian network"
-    )
     labels = listing(dict.fromkeys(task["label"] for task in summary["tasks"].values()))
     forgetting = {1: "It forgets nothing.", "auto": "Recent scores choose how much it forgets."}
     rate = summary["forget"]
     return (
-        f"{learner} that predicts {labels}. Batches learned: {len(kept):,}. Rows: "
-        f"{sum(update['rows'] for update in kept):,}. "
+        f"This model predicts {labels}. It is {summary['description']}. "
+        f"Batches learned: {len(kept):,}. Rows: {sum(update['rows'] for update in kept):,}. "
         f"{forgetting.get(rate, f'At each batch it keeps {rate} of its old evidence.')}"
     )
 

@@ -1,7 +1,7 @@
-"""Choosing rows to label: those that the model doubts most, and that are unlike each other."""
+"""Choosing rows to label: by predictive uncertainty, with a penalty for resembling a chosen row."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,29 +10,33 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, require_count
-from ..predictions import ClassPrediction, RealPrediction
-from .encoders.batches import Reading
+from ..predictions import RealPrediction
+from .encoders.batches import Data, Reading
+from .encoders.targets import TablePrediction
 from .model import TableModel
-from .output import Answers, id_columns, prediction_columns
-from .readers.cells import Cells
+from .output import Options, id_columns, prediction_columns, read_in_parts
 from .readers.columns import as_text
-from .readers.sources import shown
-from .readers.table import Table, name_key
+from .readers.table import name_key
 
 MAX_COUNT = 5000  # the choice compares every pair in a pool of twice as many
 POOL_ROWS = 2048
-TWINS = 1e-4  # rows that differ by less are the same, but for rounding
-NOVELTY = 0.1  # what uncertainty about the weights adds to a close call between classes
+MIN_DISTANCE = 1e-4  # rows that differ by less are the same, but for rounding
+INFORMATION_WEIGHT = 0.1  # what uncertainty about the weights adds to a close call between classes
 
 
 class Pool(NamedTuple):
-    listed: pd.DataFrame
-    doubt: Tensor
-    places: Tensor
+    """Candidates: their rows in the result, their uncertainties, and the learner's coordinates."""
+
+    frame: pd.DataFrame
+    uncertainty: Tensor
+    points: Tensor
+
+    def take(self, rows: Tensor) -> "Pool":
+        return Pool(self.frame.iloc[rows.numpy()], self.uncertainty[rows], self.points[rows])
 
 
 def suggested(
-    model: TableModel, tables: Iterable[Table], reading: Reading, ids: Sequence[str], count: int
+    model: TableModel, data: Data, reading: Reading, id_column: str | None, count: int
 ) -> pd.DataFrame:
     """Each part of the file competes with the best rows so far, so memory stays flat."""
     require_count("--count", count)
@@ -41,77 +45,72 @@ def suggested(
             f"--count can be at most {MAX_COUNT:,}. Label those, learn, and ask again."
         )
     best, gains = None, torch.zeros(0)
-    for pool in _pools(model, tables, reading, ids, max(count, POOL_ROWS)):
+    for pool in _pools(model, data, reading, id_column, max(count, POOL_ROWS)):
+        if len(gains) == count:  # a row's gain is its uncertainty at most
+            pool = pool.take(pool.uncertainty > gains[-1])
         if best is not None:
-            pool = _taken(pool, pool.doubt > gains[-1]) if len(gains) == count else pool
-            listed = pd.concat([best.listed, pool.listed])
-            pool = Pool(listed, *map(torch.cat, zip(best[1:], pool[1:], strict=True)))
-        chosen, gains = greedy_choice(pool.doubt, pool.places, count)
-        best = _taken(pool, chosen)
+            frames, uncertainties, points = zip(best, pool, strict=True)
+            pool = Pool(pd.concat(frames), torch.cat(uncertainties), torch.cat(points))
+        chosen, gains = greedy_choice(pool.uncertainty, pool.points, count)
+        best = pool.take(chosen)
     assert best is not None
     if len(gains) < count:
         warnings.warn(f"Only {len(gains):,} unlabelled rows differ from each other.", stacklevel=3)
-    best.listed.insert(len(best.listed.columns), "gain", gains.numpy(), allow_duplicates=True)
-    return best.listed.reset_index(drop=True)
+    best.frame.insert(len(best.frame.columns), "gain", gains.numpy(), allow_duplicates=True)
+    return best.frame.reset_index(drop=True)
 
 
-def greedy_choice(doubt: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Rows in turn, and their gains: the doubt, times the distance to the nearest one chosen.
+def greedy_choice(uncertainty: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Choose rows in turn by their gain: uncertainty, times distance to the nearest chosen row.
 
     The distance is |a − b|² / (|a|² + |b|²), and at most 1, so no scale has to be chosen.
     """
-    squares = places.square().sum(1) + 1e-30
-    gain, products, gains = doubt.clone(), places @ places.T, []
+    squares, products = points.square().sum(1) + 1e-30, points @ points.T
+    gain, gains = uncertainty.clone(), []
     chosen: list[int] = []
-    while len(chosen) < count and gain[best := int(gain.argmax())] >= 0:
+    while len(chosen) < count and gain.max() >= 0:
+        best = int(gain.argmax())
         chosen.append(best)
         gains.append(float(gain[best]))
         distance = (1 - 2 * (products[best] + 1e-30) / (squares + squares[best])).clamp_max(1)
         distance[best] = 0
-        gain = gain.minimum(doubt * distance).where(distance > TWINS, -1)
-    return torch.tensor(chosen, device="cpu"), doubt.new_tensor(gains)
-
-
-def _taken(pool: Pool, rows: Tensor) -> Pool:
-    return Pool(pool.listed.iloc[rows.numpy()], pool.doubt[rows], pool.places[rows])
+        gain = gain.minimum(uncertainty * distance).where(distance > MIN_DISTANCE, -1)
+    return torch.tensor(chosen, device="cpu"), uncertainty.new_tensor(gains)
 
 
 def _pools(
-    model: TableModel, tables: Iterable[Table], reading: Reading, ids: Sequence[str], size: int
+    model: TableModel, data: Data, reading: Reading, id_column: str | None, size: int
 ) -> Iterator[Pool]:
+    """The unlabelled rows of `data`, in pools of up to `size` rows."""
     task, cells, is_empty = model.known_task(reading.task), model.cells(reading), True
     target = model.targets[task]
-    for whole in tables:
-        unlabelled = _unlabelled(whole, target.label, cells)
-        for at in range(0, len(unlabelled), size):
-            table, is_empty = unlabelled.take(slice(at, at + size)), False
+    parts, ids = read_in_parts(model, data, reading, id_column)
+    for part in parts:
+        # An image's folder is no label here: unsorted photos are in folders too.
+        if not part.has_images and name_key(target.label) in map(name_key, part.names):
+            labels = as_text(part.select([target.label])[0])
+            part = part.take(np.flatnonzero(cells.is_gap(labels.cells)[labels.codes]))
+        for start in range(0, len(part), size):
+            table, is_empty = part.take(slice(start, start + size)), False
             x = model.encoded(table, cells, reading.allow_missing)
-            prediction = model.learner.predict(x, task, target, refine=True)
-            guess = prediction_columns(prediction, list(target.classes.values()), Answers())[
-                "prediction"
-            ]
+            prediction = model.predict(x, task)
+            guess = prediction_columns(prediction, target.classes.values(), Options())["prediction"]
             columns = [("row", table.rows), *id_columns(table, ids), ("prediction", guess)]
-            listed = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
-            yield Pool(listed, _doubt(prediction).float(), model.learner.places(x, task).float())
+            frame = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+            points = model.learner.coordinates(x, task)
+            yield Pool(frame, _uncertainty(prediction).float(), points.float())
     if is_empty:
         raise InputError(
-            f"Every row of {shown(whole.path)} has a label in {target.label!r}. Give rows that "
-            "have none, or drop that column."
+            f"Every row of {part.path} has a label in {target.label!r}. Give rows that have none, "
+            "or drop that column."
         )
 
 
-def _unlabelled(table: Table, label: str, cells: Cells) -> Table:
-    """An image's folder is no label here: unsorted photos are in folders too."""
-    if table.has_images or name_key(label) not in map(name_key, table.names):
-        return table
-    text = as_text(table.select([label])[0])
-    return table.take(np.flatnonzero(cells.is_gap(text.cells)[text.codes]))
-
-
-def _doubt(prediction: ClassPrediction | RealPrediction) -> Tensor:
-    if isinstance(prediction, RealPrediction):  # noise cannot be learned, so it does not count
+def _uncertainty(prediction: TablePrediction) -> Tensor:
+    """The share of the variance that labels could remove, or how close the best two classes are."""
+    if isinstance(prediction, RealPrediction):
         return (prediction.epistemic_stddev / prediction.stddev).square().nan_to_num(1)[:, 0]
     if prediction.probs.shape[1] == 1:
         return prediction.probs[:, 0]
     first, second = prediction.probs.topk(2).values.T
-    return 1 - (first - second) + NOVELTY * prediction.mutual_information
+    return 1 - (first - second) + INFORMATION_WEIGHT * prediction.mutual_information

@@ -107,7 +107,7 @@ def test_a_released_model_has_a_report(cli):
         Path(__file__).parents[1] / "fixtures/format-1/trees.safetensors",
         "--out old.html",
     )
-    assert "A Bayesian network" in Path("old.html").read_text(encoding="utf-8")
+    assert "It is a Bayesian network" in Path("old.html").read_text(encoding="utf-8")
 
 
 def test_the_greedy_choice_is_that_of_a_plain_loop():

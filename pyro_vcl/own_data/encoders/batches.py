@@ -1,17 +1,22 @@
 """From a labelled table to a batch: its inputs, targets and weights."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from os import PathLike
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from ...errors import InputError, listing
 from ..pretrained.embedder import Embedder, Encoder
 from ..pretrained.hub import RECOMMENDED, Kind
 from ..readers.cells import Cells
+from ..readers.columns import as_text
+from ..readers.frames import from_frame
 from ..readers.images import (
     FILE_COLUMN,
     IMAGE_COLUMN,
@@ -29,16 +34,24 @@ from .features import Feature, Values
 from .fingerprints import Fingerprint
 from .labels import Labelled
 from .matrix import Encoded
-from .schema import Columns, Schema, column_list, warn_of_nameless
+from .parsing import Columns
+from .schema import Schema
 from .targets import Target
 
+Data: TypeAlias = pd.DataFrame | str | PathLike[str]
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
 NGRAM_INPUTS, LEAST_NGRAM_INPUTS = 2048, 256  # the columns of text share them
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a batch. A model remembers the label, the weight and the kinds of columns."""
+    """How to read a batch. A model remembers the label, the weight and the kinds of columns.
+
+    Users' pickles hold this class's path and its fields' names.
+
+    Attributes:
+        keeps_case: Whether `categorical` keeps letter cases apart. In release 0.1.0 it did not.
+    """
 
     task: str | None = None
     label: str | None = None
@@ -52,21 +65,30 @@ class Reading:
     text: Sequence[str] = ()
     image: Sequence[str] = ()
     embedder: Embedder = field(default_factory=Embedder)
+    keeps_case: bool = True
 
     def request(self, expected: Sequence[str], verbatim: Sequence[str]) -> Request:
         verbatim = [*verbatim, *_each_name([*self.categorical, *self.text, *self.image])]
-        expected = [*expected, *filter(None, [self.weight])]
+        expected = [*expected, self.weight] if self.weight else expected
         return Request(expected, verbatim, _each_name(self.ignore), self.dialect)
 
-    def uses(self, table: Table) -> dict[str, str]:
-        """The flag that names each of some columns, by the columns' keys."""
-        uses: dict[str, str] = {}
+    def flags_by_column(self, table: Table) -> dict[str, str]:
+        """The flag, such as `text`, that names each of some columns, by the columns' keys."""
+        flags: dict[str, str] = {}
         for flag in ("image", "text", "categorical", "ignore"):
-            for name in column_list(getattr(self, flag), table):
-                if (other := uses.get(name_key(name))) in ("image", "text") and other != flag:
-                    raise InputError(f"{name!r} is in both --{other} and --{flag}. Keep one.")
-                uses[name_key(name)] = flag
-        return uses
+            for name in _column_names(getattr(self, flag), table):
+                earlier = flags.get(name_key(name))
+                if earlier in ("image", "text") and earlier != flag:
+                    raise InputError(f"{name!r} is in both --{earlier} and --{flag}. Keep one.")
+                flags[name_key(name)] = flag
+        return flags
+
+
+def _column_names(values: Sequence[str], table: Table) -> list[str]:
+    """Names from flags, each of which is one column's name or several separated by commas."""
+    keys = set(map(name_key, table.names))
+    parts = (part for v in values for part in ([v] if name_key(v) in keys else v.split(",")))
+    return [name.strip() for name in parts if name.strip()]
 
 
 def _each_name(flags: Sequence[str]) -> list[str]:
@@ -78,6 +100,7 @@ def _each_name(flags: Sequence[str]) -> list[str]:
 class Batch:
     """Rows as a learner takes them. `y`, `labels` and `target` are as in `Labelled`."""
 
+    source: Path
     schema: Schema
     columns: Columns
     target: Target
@@ -94,9 +117,11 @@ class Batch:
         return Fingerprint(self.schema, self.columns, self.labels, self.weights)
 
 
-def read_first(path: Path, reading: Reading, advice: str = "") -> tuple[Table, ImageShape | None]:
+def read_first(data: Data, reading: Reading, advice: str = "") -> tuple[Table, ImageShape | None]:
     """A first batch, and the shape that its images take. `advice` is for large images."""
-    images = None
+    if not isinstance(data, str | PathLike):
+        return from_frame(data), None
+    path, images = Path(data), None
     if holds_images(path):
         require_one_split(path)
         images = as_paths(IMAGE_COLUMN) if reading.embedder.names else choose_shape(path, advice)
@@ -106,10 +131,14 @@ def read_first(path: Path, reading: Reading, advice: str = "") -> tuple[Table, I
 
 
 def read_later(
-    path: Path, schema: Schema, reading: Reading, label: str | None = None, ids: Sequence[str] = ()
+    data: Data, schema: Schema, reading: Reading, label: str | None = None, ids: Sequence[str] = ()
 ) -> Iterator[Table]:
-    """A file for a model that knows its columns. With no `label`, it is only to be predicted."""
-    if (images := schema.images_in(path)) and label and path.is_dir():
+    """Rows for a model that knows its columns. With no `label`, they are only to be predicted."""
+    if not isinstance(data, str | PathLike):
+        return iter([from_frame(data)])
+    path = Path(data)
+    images = schema.images_in(path)
+    if images and label and path.is_dir():
         require_one_split(path)
     labels = [label] if label else []
     texts = [feature.name for feature in schema.features if not feature.is_numeric]
@@ -122,10 +151,17 @@ def read_later(
         is_batch=bool(label),
     )
     chunks = read_chunks(path, request, images)
-    if label and images and not schema.images:  # a folder, for a model that began with a table
-        tables = (chunk.without([FILE_COLUMN] * (images.column != FILE_COLUMN)) for chunk in chunks)
-        return (replace(t, names=[*t.names[:-2], label, t.names[-1]]) for t in tables)
+    if label and images and not schema.images:
+        return (_with_table_names(chunk, label, images) for chunk in chunks)
     return chunks
+
+
+def _with_table_names(folder: Table, label: str, images: ImageShape) -> Table:
+    """A folder of images, with the columns' names of the table that the model began with."""
+    if images.column != FILE_COLUMN:
+        folder = folder.without([FILE_COLUMN])
+    *others, _, image = folder.names
+    return replace(folder, names=[*others, label, image])
 
 
 def find_label(table: Table, label: str | None, images: ImageShape | None) -> str:
@@ -145,68 +181,69 @@ def find_label(table: Table, label: str | None, images: ImageShape | None) -> st
 def first_schema(
     table: Table, blank: Schema, target: Target, reading: Reading, cells: Cells
 ) -> tuple[Schema, Columns]:
-    """`blank`, with a feature for every column of `table` that has no other use."""
-    ignored = [*column_list(reading.ignore, table), *[FILE_COLUMN] * bool(blank.images)]
-    if blank.images and blank.images.column:
-        reading = replace(reading, image=[blank.images.column])
-    table.require(
-        [*column_list([*reading.categorical, *reading.text, *reading.image], table), *ignored]
-    )
-    warn_of_nameless(table)
+    """Give `blank` a feature for every column of `table` that has no other use."""
+    ignored = _column_names(reading.ignore, table)
+    if blank.images:
+        ignored.append(FILE_COLUMN)
+        if blank.images.column:
+            reading = replace(reading, image=[blank.images.column])
+    named = _column_names([*reading.categorical, *reading.text, *reading.image], table)
+    table.require([*named, *ignored])
+    for name, column in zip(table.names, table.columns, strict=True):
+        if not name and any(cell.strip() for cell in as_text(column[:1000]).distinct()):
+            warnings.warn(f"Ignoring a column of {table.path} that has no name.", stacklevel=2)
+            break
     schema = replace(blank, ignored=ignored)
-    new = _kinds(schema.unused(table, *target.columns), table, reading, schema)
+    new = _requested_features(schema.unused(table, *target.columns), table, reading, schema)
     return schema.with_columns(table, new, cells)
 
 
 def later_schema(
-    table: Table, schema: Schema, spoken_for: Sequence[str], reading: Reading, cells: Cells
+    table: Table, schema: Schema, not_inputs: Sequence[str], reading: Reading, cells: Cells
 ) -> tuple[Schema, Columns]:
-    """`schema`, grown by a later batch. Columns that are `spoken_for` are labels or weights."""
-    ignore = column_list(reading.ignore, table)
-    fresh = [name for name in ignore if name_key(name) not in map(name_key, schema.ignored)]
-    table.require(fresh)
-    schema.require_unchanged(reading.uses(table))
-    if reading.add_columns and not schema.grows:
-        raise InputError(
-            "A network's inputs are fixed by its first batch. Drop --add-columns, or start a new "
-            "model with no network options."
-        )
+    """Grow `schema` by a later batch. `not_inputs` are the tasks' labels and weights."""
+    ignore = _column_names(reading.ignore, table)
+    newly_ignored = [name for name in ignore if name_key(name) not in map(name_key, schema.ignored)]
+    table.require(newly_ignored)
+    flags = reading.flags_by_column(table)
+    for feature in schema.features:
+        flag = flags.get(name_key(feature.name))
+        if flag and flag != feature.flag:
+            raise InputError(
+                f"The first batch fixed how {feature.name!r} is used. Drop --{flag}, or start "
+                "a new model."
+            )
     columns = schema.read(table, cells, reading.allow_missing)
     schema = schema.grown(columns)
-    if schema.grows:
-        schema = replace(schema, ignored=schema.ignored + fresh)
-    taken = set(map(name_key, (*spoken_for, *ignore)))
-    present = set(map(name_key, table.names)) - taken
-    new = [name for name in schema.awaited if name_key(name) in present]
-    if unused := schema.unused(table, *taken):
-        if reading.add_columns:
-            new += unused
-        else:
-            remedy = " To learn from it, add --add-columns." * schema.grows
-            message = f"Ignoring {listing(unused)}: the model has no such column.{remedy}"
-            warnings.warn(message, stacklevel=2)
+    if newly_ignored:
+        schema = replace(schema, ignored=schema.ignored + newly_ignored)
+    usable = set(map(name_key, table.names)) - set(map(name_key, (*not_inputs, *ignore)))
+    new = [name for name in schema.awaited if name_key(name) in usable]
+    new += schema.columns_to_add(schema.unused(table, *not_inputs), reading.add_columns)
     if not new:
         return schema, columns
-    schema, added = schema.with_columns(table, _kinds(new, table, reading, schema), cells)
+    requested = _requested_features(new, table, reading, schema)
+    schema, added = schema.with_columns(table, requested, cells)
     return schema, columns | added
 
 
-def _kinds(
+def _requested_features(
     names: Sequence[str], table: Table, reading: Reading, schema: Schema
 ) -> dict[str, Feature | None]:
-    """The features that flags ask for. A new column takes the model's encoder, if none is given."""
-    uses = reading.uses(table)
-    flags = {name: uses.get(name_key(name)) for name in names}
+    """The feature that a flag asks for, for each of the new columns `names`, or else `None`."""
+    by_key = reading.flags_by_column(table)
+    flags = {name: by_key.get(name_key(name)) for name in names}
 
     @cache
     def encoder_of(kind: Kind) -> Encoder | None:
-        return reading.embedder.chosen(kind) or next(
-            (e for e in schema.encoders if e.kind == kind), None
-        )
+        in_use = (encoder for encoder in schema.encoders if encoder.kind == kind)
+        return reading.embedder.chosen(kind) or next(in_use, None)
 
-    def feature(name: str, flag: str | None) -> Feature | None:
+    def feature(name: str, flag: Any) -> Feature | None:
+        if flag == "categorical":
+            return Feature(name, [], is_verbatim=True, keeps_case=reading.keeps_case)
         if flag not in ("text", "image"):
-            return Feature(name, [], is_verbatim=True) if flag == "categorical" else None
+            return None
         if encoder := encoder_of(flag):
             return Embedded(name, width=encoder.width, encoder=encoder)
         if flag == "image":
@@ -214,22 +251,20 @@ def _kinds(
                 f"The images of {table.path} need an encoder of images. Add --encoder "
                 f"{RECOMMENDED['image']}."
             )
-        sharers = [*flags.values()].count("text") + 3 * len(schema.embedded)
-        return Embedded(name, width=max(NGRAM_INPUTS // sharers, LEAST_NGRAM_INPUTS))
+        # A column that comes late gets few inputs, since the earlier ones keep theirs.
+        shares = [*flags.values()].count("text") + 3 * len(schema.embedded)
+        return Embedded(name, width=max(NGRAM_INPUTS // shares, LEAST_NGRAM_INPUTS))
 
     return {name: feature(name, flag) for name, flag in flags.items()}
 
 
-def require_not_an_input(target: Target, schema: Schema) -> None:
+def input_among(names: Iterable[str], schema: Schema) -> str | None:
+    """The first of these labels or weights that is also one of the inputs."""
     inputs = {name_key(feature.name) for feature in schema.features}
-    if clashing := [name for name in target.columns if name_key(name) in inputs]:
-        raise InputError(
-            f"{clashing[0]!r} is one of the model's inputs, so it cannot be a label or a weight. "
-            "Start a new model that lists it in --ignore."
-        )
+    return next((name for name in names if name_key(name) in inputs), None)
 
 
 def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
     schema.require_room(rows.table)
     schema = replace(schema, habits=cells.habits)
-    return Batch(schema, columns, rows.target, rows.y, rows.labels, rows.weights)
+    return Batch(rows.table.path, schema, columns, rows.target, rows.y, rows.labels, rows.weights)

@@ -60,6 +60,10 @@ class Embedded(Feature):
     def is_image(self) -> bool:
         return self.encoder is not None and self.encoder.kind == "image"
 
+    @property
+    def flag(self) -> str:
+        return "image" if self.is_image else "text"
+
     def read(self, table: Table, column: Column, cells: Cells) -> Contents:
         text, encoder = as_text(column), self.encoder
         pairs = zip(text.distinct(), cells.is_gap(text.cells), strict=True)
@@ -81,7 +85,7 @@ class Embedded(Feature):
     def grown(self, values: Any) -> Self:
         return self
 
-    def lacks_some_of(self, values: Any) -> bool:
+    def has_unknown_categories(self, values: Any) -> bool:
         return False
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:

@@ -4,10 +4,9 @@ A column can grow from batch to batch, but only by inputs that were zero in ever
 """
 
 import math
-import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -41,6 +40,7 @@ class Feature:
         buckets: Inputs that categories share by their hashes, once there are too many to name.
         is_pixel: Whether it is one of an image's pixels, which all share their scale.
         is_verbatim: Whether categories that are equal as numbers, as 3.1 and 3.10 are, stay apart.
+        keeps_case: Whether categories that differ only in letter case stay apart.
     """
 
     name: str
@@ -54,13 +54,19 @@ class Feature:
     is_pixel: bool = False
     is_late: bool = False
     is_verbatim: bool = False
+    keeps_case: bool = False
 
     @property
     def is_numeric(self) -> bool:
         return self.categories is None and self.clock is None
 
+    @property
+    def flag(self) -> str | None:
+        """The option, such as `categorical`, that asks for this kind of feature."""
+        return None if self.categories is None else "categorical"
+
     def fitted(self, values: Values) -> Self:
-        """From the first `values` that this column has."""
+        """Set the scale, or the categories, from the first `values` that this column has."""
         if isinstance(values, tuple):
             return self.grown(values)
         offset, scale, is_constant = fit_scaling(values)
@@ -68,26 +74,29 @@ class Feature:
         return fitted.with_scale(scale).grown(values)
 
     def with_scale(self, scale: float) -> Self:
-        """Dates that begin seconds apart may go on for years."""
+        """A date's scale is a day at least: rows that begin seconds apart may go on for years."""
         return replace(self, scale=max(scale, 1.0) if self.clock == "date" else scale)
 
     def grown(self, values: Values) -> Self:
+        """Add a batch's new categories, a flag for its gaps, or a scale if it first varies."""
         if isinstance(values, tuple):
             return self._with_categories(*values)
         is_missing = np.isnan(values)
         grown = replace(self, flags_missing=True) if is_missing.any() else self
-        if self.is_constant and (gaps := self._gaps(values[~is_missing])).any():
-            # Rows still at the offset do not count: it may begin to vary at a batch's very end.
-            scale = math.sqrt(np.mean(gaps[gaps != 0] ** 2)) or 1.0
-            return replace(grown, is_constant=False).with_scale(scale)
-        return grown
+        if not self.is_constant:
+            return grown
+        deviations = self._centred(values[~is_missing])
+        if not deviations.any():
+            return grown
+        # Rows still at the offset do not count: it may begin to vary at a batch's very end.
+        scale = math.sqrt(np.mean(deviations[deviations != 0] ** 2)) or 1.0
+        return replace(grown, is_constant=False).with_scale(scale)
 
-    def _gaps(self, values: np.ndarray) -> np.ndarray:
-        """From the offset. A column that differs only by rounding is still constant."""
-        gaps = values - self.offset
-        if self.is_constant:
-            gaps[np.abs(gaps) <= 10 * ROUNDING * abs(self.offset)] = 0
-        return gaps
+    def _centred(self, values: np.ndarray) -> np.ndarray:
+        deviations = values - self.offset
+        if self.is_constant:  # a column that differs only by rounding stays constant
+            deviations[np.abs(deviations) <= 10 * ROUNDING * abs(self.offset)] = 0
+        return deviations
 
     def _with_categories(self, codes: np.ndarray, keys: list[str]) -> Self:
         if self.buckets:  # a category that was hashed in old rows must stay so
@@ -97,20 +106,21 @@ class Feature:
             counts[key] += count
         if self.is_late:
             del counts[""]
-        new, room = sorted(counts.keys() - set(known)), max(MAX_NAMED_CATEGORIES - len(known), 0)
+        new = _alphabetical(counts.keys() - set(known))
+        room = max(MAX_NAMED_CATEGORIES - len(known), 0)
         if len(new) <= room:
             return replace(self, categories=known + new)
         common = sorted((key for key in new if counts[key] > 1), key=lambda key: -counts[key])
-        return replace(self, categories=known + sorted(common[:room]), buckets=BUCKETS)
+        return replace(self, categories=known + _alphabetical(common[:room]), buckets=BUCKETS)
 
-    def lacks_some_of(self, values: Values) -> bool:
+    def has_unknown_categories(self, values: Values) -> bool:
         """Whether there are categories that would be encoded as all zeros."""
         if not isinstance(values, tuple) or self.buckets:
             return False
         return bool(set(values[1]) - {"", *(self.categories or ())})
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
-        """What the rows that `encode` fills stand for. A pixel has a `place` in its image."""
+        """Describe each input that `encode` fills. A pixel has a `place` in its image."""
         key = name_key(self.name)
         if self.categories is not None:
             names = [f"={name}" for name in self.categories]
@@ -123,7 +133,8 @@ class Feature:
             yield Input(key, key, "pixel" if place else "quantity", place=place)
         if self.flags_missing:
             name = f"{key}\nmissing"
-            column = name if self.clock == "date" else key  # no unit may see a date's own column
+            # The head's hidden units never see a date's column, so its flag is a column apart.
+            column = name if self.clock == "date" else key
             yield Input(name, column, "pixel" if place else "indicator", place=place)
         for cycle, count in CYCLES.get(self.clock, {}).items():
             names = [f"{key}\n{cycle} {part}" for part in range(count)]
@@ -136,11 +147,12 @@ class Feature:
         """For `encode`: the numbers, or each row's place among the inputs, or -1 if it has none."""
         if not isinstance(values, tuple):
             return values
-        (codes, keys), named = values, {key: at for at, key in enumerate(self.categories or ())}
+        codes, keys = values
+        named = {key: at for at, key in enumerate(self.categories or ())}
         places = np.array([named.get(key, -1) for key in keys])
         if self.buckets:
             is_hashed = (places < 0) & [bool(key) or not self.is_late for key in keys]
-            places = np.where(is_hashed, len(named) + name_identities(keys) % self.buckets, places)
+            places = np.where(is_hashed, len(named) + hash_names(keys) % self.buckets, places)
         return places.astype(np.int16)[codes]
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:
@@ -148,13 +160,13 @@ class Feature:
         if self.categories is not None:
             out[values[values >= 0], np.flatnonzero(values >= 0)] = 1
             return
-        z, is_missing = self._gaps(values) / self.scale, np.isnan(values)
+        z, is_missing = self._centred(values) / self.scale, np.isnan(values)
         z[is_missing] = 0
-        np.minimum(np.maximum(z, -LARGEST_SINGLE, out=z), LARGEST_SINGLE, out=out[0])
+        z.clip(-LARGEST_SINGLE, LARGEST_SINGLE, out=out[0])
         if self.flags_missing:
-            out[1] = is_missing != self.is_late
+            out[1] = ~is_missing if self.is_late else is_missing
         if self.clock:
-            cycles = out[1 + self.flags_missing :]
+            cycles = out[2:] if self.flags_missing else out[1:]
             cycles[:] = cycles_of(values)[: len(cycles)]
 
 
@@ -162,18 +174,13 @@ def is_nearly_unique(distinct: int, rows: int) -> bool:
     return rows >= MIN_ROWS_TO_SPOT_AN_ID and distinct > 0.9 * rows
 
 
-def merged_numbers(keys: Sequence[str], spellings: Sequence[str]) -> list[str]:
-    """Spellings that are one number but might be different names, such as 3.1 and 3.10."""
-    ways: dict[str, set[str]] = {}
-    for key, spelling in zip(keys, spellings, strict=True):
-        if key[-1:].isdigit() and re.fullmatch(r"-?[\d.]+", key):
-            ways.setdefault(key, set()).add(re.sub(r"[.,]0+$", "", spelling))
-    return next((sorted(found) for found in ways.values() if len(found) > 1), [])
-
-
 def is_empty(values: Values) -> bool:
     return not any(values[1]) if isinstance(values, tuple) else bool(np.isnan(values).all())
 
 
-def name_identities(keys: Sequence[str]) -> np.ndarray:
+def hash_names(keys: Sequence[str]) -> np.ndarray:
     return np.array([zlib.crc32(key.encode(errors="replace")) for key in keys], np.uint32)
+
+
+def _alphabetical(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name.casefold(), name))

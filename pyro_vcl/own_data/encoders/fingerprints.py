@@ -3,101 +3,110 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..readers.table import name_key
-from .features import Feature, Values, is_empty, name_identities
-from .schema import Columns, Schema
+from .features import Feature, Values, hash_names
+from .parsing import Columns
+from .schema import Schema
 
 # A spreadsheet keeps 15 digits, and some parsers miss the last bit.
 RELATIVE_ERROR = 1e-14
 CHUNK_ROWS = 2**14
 
 
-@dataclass(frozen=True)
 class Fingerprint:
-    """A hash alone would tell a file from its copy in a spreadsheet, so this has two parts.
+    """A hash of every digit would tell a file from its copy in a spreadsheet, so it has parts.
 
-    The digest is a sum of the rows' hashes, with their numbers in single precision. The residue is
-    a randomly weighted sum of the digits that single precision drops.
+    - `fingerprint` is the sum of the rows' hashes, with their numbers in single precision.
+    - `residue` is a randomly weighted sum of the digits that single precision drops.
+    - `slack` is how far rounding alone could move the residue.
+    - `weighing` is a randomly weighted sum of the rows' weights.
     """
 
-    schema: Schema
-    columns: Columns
-    labels: Values
-    weights: np.ndarray
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(zip(("fingerprint", "residue", "slack", "weighing"), self._sums, strict=True))
+    def __init__(
+        self, schema: Schema, columns: Columns, labels: Values, weights: np.ndarray
+    ) -> None:
+        used = {
+            at: (feature, columns[feature.name])
+            for at, feature in enumerate(schema.features)
+            if schema.is_in_fingerprint(columns[feature.name])
+        }
+        self._columns = [*used.values(), (Feature(""), labels)]
+        self._places, self._weights, self._rows = list(used), weights, len(weights)
 
     def matches(self, update: Mapping[str, Any]) -> bool:
+        """Whether `update` learned these rows."""
         if "residue" not in update:
-            return update["rows"] == self._rows and update["fingerprint"] == self._older_digest
+            return update["rows"] == self._rows and update["fingerprint"] in self._older_digests
         return have_same_rows(self.to_json(), update)
 
-    def weighs_like(self, update: Mapping[str, Any]) -> bool:
-        """Whether each row has the weight that it had then."""
-        own = self.to_json()["weighing"]
+    def has_weights_of(self, update: Mapping[str, Any]) -> bool:
+        """Whether each row has the weight that it had in `update`."""
+        own = self._parts["weighing"]
         return math.isclose(own, update.get("weighing", own), rel_tol=1e-11)
 
-    @property
-    def _rows(self) -> int:
-        return len(self.labels[0] if isinstance(self.labels, tuple) else self.labels)
+    def to_json(self) -> dict[str, Any]:
+        return self._parts
 
     @cached_property
-    def _parts(self) -> dict[int, tuple[Feature, Values]]:
-        """A column that arrived later must not make an old batch look new, so none is empty."""
-        parts = [(feature, self.columns[feature.name]) for feature in self.schema.features]
-        used = {at: p for at, p in enumerate(parts) if not (self.schema.grows and is_empty(p[1]))}
-        return used | {-1: (Feature(""), self.labels)}
-
-    @cached_property
-    def _sums(self) -> tuple[str, float, float, float]:
-        """The digest, the residue, how far rounding could move it, and a random sum of weights."""
-        parts = list(self._parts.values())
-        salts = _mixed(name_identities([name_key(f.name) for f, _ in parts]).astype(np.uint64))
-        names = [name_identities(v[1]) if isinstance(v, tuple) else None for _, v in parts]
-        digest, residue, squares, weighing = 0, 0.0, 0.0, 0.0
-        for at in range(0, self._rows, CHUNK_ROWS):
-            rows = slice(at, at + CHUNK_ROWS)
-            keys, dropped = np.zeros(min(CHUNK_ROWS, self._rows - at), np.uint64), []
-            for (feature, values), salt, known in zip(parts, salts, names, strict=True):
+    def _parts(self) -> dict[str, Any]:
+        names = [name_key(feature.name) for feature, _ in self._columns]
+        salts = _mixed(hash_names(names).astype(np.uint64))
+        # Each category is hashed once, and not once for each row or chunk.
+        categories = [
+            _mixed(hash_names(values[1]).astype(np.uint64) + salt)
+            if isinstance(values, tuple)
+            else None
+            for (_, values), salt in zip(self._columns, salts, strict=True)
+        ]
+        digest, residue, slack, weighing = 0, 0.0, 0.0, 0.0
+        for start in range(0, self._rows, CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            hashes, quantities = np.zeros(len(self._weights[rows]), np.uint64), []
+            for (feature, values), salt, known in zip(
+                self._columns, salts, categories, strict=True
+            ):
                 if known is not None:
-                    keys += _mixed(known.astype(np.uint64) + salt)[values[0][rows]]
+                    hashes += known[values[0][rows]]
                     continue
-                numbers = np.asarray(values[rows])
-                keys += _mixed(_identities(feature, numbers).astype(np.uint64) + salt)
+                hashes += _mixed(_cell_bits(feature, values[rows]).astype(np.uint64) + salt)
                 if not feature.clock:
-                    dropped.append((salt, numbers))
-            keys = _mixed(keys)
-            digest = (digest + int(keys.sum())) % 2**64
-            weighing += float(self.weights[rows] @ (keys >> np.uint64(1)).view(np.int64)) / 2**63
-            for salt, numbers in dropped:
-                with np.errstate(invalid="ignore"):
-                    lost = 1 - numbers.astype(np.float32) / numbers
-                lost[np.isnan(lost)] = 0
-                residue += float(lost @ (keys * (salt | np.uint64(1))).view(np.int64)) / 2**63
-            if not at:  # errors add up at random, unless the rows repeat each other
-                distinct = len(np.unique(keys))
-                copies = len(keys) / distinct if 2 * distinct > len(keys) else self._rows / distinct
-                squares = len(dropped) * self._rows * copies
-        return f"{digest:016x}", residue, 3 * RELATIVE_ERROR * math.sqrt(squares), weighing
+                    quantities.append((salt, values[rows]))
+            hashes = _mixed(hashes)
+            digest = (digest + int(hashes.sum())) % 2**64
+            weighing += _random_sum(self._weights[rows], hashes >> np.uint64(1))
+            for salt, numbers in quantities:
+                residue += _random_sum(_dropped_digits(numbers), hashes * (salt | np.uint64(1)))
+            if start == 0:
+                slack = self._slack(hashes, len(quantities))
+        return {
+            "fingerprint": f"{digest:016x}",
+            "residue": residue,
+            "slack": slack,
+            "weighing": weighing,
+        }
+
+    def _slack(self, sample: np.ndarray, columns: int) -> float:
+        """Rounding errors add up at random, but copies of one row all err in the same way."""
+        distinct = len(np.unique(sample))
+        copies = len(sample) / distinct if 2 * distinct > len(sample) else self._rows / distinct
+        return 3 * RELATIVE_ERROR * math.sqrt(columns * self._rows * copies)
 
     @cached_property
-    def _older_digest(self) -> str:
-        """As formats 1 to 4 have it: a hash of the sorted rows."""
-        rows = np.empty((self._rows, len(self._parts)), "<u4")
-        for at, (feature, values) in enumerate(self._parts.values()):
-            rows[:, at] = _identities(feature, values)
+    def _older_digests(self) -> tuple[str, str]:
+        """Formats 1 to 4 hashed the sorted rows. For an exact head, the columns' places too."""
+        rows = np.empty((self._rows, len(self._columns)), "<u4")
+        for at, (feature, values) in enumerate(self._columns):
+            rows[:, at] = _cell_bits(feature, values)
         rows.view(f"S{rows[0].nbytes}")[:, 0].sort()
         digest = hashlib.sha256(rows.data)
-        if self.schema.grows:
-            digest.update(str(list(self._parts)[:-1]).encode())
-        return digest.hexdigest()
+        of_rows = digest.hexdigest()
+        digest.update(str(self._places).encode())
+        return of_rows, digest.hexdigest()
 
 
 def have_same_rows(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -105,15 +114,28 @@ def have_same_rows(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return one["fingerprint"] == other["fingerprint"] and gap <= one["slack"]
 
 
-def _identities(feature: Feature, values: Values) -> np.ndarray:
+def _cell_bits(feature: Feature, values: Values) -> np.ndarray:
     """32 bits for each cell, which identify its value however it was written."""
     if isinstance(values, tuple):
-        return name_identities(values[1])[values[0]]
+        return hash_names(values[1])[values[0]]
     if feature.clock:  # to the second
         return np.nan_to_num(values * 86400).round().astype(np.int64).astype(np.uint32)
     singles = values.astype(np.float32) + 0  # adding zero turns −0 into 0
     singles[np.isnan(singles)] = np.inf
     return singles.view(np.uint32)
+
+
+def _dropped_digits(numbers: np.ndarray) -> np.ndarray:
+    """The relative error of rounding each number to single precision."""
+    with np.errstate(invalid="ignore"):
+        errors = 1 - numbers.astype(np.float32) / numbers
+    errors[np.isnan(errors)] = 0
+    return errors
+
+
+def _random_sum(values: np.ndarray, hashes: np.ndarray) -> float:
+    """Each value is weighted by its hash, read as a number from −1 to 1."""
+    return float(values @ hashes.view(np.int64)) / 2**63
 
 
 def _mixed(keys: np.ndarray) -> np.ndarray:

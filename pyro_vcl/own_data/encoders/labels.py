@@ -13,7 +13,8 @@ from ..readers.columns import Text, as_text, matches, strings_of
 from ..readers.numbers import INFINITE
 from ..readers.table import MAX_CLASSES, Table, name_key
 from ..readers.totals import without_totals
-from .features import Values, is_nearly_unique, merged_numbers
+from .features import Values, is_nearly_unique
+from .parsing import merged_numbers
 from .targets import Target
 
 MIN_ROWS_TO_SPOT_AN_OUTLIER, WILD = 30, 100
@@ -71,7 +72,8 @@ def labelled(
     suffix = "" if isinstance(column, Text) else ".0"
     keys, spellings = [keys[at] for at in used], [spellings[at].removesuffix(suffix) for at in used]
     target = _with_classes(table, target, codes, keys, spellings)
-    return Labelled(table, target, target.class_numbers(keys)[codes], (codes, keys), weights)
+    numbers = pd.Index(list(target.classes)).get_indexer(keys)
+    return Labelled(table, target, numbers[codes], (codes, keys), weights)
 
 
 def _report_missing(table: Table, target: Target, is_missing: np.ndarray) -> None:

@@ -6,22 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .scaling import squashed
-from .schema import Columns, Schema
+from .parsing import Columns
+from .schema import Schema
 
-MAX_DEVIATIONS = 1e9  # so that sums of squares stay finite
 CHUNK_INPUTS, MIN_CHUNK_ROWS = 2**21, 512
 
 
 class Encoded:
-    """Index it by a slice, or by the places of some rows."""
+    """A matrix with a column for each input. Index it by a slice, or by the places of some rows."""
 
     def __init__(self, schema: Schema, columns: Columns, rows: int) -> None:
         self.schema, self.rows = schema, rows
-        ends = pairwise(accumulate(map(len, schema.inputs_by_feature), initial=0))
+        spans = pairwise(accumulate(map(len, schema.inputs_by_feature), initial=0))
         self.parts = [
             (feature, feature.prepared(columns[feature.name]), slice(*span))
-            for feature, span in zip(schema.features, ends, strict=True)
+            for feature, span in zip(schema.features, spans, strict=True)
         ]
 
     def __len__(self) -> int:
@@ -29,18 +28,19 @@ class Encoded:
 
     def __getitem__(self, rows: slice | Tensor | np.ndarray) -> Tensor:
         places = range(self.rows)[rows] if isinstance(rows, slice) else np.asarray(rows)
-        size = max(CHUNK_INPUTS // (width := len(self.schema.inputs)), MIN_CHUNK_ROWS)
-        if self.schema.grows and 0 < len(places) <= size:  # the exact head takes either layout
-            return torch.from_numpy(self._encode(places).T)
+        width = len(self.schema.inputs)
+        chunk_rows = max(CHUNK_INPUTS // width, MIN_CHUNK_ROWS)
+        if 0 < len(places) <= chunk_rows:
+            return self._encode(places)
         x = np.empty((len(places), width), np.float32)
-        for at in range(0, len(places), size):
-            x[at : at + size] = self._encode(places[at : at + size]).T
+        for at in range(0, len(places), chunk_rows):
+            x[at : at + chunk_rows] = self._encode(places[at : at + chunk_rows]).numpy()
         return torch.from_numpy(x)
 
-    def _encode(self, places: range | np.ndarray) -> np.ndarray:
+    def _encode(self, places: range | np.ndarray) -> Tensor:
         x = np.zeros((len(self.schema.inputs), len(places)), np.float32)
-        is_run = isinstance(places, range) and places.step == 1
+        is_run = isinstance(places, range) and places.step == 1  # a slice needs no copy
         rows = slice(places[0], places[-1] + 1) if is_run else np.asarray(places)
         for feature, values, span in self.parts:
             feature.encode(values[rows], x[span])
-        return x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x) if self.schema.grows else squashed(x)
+        return self.schema.as_rows(x)

@@ -15,27 +15,32 @@ from .schema import Schema
 
 
 def merged_schema(schemas: Sequence[Schema]) -> tuple[Schema, list[str]]:
-    """The base's comes first. Also the columns whose values some copy has encoded otherwise."""
+    """The union of `schemas`, of which the base's is first, and the columns that they dispute.
+
+    A column is disputed if the union encodes it otherwise than some copy did.
+    """
     versions: dict[str, list[Feature]] = defaultdict(list)
     for feature in (feature for schema in schemas for feature in schema.features):
         versions[name_key(feature.name)].append(feature)
-    features = [_merged(each) for each in versions.values()]
+    features = [_merged_feature(each) for each in versions.values()]
     pairs = zip(features, versions.values(), strict=True)
-    conflicts = [merged.name for merged, each in pairs if not all(_agree(f, merged) for f in each)]
+    conflicts = [
+        merged.name for merged, each in pairs if not all(_encodes_alike(f, merged) for f in each)
+    ]
 
     def unused(names: list[str]) -> list[str]:
         return list({name_key(n): n for n in names if name_key(n) not in versions}.values())
 
     ignored = unused([name for schema in schemas for name in schema.ignored])
     awaited = unused([name for schema in schemas for name in schema.awaited if name not in ignored])
-    habits = _habits([schema.habits for schema in schemas])
+    habits = _merged_habits([schema.habits for schema in schemas])
     schema = replace(schemas[0], features=features, ignored=ignored, awaited=awaited, habits=habits)
     return schema, conflicts
 
 
-def _merged(versions: Sequence[Feature]) -> Feature:
+def _merged_feature(versions: Sequence[Feature]) -> Feature:
     first = next((feature for feature in versions if not feature.is_constant), versions[0])
-    if len({_kind(feature) for feature in versions}) > 1:
+    if len({_kind_of(feature) for feature in versions}) > 1:
         raise InputError(
             f"The copies read {first.name!r} as different kinds of column. Let the base learn a "
             "batch that has it, and start the copies from there."
@@ -46,20 +51,20 @@ def _merged(versions: Sequence[Feature]) -> Feature:
     return replace(first, categories=list(categories), buckets=max(f.buckets for f in versions))
 
 
-def _kind(feature: Feature) -> tuple[object, ...]:
+def _kind_of(feature: Feature) -> tuple[object, ...]:
     if isinstance(feature, Embedded):
         return feature.width, feature.encoder
-    return feature.categories is None, feature.clock, feature.is_verbatim
+    return feature.categories is None, feature.clock, feature.is_verbatim, feature.keeps_case
 
 
-def _agree(own: Feature, merged: Feature) -> bool:
+def _encodes_alike(own: Feature, merged: Feature) -> bool:
     """Whether `merged` encodes the rows that `own` has seen as `own` did."""
     if own.categories is not None:
         return not own.buckets or len(own.categories) == len(merged.categories or ())
     return own.offset == merged.offset and (own.is_constant or own.scale == merged.scale)
 
 
-def _habits(habits: Sequence[Habits]) -> Habits:
+def _merged_habits(habits: Sequence[Habits]) -> Habits:
     units: dict[str, str] = {}
     for name, unit in (item for each in habits for item in each.units.items()):
         if units.setdefault(name, unit) != unit:

@@ -15,7 +15,8 @@ from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined
 from .batches import USUAL_LABELS, Reading, first_schema
 from .features import Feature
-from .schema import Columns, Schema
+from .parsing import Columns
+from .schema import Schema
 from .targets import Target
 
 MAX_CATEGORIES, MIN_SHARED_COLUMNS = 1000, 32
@@ -32,12 +33,13 @@ def released_schema(
 ) -> tuple[Schema, Columns]:
     """Dates and numbers with units are categories, and there is another rule for pixels."""
     pairs = zip(table.names, table.columns, strict=True)
-    names = [name for name, column in pairs if name and _has_names(column, cells)]
+    names = [name for name, column in pairs if name and _was_categorical(column, cells)]
     reading = replace(reading, categorical=[*reading.categorical, *names])
     with warnings.catch_warnings(action="ignore"):
         schema, _ = first_schema(table, blank, target, reading, cells)
     kinds = [Feature(f.name, None if f.categories is None else []) for f in schema.features]
-    columns, features, numbers = replace(schema, features=kinds).read(table, cells), {}, {}
+    columns = replace(schema, features=kinds).read(table, cells)
+    features, numbers = {}, {}
     for feature in kinds:
         name, values = feature.name, columns[feature.name]
         features[name] = feature.fitted(values)
@@ -56,7 +58,8 @@ def released_schema(
     return replace(schema, features=list(features.values())), columns
 
 
-def _has_names(column: Any, cells: Cells) -> bool:
+def _was_categorical(column: Any, cells: Cells) -> bool:
+    """Whether fewer than half of its cells are plain numbers."""
     if not isinstance(column, Text):
         return False
     amounts = Amounts(column)

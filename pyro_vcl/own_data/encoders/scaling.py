@@ -3,9 +3,6 @@
 import math
 
 import numpy as np
-import torch
-
-from ...exact.inputs import compressed
 
 ROUNDING = 1e-12
 MIN_IMAGE_SIDE = 7
@@ -15,17 +12,14 @@ MIN_EXTRA_LIKENESS = 0.15
 
 def fit_scaling(values: np.ndarray) -> tuple[float, float, bool]:
     """A column's offset and scale, and whether it is constant. NaN means missing."""
-    values = values[~is_missing] if (is_missing := np.isnan(values)).any() else values
+    is_missing = np.isnan(values)
+    if is_missing.any():
+        values = values[~is_missing]
     offset, deviation = float(values.mean()), float(values.std())
     if deviation > ROUNDING * abs(offset):
         return offset, deviation, False
-    value = float(values.max())  # exactly, which the mean need not be
+    value = float(values.max())  # the mean of equal numbers may be off by rounding
     return value, abs(value) or 1.0, True
-
-
-def squashed(x: np.ndarray) -> np.ndarray:
-    """A network's inputs. Its first batch fixes their scales, so a later one may lie far out."""
-    return compressed(torch.from_numpy(x)).numpy()
 
 
 def find_pixel_row(values: np.ndarray) -> int:
@@ -36,9 +30,10 @@ def find_pixel_row(values: np.ndarray) -> int:
     """
     count = values.shape[1]
     depth = next((d for d in (1, 3) if d * math.isqrt(count // d) ** 2 == count), None)
-    if not depth or (side := math.isqrt(count // depth)) < MIN_IMAGE_SIDE or len(values) < 10:
+    if depth is None:
         return 0
-    if not np.isfinite(values).all():
+    side = math.isqrt(count // depth)
+    if side < MIN_IMAGE_SIDE or len(values) < 10 or not np.isfinite(values).all():
         return 0
     low, highs = values.min(), values.max(0)
     varies = values.std(0) > 0

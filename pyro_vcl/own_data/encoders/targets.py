@@ -1,14 +1,17 @@
 """A task's label column: its classes, or the scale of its numbers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
-import torch
 
+from ...errors import listing
 from ...predictions import ClassPrediction, RealPrediction
 from .scaling import fit_scaling
+
+TablePrediction = ClassPrediction | RealPrediction
 
 
 @dataclass(frozen=True)
@@ -23,39 +26,27 @@ class Target:
     """
 
     label: str
-    classes: dict[Any, Any] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
     scaling: tuple[float, float] | None = None
     is_count: bool = False
     weight: str | None = None
 
     @property
     def columns(self) -> list[str]:
-        return [self.label, *filter(None, [self.weight])]
+        return [self.label, self.weight] if self.weight else [self.label]
 
-    def with_classes(self, names: Mapping[Any, Any]) -> "Target":
-        """With outputs for those of these classes that are new, in this order."""
-        return replace(self, classes={**self.classes, **names} | self.classes)
-
-    def class_numbers(self, keys: Sequence[Hashable]) -> np.ndarray:
-        numbers = {key: number for number, key in enumerate(self.classes)}
-        return np.array([numbers[key] for key in keys])
+    def with_classes(self, names: Mapping[str, str]) -> "Target":
+        """Add those of these classes that are new, in this order."""
+        new = {key: name for key, name in names.items() if key not in self.classes}
+        spellings = Counter(key.casefold() for key in self.classes | new)
+        if alike := [name for key, name in new.items() if spellings[key.casefold()] > 1]:
+            warnings.warn(
+                f"Letter case alone makes {listing(alike)} a separate class.", stacklevel=2
+            )
+        return replace(self, classes=self.classes | new)
 
     def scaled_to(self, values: np.ndarray) -> "Target":
         """This target with a scaling, which the first batch sets."""
         if self.scaling:
             return self
         return replace(self, scaling=(0.0, 1.0) if self.is_count else fit_scaling(values)[:2])
-
-    def standardised(self, y: np.ndarray) -> np.ndarray:
-        """As a network learns it."""
-        return (y - self.scaling[0]) / self.scaling[1] if self.scaling else y
-
-    def decoded(self, raw: Any) -> ClassPrediction | RealPrediction:
-        """A network's prediction: on the CPU, in the label's units, for the known classes."""
-        if self.scaling:
-            offset, scale = self.scaling
-            mean, stddev, epistemic = (t.cpu().double() * scale for t in vars(raw).values())
-            return type(raw)(mean + offset, stddev, epistemic)
-        if len(self.classes) == 1:  # a head has at least two outputs
-            return ClassPrediction(torch.ones(len(raw.probs), 1), torch.zeros(len(raw.probs)))
-        return ClassPrediction(raw.probs.cpu(), raw.mutual_information.cpu())

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from ...config.recipes import Layer, needs_network, resolve_for_tables
 from ...config.settings import ModelConfig, differences
+from ...devices import resolve_device
 from ...errors import InputError
 from ...exact.basis import Basis
 from ...exact.blend import RATES, Blend
@@ -16,11 +17,11 @@ from ...exact.classes import ClassHead
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
 from ...networks.recursion import Progress
-from ...predictions import ClassPrediction, RealPrediction
-from ...storage.container import Note
+from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
-from ..encoders.targets import Target
+from ..encoders.schema import GrowingSchema, Schema
+from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
 from . import exact_file
 
@@ -29,9 +30,25 @@ from . import exact_file
 class ExactLearner:
     """An exact head for each task. They share the input columns, and nothing else."""
 
+    name: ClassVar[str] = "exact-head"
+    file_kind: ClassVar[str] = exact_file.KIND
+    schema_type: ClassVar[type[Schema]] = GrowingSchema
+
     config: ModelConfig
     blends: Mapping[str, Blend] = field(default_factory=dict)
-    stored_rows = 0
+
+    @classmethod
+    def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
+        if device != "auto":
+            resolve_device(device)  # it runs on the CPU, but a mistaken device is still refused
+        return cls(config)
+
+    @classmethod
+    def restore(cls, config: ModelConfig, file: ModelFile, device: str) -> Self:
+        return cls(config, exact_file.restore(file))
+
+    def serialise(self, note: Note) -> bytes:
+        return exact_file.serialise(self.blends, note)
 
     @property
     def heads(self) -> dict[str, ClassHead | QuantityHead]:
@@ -49,9 +66,7 @@ class ExactLearner:
             raise InputError(f"The first batch fixed the model's seed: {changed}. Drop --seed.")
         return self
 
-    def learn(
-        self, batch: Batch, update: Update, known: Target, progress: Progress | None
-    ) -> tuple[Self, Rates]:
+    def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         inputs, task, forget = batch.schema.inputs, update["task"], update["forget"]
         kind = QuantityHead if batch.schema.regression else ClassHead
         blend = self.blends.get(task) or Blend([kind(Basis.founded(inputs, self.config.seed))])
@@ -63,45 +78,39 @@ class ExactLearner:
         rates = zip(RATES if forget == "auto" else [forget], blend.weights, strict=True)
         return self._with(task, blend), [(rate, round(weight, 4)) for rate, weight in rates]
 
-    def unlearn(
-        self, batch: Batch, task: str, target: Target, update: Update
-    ) -> tuple[Self, Target]:
-        """Classes that only this batch had go with it."""
-        rates = [rate for rate, _ in update["rates"]]
+    def unlearn(self, batch: Batch, update: Update, target: Target) -> tuple[Self, Target]:
+        """Take back the batch that `update` learned. Classes that only it had go with it."""
+        task, rates = update["task"], [rate for rate, _ in update["rates"]]
         blend = self.blends[task].unlearn(
             batch.x, batch.schema.inputs, *_tensors(batch), update["id"], rates
         )
-        gone = {
-            at
-            for at in set(batch.y.tolist())
-            if target.classes and not blend.heads[0].sums.squares[at]
+        evidence, in_batch = blend.heads[0].sums.squares, set(batch.y.tolist())
+        kept = {
+            key: name
+            for number, (key, name) in enumerate(target.classes.items())
+            if number not in in_batch or evidence[number]
         }
-        if gone:
-            kept = {
-                key: name for at, (key, name) in enumerate(target.classes.items()) if at not in gone
-            }
+        if kept != target.classes:
             heads = [_reordered(head, list(target.classes), list(kept)) for head in blend.heads]
             blend = replace(blend, heads=[head.fitted().calibrated() for head in heads])
-            target = replace(target, classes=kept)
-        return self._with(task, blend), target
+        return self._with(task, blend), replace(target, classes=kept)
 
     def merged(
         self,
-        copies: Sequence["ExactLearner"],
-        classes: Sequence[Mapping[str, list[Any]]],
+        own_targets: Mapping[str, Target],
+        copies: Sequence[tuple["ExactLearner", Mapping[str, Target]]],
         targets: Mapping[str, Target],
     ) -> Self:
-        """This is the base. `classes` has each task's in order, for it and then for each copy."""
+        """Merge `copies` of this base, each with its own classes, into heads for `targets`."""
         blends = {}
-        learners: list[ExactLearner] = [self, *copies]
         for task, target in targets.items():
-            found = [
-                _reordered(learner.heads[task], own[task], list(target.classes))
-                for learner, own in zip(learners, classes, strict=True)
+            heads = [
+                _reordered(learner.heads[task], list(own[task].classes), list(target.classes))
+                for learner, own in [(self, own_targets), *copies]
                 if task in own
             ]
-            head = merged(found[0], found[1:]) if task in self.blends else found[0]
-            blends[task] = Blend([head])
+            # A task that the base lacks was started by one copy alone.
+            blends[task] = Blend([merged(heads[0], heads[1:]) if task in self.blends else heads[0]])
         return replace(self, blends=blends)
 
     def without(self, task: str) -> Self:
@@ -110,23 +119,31 @@ class ExactLearner:
     def _with(self, task: str, blend: Blend) -> Self:
         return replace(self, blends={**self.blends, task: blend})
 
-    def predict(
-        self, x: Encoded, task: str, target: Target, refine: bool
-    ) -> ClassPrediction | RealPrediction:
+    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         return self.blends[task].predict(x, x.schema.inputs)
 
-    def places(self, x: Encoded, task: str) -> Tensor:
-        """Rows that lie close together here would teach the same."""
+    def coordinates(self, x: Encoded, task: str) -> Tensor:
         head = self.blends[task].leader
         features = head.basis(head.basis.aligned(x, x.schema.inputs)[:])
         return head.solution.whitened_rows(features[:, 1:]).T
 
-    def has_one_value(self, task: str) -> bool:
+    def is_noiseless(self, task: str) -> bool:
         head = self.heads[task]
         return isinstance(head, QuantityHead) and head.least == head.greatest
 
-    def serialise(self, note: Note) -> bytes:
-        return exact_file.serialise(self.blends, note)
+    def as_exact(self, purpose: str) -> Self:
+        return self
+
+    def unwrapped(self, task: str) -> ClassHead | QuantityHead:
+        return self.blends[task].leader
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "description": "the exact head",
+            "stored_rows": 0,
+            "config": {"seed": self.config.seed},
+            "departures": [],
+        }
 
 
 def _tensors(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -135,5 +152,6 @@ def _tensors(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def _reordered(head: Any, old: list[Any], new: list[Any]) -> Any:
+    """`head`, whose outputs are the classes `old`, with outputs for the classes `new`."""
     places = {key: at for at, key in enumerate(new)}
     return head if old == new else head.with_classes([places.get(key) for key in old], len(new))

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
@@ -15,14 +15,15 @@ from ...config.build import adjust, build_learner
 from ...config.recipes import Layer, resolve
 from ...config.settings import ModelConfig, differences
 from ...errors import InputError, expecting_early_stop, listing
-from ...networks.learner import VCL, forgetful, may_forget, serialise
+from ...networks import vcl_file
+from ...networks.learner import VCL, forgetful, from_file, may_forget, serialise
 from ...networks.recursion import Progress
-from ...predictions import ClassPrediction, RealPrediction
-from ...storage.container import Note
+from ...predictions import ClassPrediction
+from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.schema import Schema
-from ..encoders.targets import Target
+from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
 
 TRIAL_RATES = (1.0, 0.4, 0.05)
@@ -33,6 +34,10 @@ HELD_OUT_SHARE, MIN_HELD_OUT_ROWS, LEAST_DEVIATIONS = 0.2, 10, 2
 class NetworkLearner:
     """A `VCL` with a head for each task. Unlike the exact head, it changes as it learns."""
 
+    name: ClassVar[str] = "network"
+    file_kind: ClassVar[str] = vcl_file.KIND
+    schema_type: ClassVar[type[Schema]] = Schema
+
     config: ModelConfig
     vcl: VCL
 
@@ -40,12 +45,14 @@ class NetworkLearner:
     def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
         return cls(config, build_learner(config, len(schema.inputs), device, schema.regression))
 
-    @property
-    def stored_rows(self) -> int:
-        return sum(len(y) for _, y in self.vcl.memory.values())
+    @classmethod
+    def restore(cls, config: ModelConfig, file: ModelFile, device: str) -> Self:
+        return cls(config, from_file(file, device))
+
+    def serialise(self, note: Note) -> bytes:
+        return serialise(self.vcl, note)
 
     def configured(self, layers: Sequence[Layer], regression: bool) -> Self:
-        """With another schedule or coreset, for this and later batches."""
         config = resolve([self.config.model_dump(), *layers], ModelConfig, regression)
         fixed = self.config.model_copy(update=config.group("model"))
         if changed := differences(self.config, fixed):
@@ -55,24 +62,24 @@ class NetworkLearner:
             )
         if config == self.config:
             return self
-        adjust(vcl := copy.copy(self.vcl), config)
+        vcl = copy.copy(self.vcl)
+        adjust(vcl, config)
         return replace(self, config=config, vcl=vcl)
 
-    def learn(
-        self, batch: Batch, update: Update, known: Target, progress: Progress | None
-    ) -> tuple[Self, Rates]:
+    def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         rows, task, rate = _resampled(batch.weights), update["task"], update["forget"]
         vcl = copy.copy(self.vcl)  # so that an interrupted refinement leaves nothing half done
         if self.config.kl_weight == "auto":
             adjust(vcl, self.config, len(rows))
         if coreset := self.vcl.coreset:
             coreset.require_room(len(self.vcl.history) + 1, len(rows), task)
-        self._warn_of_fading(known, batch)
-        x, y = batch.x[rows], batch.target.standardised(batch.y)[rows]
-        options: dict[str, Any] = {
-            "classes": len(batch.target.classes) or None,
-            "progress": progress,
-        }
+        if task in vcl.heads and may_forget(vcl):
+            self._warn_of_forgetting(batch, update["new_classes"])
+        x, y = batch.x[rows], batch.y[rows]
+        if batch.target.scaling:
+            offset, scale = batch.target.scaling
+            y = (y - offset) / scale
+        options: Any = {"classes": len(batch.target.classes) or None, "progress": progress}
         if rate == "auto":
             rate = self._best_rate(vcl, x, y, task, options)
         vcl = forgetful(vcl, rate, task)
@@ -80,13 +87,15 @@ class NetworkLearner:
             vcl.observe(x, y, task, **options)
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
             vcl.refine(head, progress=progress)
-        vars(self.vcl).update(vars(vcl))  # an estimator's `learner_` stays one object
+        # In place, so that whoever holds an estimator's `learner_` sees it learn.
+        vars(self.vcl).update(vars(vcl))
         return self, [(rate, 1.0)]
 
-    def _best_rate(
-        self, vcl: VCL, x: Tensor, y: np.ndarray, task: str, options: dict[str, Any]
-    ) -> float:
-        """Each rate learns the batch but for its end. To forget, one must clearly do best there."""
+    def _best_rate(self, vcl: VCL, x: Tensor, y: np.ndarray, task: str, options: Any) -> float:
+        """Learn the batch at each rate of forgetting, and score it on its held-out last rows.
+
+        A rate below 1 is chosen only if it does clearly better than forgetting nothing.
+        """
         held = int(HELD_OUT_SHARE * len(y))
         if task not in vcl.heads or held < MIN_HELD_OUT_ROWS:
             return 1.0
@@ -105,29 +114,13 @@ class NetworkLearner:
         gains = losses[1.0] - losses[best]
         return best if gains.mean() > LEAST_DEVIATIONS * gains.std() / math.sqrt(held) else 1.0
 
-    def places(self, x: Encoded, task: str) -> Tensor:
-        """Rows that lie close together here would teach the same."""
-        return x[:]
-
-    def predict(
-        self, x: Encoded, task: str, target: Target, refine: bool
-    ) -> ClassPrediction | RealPrediction:
-        return target.decoded(self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine))
-
-    def has_one_value(self, task: str) -> bool:
-        return False  # its prior on the noise keeps the intervals open
-
-    def serialise(self, note: Note) -> bytes:
-        return serialise(self.vcl, note)
-
-    def _warn_of_fading(self, known: Target, batch: Batch) -> None:
-        if not may_forget(self.vcl) or not known.classes:
-            return
+    def _warn_of_forgetting(self, batch: Batch, new_classes: list[str]) -> None:
         present = set(batch.y.tolist())
-        new = list(batch.target.classes.values())[len(known.classes) :]
-        absent = [name for at, name in enumerate(known.classes.values()) if at not in present]
-        if new:
-            event = f"New classes arrive ({listing(new)})"
+        absent = [
+            name for at, name in enumerate(batch.target.classes.values()) if at not in present
+        ]
+        if new_classes:
+            event = f"New classes arrive ({listing(new_classes)})"
         elif absent and self.config.coreset == "none":
             event = f"No rows of {listing(absent)} arrive"
         else:
@@ -138,9 +131,45 @@ class NetworkLearner:
             stacklevel=4,
         )
 
+    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+        raw: Any = self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine)
+        if target.scaling:
+            offset, scale = target.scaling
+            parts = raw.mean, raw.stddev, raw.epistemic_stddev
+            mean, stddev, epistemic = (part.cpu().double() * scale for part in parts)
+            return type(raw)(mean + offset, stddev, epistemic)
+        if len(target.classes) == 1:  # a head has at least two outputs
+            return ClassPrediction(torch.ones(len(x), 1), torch.zeros(len(x)))
+        return ClassPrediction(raw.probs.cpu(), raw.mutual_information.cpu())
+
+    def coordinates(self, x: Encoded, task: str) -> Tensor:
+        return x[:]
+
+    def is_noiseless(self, task: str) -> bool:
+        return False  # its prior on the noise keeps the intervals open
+
+    def as_exact(self, purpose: str) -> NoReturn:
+        raise InputError(
+            f"A network cannot {purpose}: its posterior is an approximation, in which the batches "
+            "are not kept apart. `pyro-vcl restore` undoes its last update. For this, start a "
+            "model with no network options."
+        )
+
+    def unwrapped(self, task: str) -> VCL:
+        return self.vcl
+
+    def summary(self) -> dict[str, Any]:
+        units = f"{self.config.shared_layers}×{self.config.width} shared units"
+        return {
+            "description": f"a Bayesian network with the {self.config.guide} guide and {units}",
+            "stored_rows": sum(len(y) for _, y in self.vcl.memory.values()),
+            "config": self.config.model_dump(),
+            "departures": self.config.departures(),
+        }
+
 
 def _resampled(weights: np.ndarray) -> np.ndarray:
-    """As many rows, each in proportion to its weight. Equal weights give every row once."""
-    order = np.random.default_rng(0).permutation(len(weights))  # or a pattern could bias it
+    """Draw as many rows as there are, in proportion to their weights. Equal ones give each once."""
+    order = np.random.default_rng(0).permutation(len(weights))  # so that no pattern biases it
     ends = np.cumsum(weights[order] / weights.mean())
     return np.sort(order[np.searchsorted(ends, np.arange(len(weights)) + 0.5)])

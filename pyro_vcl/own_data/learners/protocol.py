@@ -1,0 +1,71 @@
+"""What a table model asks of its learner, and the two learners that it can have."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+from torch import Tensor
+
+from ...config.recipes import Layer, needs_network
+from ...config.settings import ModelConfig
+from ...networks.recursion import Progress
+from ...storage.container import ModelFile, Note
+from ..encoders.batches import Batch
+from ..encoders.matrix import Encoded
+from ..encoders.schema import Schema
+from ..encoders.targets import TablePrediction, Target
+from ..journal import Rates, Update
+from .exact import ExactLearner
+from .network import NetworkLearner
+
+
+class Learner(Protocol):
+    """A posterior for each task. Nothing outside a learner's file asks which learner it is."""
+
+    name: ClassVar[str]
+    """What a config's `learner` and a model's summary call it."""
+    file_kind: ClassVar[str]
+    schema_type: ClassVar[type[Schema]]
+    """How it has columns encoded."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @classmethod
+    def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self: ...
+
+    @classmethod
+    def restore(cls, config: ModelConfig, file: ModelFile, device: str) -> Self: ...
+
+    def serialise(self, note: Note) -> bytes: ...
+
+    def configured(self, layers: Sequence[Layer], regression: bool) -> Self:
+        """Apply these settings over its own, or refuse those that the first batch fixed."""
+
+    def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
+        """Learn a batch, for the task and with the forgetting that its record `update` gives."""
+
+    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+        """Predict on the CPU, in the label's own units."""
+
+    def coordinates(self, x: Encoded, task: str) -> Tensor:
+        """A point for each row, such that rows that lie close together would teach the same."""
+
+    def is_noiseless(self, task: str) -> bool:
+        """Whether its intervals have no width, because the label has never varied."""
+
+    def as_exact(self, purpose: str) -> ExactLearner:
+        """Itself, if batches can be taken out of its posterior, or else an error for `purpose`."""
+
+    def unwrapped(self, task: str) -> Any:
+        """The object that holds the posterior, which is an estimator's `learner_`."""
+
+    def summary(self) -> dict[str, Any]:
+        """Its `description`, `stored_rows`, `config`, and `departures` from the VCL objective."""
+
+
+LEARNERS: tuple[type[Learner], ...] = (ExactLearner, NetworkLearner)
+
+
+def learner_for(layers: Sequence[Layer]) -> type[Learner]:
+    """The learner that a new model's settings ask for."""
+    return NetworkLearner if needs_network(layers) else ExactLearner
