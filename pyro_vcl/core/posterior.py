@@ -189,8 +189,9 @@ class Posterior:
         factors: `Diagonal` and `Joint` factors. Each site is in exactly one.
         bases: For some matrix-valued sites, an orthogonal matrix Q. Such a site's factor
             describes the rotated value Qᵀw; `mean` and `stddev` rotate it back.
-        statistics: For a batch norm's site, the means and variances of its inputs, as two rows.
-            For the output layer under `CalibratedOneHot`, its sharpness and its count of rows.
+        statistics: What is measured beside the posterior, under a site's name or `site/part`. A
+            batch norm has the means and variances of its inputs, as two rows. An output layer
+            under `CalibratedOneHot` has its calibration.
 
     Example:
         >>> posterior = vcl.Posterior([vcl.Diagonal("slope", torch.ones(2), torch.full((2,), 0.5))])
@@ -257,10 +258,12 @@ class Posterior:
 
     def _with_only(self, factors: Collection[Factor]) -> "Posterior":
         kept = {site for factor in factors for site in factor.shapes}
-        bases, statistics = (
-            {site: tensor for site, tensor in tensors.items() if site in kept}
-            for tensors in (self.bases, self.statistics)
-        )
+        bases = {site: basis for site, basis in self.bases.items() if site in kept}
+        statistics = {
+            name: tensor
+            for name, tensor in self.statistics.items()
+            if name in kept or name.rpartition("/")[0] in kept
+        }
         return Posterior(factors, bases, statistics=statistics)
 
     def capped(self, scale: float) -> "Posterior":

@@ -82,7 +82,7 @@ class Calibration:
         means, spread = self.class_moments
         return torch.column_stack([worth, y, outputs, (outputs - means[y]) / spread])
 
-    def fit(self, records: Tensor) -> list[float]:
+    def fit(self, records: Tensor, with_biases: bool = True) -> list[float]:
         """The parameters of the `link`."""
         classes = len(self.shares)
         weights, y, outputs, errors = records.split([1, 1, classes, classes], 1)
@@ -98,7 +98,7 @@ class Calibration:
         effective_rows = 1 / weights.square().sum()
         all_outputs, all_y, all_weights = zip(*forms, strict=True)
         trusted = [effective_rows * t * w for t, w in zip(trusts, all_weights, strict=True)]
-        return self.link.fit(torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted))
+        return self.link.fit(torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted), with_biases)
 
     def _around_class_means(self, errors: Tensor, y: Tensor, weights: Tensor) -> Examples:
         """The errors around today's means, with today's shares of the classes.

@@ -78,7 +78,7 @@ class ClassHead(Head):
         head = self
         for _ in range(rounds):
             head = head.tuned()
-        return head.changed(mean_leverage=head.solution.mean_leverage)
+        return head.changed(mean_leverage=head.solution.mean_leverage(head.solution.data.rows))
 
     def with_classes(self, places: Sequence[int | None], count: int) -> Self:
         """With each class moved to its place among `count`, or dropped. It must be fitted again."""

@@ -40,7 +40,9 @@ class Link:
         logits = self._logits(self._terms(outputs), outputs.new_tensor(parameters))
         return self._floored(logits.softmax(1))
 
-    def fit(self, outputs: Tensor, y: Tensor, weights: Tensor) -> list[float]:
+    def fit(
+        self, outputs: Tensor, y: Tensor, weights: Tensor, with_biases: bool = True
+    ) -> list[float]:
         """The most probable parameters: a, b and c, and then each class's bias."""
         from scipy.optimize import minimize  # slow to import
 
@@ -59,7 +61,8 @@ class Link:
             penalty = prior_gradient @ (parameters - centre) / 2
             return penalty - float(weights @ floored.log()), gradient + prior_gradient
 
-        bounds = [(0, None)] * 2 + [(None, None)] * (1 + classes)
+        bias_bounds = (None, None) if with_biases else (0, 0)
+        bounds = [(0, None), (0, None), (None, None), *[bias_bounds] * classes]
         return minimize(loss, centre, jac=True, bounds=bounds, method="L-BFGS-B").x.tolist()
 
     @property

@@ -4,7 +4,10 @@ Variances are in units of the noise's. Dividing each weight by its prior deviati
 and the whitened precision I + S G S is then well conditioned, for the Gram matrix G.
 """
 
+import copy
+from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -45,6 +48,19 @@ class Solution:
         misfit = data.squares - (whitened_cross * self.whitened).sum(0)
         self.misfit = misfit.maximum(1e-12 * data.squares)
 
+    def of_targets(self, targets: slice) -> Self:
+        """The solution for some targets alone. All targets share one covariance."""
+        part, data = copy.copy(self), self.data
+        part.data = replace(
+            data,
+            target_mean=data.target_mean[targets],
+            cross=data.cross[:, targets],
+            squares=data.squares[targets],
+        )
+        part.weights, part.whitened = self.weights[:, targets], self.whitened[:, targets]
+        part.misfit = self.misfit[targets]
+        return part
+
     def times_covariance(self, right: Tensor) -> Tensor:
         """The whitened covariance times `right`. torch.cholesky_solve would copy the root."""
         half = torch.linalg.solve_triangular(self.root, right, upper=False)
@@ -81,10 +97,9 @@ class Solution:
         weights, gram = self.weights[features][:, targets], self.data.gram[features][:, features]
         return max(float((weights * (gram @ weights)).sum()), 0.0)
 
-    @property
-    def mean_leverage(self) -> float:
-        """Over the rows learned. It is the effective number of parameters, for each row."""
-        return min((float(self.determined_shares.sum()) + 1) / self.data.rows, 0.99)
+    def mean_leverage(self, rows: float) -> float:
+        """Over the `rows` learned. It is the effective number of parameters, for each row."""
+        return min((float(self.determined_shares.sum()) + 1) / rows, 0.99)
 
     @cached_property
     def determined(self) -> Tensor:

@@ -51,7 +51,8 @@ def _skill(state: State, task: TaskRows, draws: int) -> float | None:
     with suppress(InputError):  # a likelihood whose distribution has no mean
         prediction = predict(state.architecture, state.posterior, task.x[rows], task.head, draws, 0)
     if isinstance(prediction, ClassPrediction):
-        expected, y = prediction.probs, F.one_hot(y, prediction.probs.shape[1])
+        classes = prediction.probs.shape[1]  # under `classes_per_task`, the labels run past these
+        expected, y = prediction.probs, F.one_hot(y % classes, classes)
     elif isinstance(prediction, LabelsPrediction | RealPrediction):
         expected = prediction.mean if isinstance(prediction, RealPrediction) else prediction.probs
     else:

@@ -35,6 +35,7 @@ from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
 from .diagnosis import diagnosed
 from .likelihoods.base import Function, Likelihood
+from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
 from .model.multi_head import MultiHead
 from .model.network import Network
@@ -354,10 +355,12 @@ class VCL:
         architecture, head = self._state.architecture, str(head)
         with self._isolated("read"):
             x, y = checked_rows(in_order(x, self._state.columns), y, architecture)
-        known = architecture.heads.get(head)
-        y, outputs = checked_targets(
-            y, len(x), architecture.likelihood, known, classes, self.device
-        )
+        likelihood, outputs = architecture.likelihood, architecture.heads.get(head)
+        if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
+            y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
+            y, outputs = likelihood.numbered_after(outputs or 0, y, classes)
+        else:
+            y, outputs = checked_targets(y, len(x), likelihood, outputs, classes, self.device)
         return TaskRows(head, x, y), outputs
 
     def _isolated(self, *phase: str) -> Any:

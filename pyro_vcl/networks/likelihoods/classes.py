@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pyro.distributions import constraints
 from torch import Tensor
 
-from ...errors import require_positive
+from ...errors import InputError, require_count, require_positive
 from ...predictions import ClassPrediction
 from .base import Likelihood
 from .gaussian import Gaussian
@@ -56,11 +56,11 @@ class Categorical(Likelihood):
         return probs - F.one_hot(torch.multinomial(probs, 1)[:, 0], probs.shape[1])
 
 
-class _NoisyOneHot(_Softmax):
-    """Scores a class as a regression on its one-hot vector, and draws one from the softmax."""
+class NoisyOneHot(_Softmax):
+    """Scores a class as a regression on its one-hot vector, and draws one from `logits`."""
 
-    def __init__(self, outputs: Tensor, noise: float, sharpness: float) -> None:
-        super().__init__(outputs * sharpness)
+    def __init__(self, outputs: Tensor, noise: float, logits: Tensor) -> None:
+        super().__init__(logits)
         self.normal = dist.Normal(outputs, outputs.new_full((), noise), validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class OneHot(Categorical):
         require_positive("sharpness", self.sharpness)
 
     def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
-        return _NoisyOneHot(outputs, self.noise, self.sharpness)
+        return NoisyOneHot(outputs, self.noise, outputs * self.sharpness)
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         return Gaussian(self.noise).fisher_root(outputs, None, temperature)
@@ -94,9 +94,36 @@ class OneHot(Categorical):
 
 @dataclass(frozen=True)
 class CalibratedOneHot(OneHot):
-    """`OneHot`, whose sharpness the exact guide fits again for each head that it updates.
+    """`OneHot`, whose probabilities the exact guide calibrates on leave-one-out errors.
 
     Args:
         noise: The standard deviation of the targets around the outputs.
-        sharpness: Where a new head's starts. Under any other guide it stays there.
+        sharpness: As for `OneHot`, in a head that the exact guide has not calibrated.
+        classes_per_task: For tasks that share a head and have this many classes each. Every task
+            then gets outputs of its own, and a class's probability is its sum over the tasks.
+            This helps where a class looks different in each task. In the learner's `memory` and
+            in `as_pyro`, the classes are numbered through all the tasks.
     """
+
+    classes_per_task: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classes_per_task is not None:
+            require_count("classes_per_task", self.classes_per_task, least=2)
+
+    def numbered_after(self, outputs: int, y: Tensor, classes: int) -> tuple[Tensor, int]:
+        """A new task's labels, after the `outputs` that its head has, and the outputs it needs."""
+        assert self.classes_per_task
+        if classes > self.classes_per_task:
+            raise InputError(
+                f"This task has {classes} classes, but classes_per_task is "
+                f"{self.classes_per_task}. Start a new learner with a larger one."
+            )
+        return y + outputs, outputs + self.classes_per_task
+
+    def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
+        if self.classes_per_task is None:
+            return super().average(draws)
+        by_task = (draw.logits.softmax(1).unflatten(1, (-1, self.classes_per_task)) for draw in draws)
+        return ClassPrediction.average(probs.sum(1) for probs in by_task)

@@ -13,19 +13,24 @@ from torch import Tensor
 
 from ...core.history import History
 from ...core.posterior import Diagonal, Posterior
-from ...core.priors import normal_parameters
+from ...core.priors import moments, normal_parameters
 from ...core.projection import Loss, OnStep
 from ...core.schedule import Schedule
 from ...devices import require_memory
 from ...errors import DivergenceError, InputError
+from ...exact.solver import Solution
+from ...exact.sums import Sums
+from ..likelihoods.calibrated import RECORDS
 from ..likelihoods.classes import CalibratedOneHot, OneHot
 from ..likelihoods.gaussian import Gaussian
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..rows.batches import Data, chunks
+from ..rows.batches import Data, Rows, chunks
 from .base import Method, OnRecord, new_columns
+from .calibration import CalibrationRows
 from .kronecker import EIGH_FLOATS
-from .sharpness import Sample
+
+GRAM_ROWS = 2048  # with fewer at a time, adding to the Gram matrix costs more than the product
 
 
 class Conjugate(Method):
@@ -63,35 +68,7 @@ class Conjugate(Method):
     ) -> tuple[Posterior, History]:
         weight, posterior = _row_weight(architecture, schedule), prior
         for head, rows in data.items():
-            model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
-            normal = normal_parameters(model.priors[site])
-            is_shared = normal and (normal[1] == normal[1][:, :1]).all()
-            if normal is None or not is_shared or site in model.correlated:
-                raise InputError("The exact guide needs a Normal prior, the same for every output.")
-            loc, scale = (tensor.cpu().double() for tensor in normal)
-            precision, shift = _natural_parameters(loc, scale[:, 0], prior.bases.get(site))
-            sample = None
-            if isinstance(model.likelihood, CalibratedOneHot):
-                sample = Sample(len(rows[1]), model.likelihood.sharpness)
-            for _, x, y in chunks({head: rows}, max(architecture.chunk_rows, 2048)):
-                features = _features(model, head, x)
-                if sample:
-                    sample.add(features, y)
-                targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
-                precision.add_(_gram(features), alpha=weight)
-                shift.addmm_(features.T, targets.cpu().double(), alpha=weight)
-            if not precision.isfinite().all():
-                raise DivergenceError("overflowed. Scale the inputs.")
-            with _numpy_like_torch():
-                values, vectors = map(torch.from_numpy, np.linalg.eigh(precision.numpy()))
-            values = values.clamp_min(scale.max() ** -2)[:, None]  # rounding must not add variance
-            mean, stddev = vectors.T @ shift / values, values.rsqrt().expand_as(loc)
-            factor = Diagonal(site, mean.to(normal[0]), stddev.to(normal[0]))
-            fitted = Posterior([factor], {site: vectors.to(normal[0])})
-            if sample:
-                found = sample.updated(prior.statistics.get(site), mean, stddev, vectors, weight)
-                fitted = replace(fitted, statistics={site: found.to(normal[0])})
-            posterior = posterior.updated(fitted)
+            posterior = posterior.updated(_updated_head(architecture, prior, head, rows, weight))
         return posterior, History(converged=True)
 
     def grow(
@@ -111,17 +88,86 @@ class Conjugate(Method):
         return prior, prior
 
 
-def _natural_parameters(loc: Tensor, scale: Tensor, basis: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Λ and Λm, from the means and each input's deviation in `basis`."""
+def _updated_head(
+    architecture: Architecture, prior: Posterior, head: str, rows: Rows, weight: float
+) -> Posterior:
+    """The posterior of one head's output layer, after `rows` that each have this `weight`."""
+    model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
+    normal = normal_parameters(model.priors[site])
+    if normal is None or (normal[1] != normal[1][:, :1]).any() or site in model.correlated:
+        raise InputError("The exact guide needs a Normal prior, the same for every output.")
+    loc, scale = normal
+    sums = _prior_as_sums(loc, scale[:, 0], prior.bases.get(site))
+
+    calibrates = isinstance(model.likelihood, CalibratedOneHot) and weight > 0
+    sample = CalibrationRows(rows[1].cpu(), loc.shape[1]) if calibrates else None
+    for features, y in _chunks(model, head, rows):
+        if sample:
+            sample.take_from(features)
+        features = F.pad(features, (1, 0), value=1.0)
+        targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
+        sums.gram.add_(_gram(features), alpha=weight)
+        sums.cross.addmm_(features.T, targets.double(), alpha=weight)
+    if not sums.gram.isfinite().all():
+        raise DivergenceError("overflowed. Scale the inputs.")
+
+    solution = _solve(sums, _initial_variances(architecture, head))
+    intercept = solution.mean(solution.weights.new_zeros(1, len(solution.weights)))
+    mean = torch.cat([solution.weights, intercept])
+
+    # As a `Posterior` holds it: diagonal in the eigenbasis of Λ, and with the bias last.
+    with _numpy_like_torch():
+        precisions, basis = map(torch.from_numpy, np.linalg.eigh(sums.gram.numpy()))
+    basis = basis.roll(-1, 0)
+    precisions = precisions.clamp_min(float(scale.max()) ** -2)  # rounding must not add variance
+    stddev = precisions.rsqrt()[:, None].expand_as(mean)
+    factor = Diagonal(site, (basis.T @ mean).to(loc), stddev.to(loc))
+    statistics = {}
+    if sample:
+        found = sample.statistics(solution, weight, prior.statistics.get(site + RECORDS))
+        statistics = {site + part: tensor.to(loc) for part, tensor in found.items()}
+    return Posterior([factor], {site: basis.to(loc)}, statistics=statistics)
+
+
+def _prior_as_sums(loc: Tensor, scale: Tensor, basis: Tensor | None) -> Sums:
+    """Λ and Λm, from the means and each input's deviation in `basis`. Sums put the bias first."""
+    loc, scale = loc.cpu().double(), scale.cpu().double()
     if basis is None:
-        return torch.diag(scale**-2), loc / scale[:, None].square()
-    root = basis.cpu().double() / scale
-    return _gram(root.T), root @ (loc / scale[:, None])
+        gram, cross = (scale**-2).roll(1).diag(), (loc / scale[:, None].square()).roll(1, 0)
+    else:
+        root = (basis.cpu().double() / scale).roll(1, 0)
+        gram, cross = _gram(root.T), root @ (loc / scale[:, None])
+    return Sums(0, 0.0, gram, cross, cross.new_zeros(cross.shape[1]))
+
+
+def _initial_variances(architecture: Architecture, head: str) -> Tensor:
+    """Of the weights from each feature, before any data."""
+    site = architecture.output_site(head)
+    _, variance = moments(
+        architecture.initial_prior(site, architecture.head_sites(head)[site]), site
+    )
+    return variance[:-1, 0].cpu().double()
+
+
+def _solve(sums: Sums, variances: Tensor) -> Solution:
+    """The solver adds the weights' first prior itself. The bias's stays in the sums, as a row."""
+    in_own_units = replace(sums, squared_weights=float(sums.gram[0, 0]))
+    data = in_own_units.centred(slice(1, None), slice(None))
+    data.gram.diagonal().sub_(1 / variances)
+    return Solution(data, variances)
+
+
+def _chunks(model: MultiHead, head: str, rows: Rows) -> Iterator[Rows]:
+    """The rows' features and targets, on the CPU and in double precision."""
+    chunk_rows = model.architecture.chunk_rows
+    for _, x, y in chunks({head: rows}, max(chunk_rows, GRAM_ROWS)):
+        features = torch.cat([model.encode(head, part) for part in x.split(chunk_rows)])
+        yield features.cpu().double(), y.cpu()
 
 
 def _gram(rows: Tensor) -> Tensor:
     with _numpy_like_torch():
-        return torch.from_numpy((array := rows.numpy()).T @ array)
+        return torch.from_numpy(rows.numpy().T @ rows.numpy())
 
 
 @contextmanager
@@ -132,11 +178,6 @@ def _numpy_like_torch() -> Iterator[None]:
     """
     with threadpool_limits(torch.get_num_threads(), "blas"), np.errstate(all="ignore"):
         yield
-
-
-def _features(model: MultiHead, head: str, x: Tensor) -> Tensor:
-    parts = [model.encode(head, part) for part in x.split(model.architecture.chunk_rows)]
-    return F.pad(torch.cat(parts), (0, 1), value=1.0).cpu().double()
 
 
 def _row_weight(architecture: Architecture, schedule: Schedule) -> float:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import pyro
@@ -20,6 +19,7 @@ from ...core.priors import PosteriorAsPrior
 from ..layers.affine import Dense, Layer
 from ..layers.norms import Statistics
 from ..likelihoods.base import Likelihood
+from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
 from .architecture import Architecture
 from .network import relu_layers
@@ -79,7 +79,7 @@ class MultiHead(PyroModule):
         self._places = self._give_priors(prior.bases)
         self._norms = norms_of(self.trunk)
         self._trained = [self.trunk.get_submodule(name) for name in architecture.findings.trained]
-        self._sharpness = {h: prior.statistics.get(architecture.output_site(h)) for h in heads}
+        self._prior_statistics = prior.statistics
         self.statistics = {
             site: Statistics.of(prior.statistics.get(site), norm)
             for head in heads
@@ -156,11 +156,11 @@ class MultiHead(PyroModule):
         return training(self._trained)
 
     def likelihood_of(self, head: str) -> Any:
-        """The likelihood that predicts, which has the head's own sharpness if one was fitted."""
-        own = self._sharpness[head]
-        if own is None or not isinstance(self.likelihood, CalibratedOneHot):
+        """The likelihood that predicts, with the head's own calibration if it has one."""
+        if not isinstance(self.likelihood, CalibratedOneHot):
             return self.likelihood
-        return replace(self.likelihood, sharpness=float(own[0]))
+        site = self.architecture.output_site(head)
+        return calibrated(self.likelihood, self._prior_statistics, site)
 
     def measures_statistics(self, head: str) -> bool:
         own = map(self.statistics.get, self.architecture.norm_sites(head))

@@ -1,0 +1,55 @@
+"""Calibrating a head that the exact guide has updated, as the exact head calibrates itself."""
+
+import torch
+from torch import Tensor
+
+from ...exact.calibration import Calibration, with_classes_moved
+from ...exact.records import sample_by_class, sampled_records
+from ...exact.solver import Solution
+from ..likelihoods.calibrated import LINK, RECORDS, packed_link
+
+
+class CalibrationRows:
+    """Some of an update's rows, as they were learned: a dataset may not give them alike twice."""
+
+    def __init__(self, y: Tensor, classes: int) -> None:
+        self.seed = [int(torch.randint(2**31, (), device="cpu"))]
+        ones = torch.ones_like(y, dtype=torch.float64)
+        chosen, weights = sample_by_class(ones, y, classes, self.seed)
+        self.chosen, order = chosen.sort()
+        self.y, self.weights = y[self.chosen], weights[order]
+        self.features: list[Tensor] = []
+        self.rows_passed = 0
+
+    def take_from(self, features: Tensor) -> None:
+        """Call it with each chunk of the update's rows in turn."""
+        rows = self.chosen - self.rows_passed
+        self.features.append(features[rows[(rows >= 0) & (rows < len(features))]])
+        self.rows_passed += len(features)
+
+    def statistics(
+        self, solution: Solution, row_weight: float, old_records: Tensor | None
+    ) -> dict[str, Tensor]:
+        """The head's records and its link, once `solution` has learned the update's rows."""
+        rows = solution.data.rows / row_weight
+        seen = (solution.data.target_mean * rows > 0.5).nonzero()[:, 0]
+        if len(seen) < 2:
+            return {}
+        old_classes = 0 if old_records is None else (old_records.shape[1] - 2) // 2
+        classes = max(int(seen.max()) + 1, int(self.y.max()) + 1, old_classes)
+        solution = solution.of_targets(slice(classes))
+        calibration = Calibration(solution, rows, solution.mean_leverage(rows))
+
+        learned_with = torch.full_like(self.weights, row_weight)
+        worth = self.weights * rows  # as in the exact head, later records count for more
+        records = calibration.records(torch.cat(self.features), self.y, learned_with, worth)
+        if old_records is not None:
+            old = old_records.cpu().double()
+            move = torch.eye(old_classes, classes).to(old)
+            records = torch.cat([with_classes_moved(old, move), records])
+        sample = sample_by_class(records[:, 0], records[:, 1].long(), classes, self.seed)
+        records = sampled_records(records, sample)
+
+        # A bias for each class would favour the newest ones, and cost a point of accuracy.
+        slopes = calibration.fit(records, with_biases=False)[:3]
+        return {RECORDS: records, LINK: packed_link(calibration.link, slopes)}
