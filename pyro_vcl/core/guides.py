@@ -70,6 +70,7 @@ class Fit:
 
 
 def parts(guide: Any) -> Iterator[Any]:
+    """The members of an `AutoGuideList`, or else the guide itself."""
     if isinstance(guide, AutoGuideList) and not hasattr(guide, "to_posterior"):
         for part in guide:
             yield from parts(part)
@@ -86,9 +87,8 @@ def checked_guide(factory: GuideFactory, fit: Fit) -> Any:
     guide = factory(model)
     covered: list[str] = []
     for part in parts(guide):
-        if hasattr(part, "to_posterior"):
-            pass
-        elif not isinstance(part, (AutoNormal, AutoDelta, *FLAT_GUIDES)):
+        is_known = isinstance(part, (AutoNormal, AutoDelta, *FLAT_GUIDES))
+        if not is_known and not hasattr(part, "to_posterior"):
             raise InputError(
                 f"A {type(part).__name__} guide cannot become the next prior. Use one of Pyro's "
                 "Gaussian autoguides, or give it a method to_posterior(fit)."
@@ -110,7 +110,8 @@ def checked_guide(factory: GuideFactory, fit: Fit) -> Any:
             f"{type(part).__name__} over {size:,} latent numbers",
             "Use a smaller model, a low rank, or a mean-field guide.",
         )
-    if wrong := [name for name in model.active if covered.count(name) != 1]:
+    wrong = [name for name in model.active if covered.count(name) != 1]
+    if wrong:
         raise InputError(f"The guide must cover each site once, and does not for {listing(wrong)}.")
     return guide
 
@@ -134,7 +135,8 @@ def mean_field_scales(guide: Any) -> dict[str, tuple[Tensor, Transform]]:
     known = (AutoGuideList, AutoMeanField, AutoNormal, AutoDelta, *FLAT_GUIDES)
     guides = guide.modules() if isinstance(guide, AutoGuide) else [guide]
     guides = [part for part in guides if part is guide or isinstance(part, AutoGuide)]
-    if any(getattr(type(g), "forward", None) not in [k.forward for k in known] for g in guides):
+    known_forwards = [kind.forward for kind in known]
+    if any(getattr(type(part), "forward", None) not in known_forwards for part in guides):
         return {}
     return {
         site: (attrgetter(site + AUXILIARY)(part.scales), _to_scale(part))
@@ -169,16 +171,17 @@ def start_at(guide: Any, start: Posterior) -> None:
 
 def _start_flat(guide: AutoGuide, start: Posterior) -> None:
     """Keep the correlations of `start` wherever this guide can hold them."""
-    shapes = sites_of(guide)
-    marginals = [start[name].marginal(name) for name in shapes]
-    loc, scale = (torch.cat([t.flatten() for t in ts]) for ts in zip(*marginals, strict=True))
-    places = torch.arange(len(loc), device=loc.device).split([t.numel() for t, _ in marginals])
-    shared = []  # a joint factor, its rows for this guide's sites, and where they go
-    for joint in start.covering(shapes).factors:
+    sites = sites_of(guide)
+    locs, scales = zip(*(start[site].marginal(site) for site in sites), strict=True)
+    loc = torch.cat([each.flatten() for each in locs])
+    scale = torch.cat([each.flatten() for each in scales])
+    numbers = torch.arange(len(loc), device=loc.device)
+    positions = dict(zip(sites, numbers.split([each.numel() for each in locs]), strict=True))
+    shared = []  # a joint factor, its rows for this guide's sites, and their positions in the guide
+    for joint in start.covering(sites).factors:
         if isinstance(joint, Joint):
-            pairs = [(n, p) for n, p in zip(shapes, places, strict=True) if n in joint.shapes]
-            rows = joint.rows(name for name, _ in pairs)
-            shared.append((joint, rows, torch.cat([place for _, place in pairs])))
+            common = [site for site in sites if site in joint.shapes]
+            shared.append((joint, joint.rows(common), torch.cat([positions[s] for s in common])))
 
     guide.loc.copy_(loc)
     if isinstance(guide, AutoMultivariateNormal):
@@ -205,10 +208,13 @@ def freeze(guide: Any, fit: Fit) -> Posterior:
     """The fitted guide as a value, over all of the model's active sites."""
     frozen = Posterior()
     for part in parts(guide):
-        own = part.to_posterior(fit) if hasattr(part, "to_posterior") else None
-        if hasattr(part, "to_posterior") and not isinstance(own, Posterior):
+        if hasattr(part, "to_posterior"):
+            own = part.to_posterior(fit)
+        else:
+            own = Posterior(gaussian_factors(part, fit))
+        if not isinstance(own, Posterior):
             raise InputError(f"to_posterior must return a Posterior, not {type(own).__name__}.")
-        frozen = frozen.updated(own or Posterior(gaussian_factors(part, fit)))
+        frozen = frozen.updated(own)
     for name, site in fit.model.active.items():
         if name not in frozen or tuple(frozen[name].shapes[name]) != site.shape:
             raise InputError(f"The guide's posterior must cover {name}, with shape {site.shape}.")
@@ -217,6 +223,7 @@ def freeze(guide: Any, fit: Fit) -> Posterior:
 
 @torch.no_grad()
 def gaussian_factors(guide: AutoGuide, fit: Fit) -> list[Factor]:
+    """The present distribution of one of Pyro's Gaussian autoguides, or of `AutoDelta`."""
     shapes = {name: fit.model.active[name].shape for name in sites_of(guide)}
     if isinstance(guide, AutoNormal):
         return [Diagonal(n, attrgetter(n)(guide.locs), attrgetter(n)(guide.scales)) for n in shapes]

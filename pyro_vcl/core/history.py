@@ -32,11 +32,13 @@ class History:
 
     @property
     def kl(self) -> tuple[float, ...]:
+        """The whole KL to the prior at each record."""
         layers = self.kl_by_layer.values()
         return tuple(sum(kl[record] for kl in layers) for record in range(len(self.epochs)))
 
     @property
     def elbo(self) -> tuple[float, ...]:
+        """The expected log-likelihood less the KL, at each record."""
         return tuple(fit - kl for fit, kl in zip(self.log_likelihood, self.kl, strict=True))
 
 

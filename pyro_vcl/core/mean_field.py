@@ -56,7 +56,7 @@ class AutoMeanField(AutoNormal):
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
         sites = dict(self.prototype_trace.iter_stochastic_nodes())
-        self._is_lean = all(
+        self._has_plain_sites = all(
             is_real(site["fn"]) and not site["fn"].batch_shape and not site["cond_indep_stack"]
             for site in sites.values()
         )
@@ -67,7 +67,7 @@ class AutoMeanField(AutoNormal):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site. `args` and `kwargs` are the model's."""
-        if self.prototype_trace is None or not self._is_lean:
+        if self.prototype_trace is None or not self._has_plain_sites:
             return super().forward(*args, **kwargs)
         draws = {}
         for name, (loc, log_scale) in self._site_parameters.items():

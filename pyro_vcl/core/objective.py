@@ -19,7 +19,8 @@ class WeighTerms(Messenger):
         self.likelihood, self.kl = likelihood, kl
 
     def _pyro_sample(self, msg: Message) -> None:
-        if weight := self.likelihood if is_data(msg) else self.kl:
+        weight = self.likelihood if is_data(msg) else self.kl
+        if weight:
             msg["scale"] = msg["scale"] * weight
         elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
             msg["fn"] = msg["fn"].mask(False)

@@ -98,13 +98,13 @@ class Joint:
         _own_tensors(self)
 
     def span(self, site: str) -> slice:
-        """The place of `site` in `loc`."""
+        """Where `site` lies in `loc`."""
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         index = list(self.shapes).index(site)
         return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
     def rows(self, sites: Iterable[str]) -> Tensor:
-        """The places of the entries of `sites` in `loc`."""
+        """The indices of the entries of `sites` in `loc`."""
         numbers = torch.arange(len(self.loc), device=self.loc.device)
         return torch.cat([numbers[self.span(site)] for site in sites])
 

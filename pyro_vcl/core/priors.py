@@ -89,7 +89,8 @@ class PosteriorAsPrior(Messenger):
         return self._draws[joint][..., joint.span(name)].reshape((*outside, *shape))
 
     def _score(self, name: str, joint: Joint) -> None:
-        if reached := tuple(site for site in joint.shapes if site in self._values):
+        reached = [site for site in joint.shapes if site in self._values]
+        if reached:
             joint, count = joint.marginalised(reached), math.prod(self._particles)
             rows = [self._values[s].reshape(-1, math.prod(joint.shapes[s])) for s in reached]
             flat = torch.cat([row.expand(count, -1) for row in rows], 1)

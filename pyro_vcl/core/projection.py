@@ -100,7 +100,8 @@ class Projection:
         on_step: OnStep | None = None,
     ) -> None:
         """Take a step on each batch of each epoch, which makes `steps` in all."""
-        optimizer, done, self._steps = self.svi.optim, 0, steps
+        self._steps = steps
+        optimizer, done = self.svi.optim, 0
         for batches in epochs:
             losses = []
             for batch in batches:
@@ -116,8 +117,10 @@ class Projection:
                 if on_step:
                     on_step(done, steps, losses[-1])
             if isinstance(optimizer, PyroLRScheduler):
-                watches_loss = optimizer.pt_scheduler_constructor is ReduceLROnPlateau
-                optimizer.step(*[sum(losses) / len(losses)] * watches_loss)
+                if optimizer.pt_scheduler_constructor is ReduceLROnPlateau:
+                    optimizer.step(sum(losses) / len(losses))
+                else:
+                    optimizer.step()
 
     def posterior(self) -> Posterior:
         """The fitted guide, with the prior's factors for every site that it does not cover."""

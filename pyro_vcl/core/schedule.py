@@ -6,12 +6,16 @@ from typing import Literal
 
 from ..errors import InputError, require_count, require_positive, unknown
 
+CHOICES = {
+    "variances": ("natural", "adam"),
+    "objective": ("elbo", "likelihood", "kl"),
+    "start": ("restart", "posterior", "capped", "random"),
+}
 AUTOMATIC_STEPS = {"natural": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
-# Natural steps. docs/method.md explains them.
-RELAXATIONS = 20  # the sum of their rates over a fit
+TOTAL_NATURAL_RATE = 20  # the sum of the natural steps' rates over a fit
 MAX_NATURAL_RATE = 0.1
-MAX_NATURAL_GAP = 3  # steps from one to the next, where the rate leaves room
+MAX_NATURAL_GAP = 3  # small natural steps are merged into one in every so many steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +34,10 @@ class Schedule:
             `"capped"` at the starting variance; or at `"random"` means of deviation 0.1.
             `"restart"` caps only the variances that take natural steps, which can grow back.
         start_log_variance: The starting variance of weights that have no posterior yet.
-        variances: What moves them. `"natural"` gradient steps converge. They apply to dense layers
-            under an `AutoNormal` guide, with no `optim` of your own, and `"adam"` moves the
-            rest. By default natural, unless you choose another `start`.
+        variances: How the guide's variances are updated: by `"natural"` gradient steps, which
+            converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
+            guide, with no `optim` of your own, and Adam updates all other variances. The default
+            is natural steps, unless you choose another `start`.
 
     Example:
         >>> vcl.Schedule(epochs=20, batch_size=None).passes(rows=1000)
@@ -54,27 +59,27 @@ class Schedule:
             vars(self)["variances"] = "natural" if self.start == "restart" else "adam"
         if self.lr is None:
             vars(self)["lr"] = 5e-3 if self.variances == "natural" else 2e-3
-        if self.variances not in (updates := ("natural", "adam")):
-            raise unknown("update of the variances", self.variances, updates)
+        for name, allowed in CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise unknown(name, getattr(self, name), allowed)
         for name in ("epochs", "batch_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         require_positive("lr", self.lr)
         require_positive("kl_weight", self.kl_weight)
-        if self.objective not in (objectives := ("elbo", "likelihood", "kl")):
-            raise unknown("objective", self.objective, objectives)
-        if self.start not in (starts := ("restart", "posterior", "capped", "random")):
-            raise unknown("start", self.start, starts)
         if not -40 <= self.start_log_variance <= 10:
             raise InputError("start_log_variance must lie between -40 and 10.")
 
     @property
     def weights(self) -> tuple[float, float]:
         """What multiplies the expected log-likelihood, and what multiplies the KL."""
-        return float(self.objective != "kl"), self.kl_weight * (self.objective != "likelihood")
+        likelihood = 0.0 if self.objective == "kl" else 1.0
+        kl = 0.0 if self.objective == "likelihood" else self.kl_weight
+        return likelihood, kl
 
     @property
     def start_scale(self) -> float:
+        """The standard deviation that goes with `start_log_variance`."""
         return math.exp(self.start_log_variance / 2)
 
     def batches(self, rows: int) -> int:
@@ -92,6 +97,6 @@ class Schedule:
 
     def natural_rate_at(self, step: int, steps: int) -> float:
         """The share of the way to its target that a precision moves at `step` of `steps`."""
-        rate = min(RELAXATIONS / steps, MAX_NATURAL_RATE)
+        rate = min(TOTAL_NATURAL_RATE / steps, MAX_NATURAL_RATE)
         gap = min(int(MAX_NATURAL_RATE / rate), MAX_NATURAL_GAP)
         return rate * gap if step % gap == 0 else 0.0

@@ -16,7 +16,9 @@ OTHER = "other"
 
 
 class Tally(Messenger):
-    """Wrap it around `SVI.step`, outside handlers that set a density and inside those that weigh.
+    """Records the log-likelihood and the KL of each step.
+
+    Wrap it around `SVI.step`, outside handlers that set a density and inside those that weigh.
 
     Args:
         layers: The sites that have a KL of their own.
@@ -37,13 +39,13 @@ class Tally(Messenger):
     def _pyro_post_sample(self, msg: Message) -> None:
         if (site := self._sites.pop(msg["name"], None)) is None:
             return
-        distribution, is_guides = site
+        distribution, is_in_guide = site
         # With gradients: a distribution may keep what it computes here, and SVI then reuses it.
         log_density = distribution.log_prob(msg["value"]).detach().sum()
         if is_data(msg):
             self._log_likelihoods.append(log_density)
         else:
-            self._kl[msg["name"]].append(log_density if is_guides else -log_density)
+            self._kl[msg["name"]].append(log_density if is_in_guide else -log_density)
 
     def log_likelihood(self) -> float:
         """Summed over every row that the model has observed since the last call."""

@@ -22,15 +22,16 @@ def tempered(posterior: Posterior, prior: Mapping[str, Moments], rate: float) ->
 
 
 def _tempered(factor: Factor, prior: Mapping[str, Moments], rate: float) -> Factor:
-    def exact(tensor: Tensor) -> Tensor:
+    def flat(tensor: Tensor) -> Tensor:
         return tensor.cpu().double().flatten()
 
-    mean, variance = (torch.cat([exact(prior[s][at]) for s in factor.shapes]) for at in (0, 1))
+    mean = torch.cat([flat(prior[site][0]) for site in factor.shapes])
+    variance = torch.cat([flat(prior[site][1]) for site in factor.shapes])
     # With P for the prior's share of the new precision, the mean moves by Σ′ P (m₀ − m).
-    loc, added = exact(factor.loc), (1 - rate) / variance
+    loc, added = flat(factor.loc), (1 - rate) / variance
     pull, like = added * (mean - loc), factor.loc
     if isinstance(factor, Diagonal):
-        new = 1 / (rate / exact(factor.scale) ** 2 + added)
+        new = 1 / (rate / flat(factor.scale) ** 2 + added)
         parts = (part.view_as(like).to(like) for part in (loc + new * pull, new.sqrt()))
         return Diagonal(factor.site, *parts)
     root = factor.factor.cpu().double()
@@ -40,7 +41,7 @@ def _tempered(factor: Factor, prior: Mapping[str, Moments], rate: float) -> Fact
         root = torch.linalg.cholesky(covariance)
         return Joint(factor.shapes, (loc + covariance @ pull).to(like), root.to(like))
     # Woodbury's identity, used twice, shows that the rank stays as it is.
-    old = exact(factor.scale) ** 2
+    old = flat(factor.scale) ** 2
     new = 1 / (rate / old + added)
     core = torch.eye(root.shape[1]).to(root) + root.T @ (root * (added * new / old)[:, None])
     outer = root * (rate**0.5 * new / old)[:, None]

@@ -98,7 +98,9 @@ class Calibration:
         effective_rows = 1 / weights.square().sum()
         all_outputs, all_y, all_weights = zip(*forms, strict=True)
         trusted = [effective_rows * t * w for t, w in zip(trusts, all_weights, strict=True)]
-        return self.link.fit(torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted), with_biases)
+        return self.link.fit(
+            torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted), with_biases
+        )
 
     def _around_class_means(self, errors: Tensor, y: Tensor, weights: Tensor) -> Examples:
         """The errors around today's means, with today's shares of the classes.

@@ -10,7 +10,7 @@ from .. import metrics
 from ..core import history
 from ..errors import InputError, expecting_early_stop
 from ..networks.callbacks import Callback
-from ..networks.learner import VCL, untaught
+from ..networks.learner import VCL, fresh_copy
 from ..networks.rows.arrays import checked_inputs, finite_tensor
 from .benchmarks.tasks import Task
 from .monitor import Monitor, Results
@@ -100,7 +100,7 @@ def fits(learner: VCL, names: Sequence[str]) -> Results:
 
 def _transfer(learner: VCL, task: Task, draws: int, monitor: Monitor) -> float:
     """How much better the task just learned scores than it does when it is learned alone."""
-    alone = untaught(learner)
+    alone = fresh_copy(learner)
     with expecting_early_stop(True):
         alone.observe(*task.train, task.head, classes=task.classes, progress=monitor.step)
     own, other = (score(each, [task], Scoring(draws), monitor) for each in (learner, alone))

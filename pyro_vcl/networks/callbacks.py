@@ -20,12 +20,13 @@ class Epoch:
     """
 
     def __init__(self, task: int, head: str, history: History, learner: Callable[[], Any]) -> None:
-        self.task, self.head, self.number, self.history = task, head, history.epochs[-1], history
+        self.task, self.head, self.history = task, head, history
+        self.number = history.epochs[-1]
         self.elbo, self.kl = history.elbo[-1], history.kl[-1]
         self.log_likelihood = history.log_likelihood[-1]
         self.kl_by_layer = {site: kl[-1] for site, kl in history.kl_by_layer.items()}
         self._learner: Callable[[], Any] | None = learner
-        self._is_last = False
+        self._stops = False
 
     @cached_property
     def learner(self) -> Any:
@@ -36,13 +37,13 @@ class Epoch:
 
     def stop(self) -> None:
         """End this task's fit here, and keep what it has learned."""
-        self._is_last = True
+        self._stops = True
 
-    def sent_to(self, callback: "Callback") -> bool:
+    def notify(self, callback: "Callback") -> bool:
         """Call `callback`, and say whether it stopped the fit."""
         callback(self)
         self._learner = None
-        return self._is_last
+        return self._stops
 
 
 Callback = Callable[[Epoch], object]

@@ -26,22 +26,23 @@ def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
 
 
 def farthest_first(points: Tensor, count: int, are_whole: bool) -> Tensor:
-    """It overwrites `points`."""
+    """The indices that `kcenter` chooses. It overwrites `points`."""
     # ‖a‖² − 2a·b + ‖b‖² cancels badly far from the origin. Whole numbers stay whole, so exact.
     centre = points.mean(0)
     points -= centre.round() if are_whole else centre
     norms = torch.einsum("ij,ij->i", points, points)
     nearest = torch.full_like(norms, torch.inf)
     chosen: list[int] = []
-    ready: dict[int, Tensor] = {}
+    distances_from: dict[int, Tensor] = {}
     while len(chosen) < count:
         row = int(nearest.argmax())
-        if row not in ready:
+        if row not in distances_from:
             # Reading the points costs more than the products, so measure the likely next rows too.
             rows = [row, *nearest.topk(min(LOOKAHEAD, len(points))).indices.tolist()]
             distances = torch.addmm(norms[rows, None] + norms, points[rows], points.T, alpha=-2)
-            ready = dict(zip(rows, distances, strict=True))
-        torch.minimum(nearest, ready[row], out=nearest)[row] = -torch.inf
+            distances_from = dict(zip(rows, distances, strict=True))
+        torch.minimum(nearest, distances_from[row], out=nearest)
+        nearest[row] = -torch.inf
         chosen.append(row)
     return torch.tensor(chosen, device=points.device)
 
@@ -100,11 +101,13 @@ class Coreset:
         """How many rows each task may keep, once `tasks` have arrived."""
         if self.budget is None:
             return [self.size or 0] * tasks
-        return [self.budget // tasks + (task < self.budget % tasks) for task in range(tasks)]
+        share, spare = divmod(self.budget, tasks)
+        return [share + 1] * spare + [share] * (tasks - spare)
 
     def require_room(self, task_number: int, rows: int, head: str) -> None:
         """Refuse a coreset that would take all `rows` of task `task_number`, on `head`."""
-        if (count := self.shares(task_number)[-1]) >= rows:
+        count = self.shares(task_number)[-1]
+        if count >= rows:
             raise InputError(
                 f"A coreset of {count:,} would take all {rows:,} rows of task {head!r}, and leave "
                 f"none to learn from. Lower its {'size' if self.size else 'budget'}."
@@ -119,7 +122,7 @@ class Coreset:
         if self.budget is None:  # a size that was lowered since applies to new tasks only
             shares = [len(part.y) for part in old]
         chosen = self._choose(task, count)
-        is_left = torch.ones_like(task.y.reshape(len(task.y), -1)[:, 0], dtype=torch.bool)
+        is_left = task.y.new_ones(len(task.y), dtype=torch.bool)
         is_left[chosen] = False
         kept = [part.take(slice(share)) for part, share in zip(old, shares, strict=True)]
         evicted = [part.take(slice(share, None)) for part, share in zip(old, shares, strict=True)]
@@ -130,9 +133,10 @@ class Coreset:
             return task.y.new_zeros(0, dtype=torch.long)
         select = SELECTORS[self.select] if isinstance(self.select, str) else self.select
         chosen = torch.as_tensor(select(task.x, task.y, count), device=task.x.device)
-        whole = chosen.shape == (count,) and not chosen.is_floating_point()
+        are_indices = chosen.shape == (count,) and not chosen.is_floating_point()
         chosen = chosen.long()
-        if not whole or len(chosen[(chosen >= 0) & (chosen < len(task.y))].unique()) != count:
+        in_range = chosen[(chosen >= 0) & (chosen < len(task.y))]
+        if not are_indices or len(in_range.unique()) != count:
             raise InputError(
                 f"A coreset selector must return {count} distinct row numbers below {len(task.y)}."
             )

@@ -20,15 +20,15 @@ Check = Callable[[Any, int], Tensor]
 
 def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Tensor | LazyRows, Any]:
     """A task's inputs as the network takes them, and its targets, which are not yet checked."""
-    findings, device = architecture.findings, architecture.device
+    traits, device = architecture.traits, architecture.device
 
     def check(values: Any, first_row: int = 0) -> Tensor:
-        nonlocal findings
-        if findings.input_shape is None:
-            findings = probe(
+        nonlocal traits
+        if traits.input_shape is None:
+            traits = probe(
                 architecture.trunk, tuple(checked_inputs(values, None).shape[1:]), device
             )
-        return checked_inputs(values, findings.input_shape, findings.takes_ids, first_row)
+        return checked_inputs(values, traits.input_shape, traits.takes_ids, first_row)
 
     if not isinstance(x, Dataset | DataLoader):
         if y is None:
@@ -44,30 +44,24 @@ def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRow
     loader = source if isinstance(source, DataLoader) else DataLoader(source, READ_ROWS)
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return _from_stream(loader, check, device)
-    places, seeds = _places(loader), torch.Generator().manual_seed(torch.initial_seed())
+    indices = _sampled_indices(loader)
+    generator = torch.Generator().manual_seed(torch.initial_seed())
 
-    def pairs(wanted: Iterable[Tensor], is_long: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    def pairs(wanted: Iterable[Tensor], use_workers: bool) -> Iterator[tuple[Tensor, Tensor]]:
         # With a generator of its own, starting a pass draws nothing from the fit's.
-        batches = DataLoader(
-            loader.dataset,
-            batch_sampler=(places[rows].tolist() for rows in wanted),
-            num_workers=loader.num_workers * is_long,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context if is_long else None,
-            generator=seeds,
-        )
+        batch_sampler = (indices[rows].tolist() for rows in wanted)
+        batches = _rebuilt(loader, use_workers, batch_sampler=batch_sampler, generator=generator)
         return _pairs(batches, check)
 
-    numbers, targets = torch.arange(len(places), device="cpu"), []
-    for x, y in pairs(numbers.split(READ_ROWS), True):
-        blank = x[:0].to(device, copy=True)
+    numbers, targets = torch.arange(len(indices), device="cpu"), []
+    for x, y in pairs(numbers.split(READ_ROWS), use_workers=True):
+        empty = x[:0].to(device, copy=True)
         targets.append(y.clone())  # a worker's tensor keeps a file open
     known = torch.cat(targets)
 
-    def read(wanted: Iterable[Tensor], is_long: bool) -> Iterator[Tensor]:
+    def read(wanted: Iterable[Tensor], use_workers: bool) -> Iterator[Tensor]:
         wanted = list(wanted)
-        for rows, (x, y) in zip(wanted, pairs(wanted, is_long), strict=True):
+        for rows, (x, y) in zip(wanted, pairs(wanted, use_workers), strict=True):
             if not y.equal(known[rows]):
                 raise InputError(
                     "The dataset gave a row another target than before. Transforms may change "
@@ -75,40 +69,45 @@ def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRow
                 )
             yield x.to(device)
 
-    return LazyRows(read, numbers, blank), known
+    return LazyRows(read, numbers, empty), known
 
 
-def _places(loader: DataLoader) -> Tensor:
+def _rebuilt(loader: DataLoader, use_workers: bool = True, **batching: Any) -> DataLoader:
+    """A loader that reads and collates rows as `loader` does, in other batches."""
+    return DataLoader(
+        loader.dataset,
+        num_workers=loader.num_workers if use_workers else 0,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context if use_workers else None,
+        **batching,
+    )
+
+
+def _sampled_indices(loader: DataLoader) -> Tensor:
     """The rows that the loader's sampler covers. The fit chooses their order and batches."""
     try:
         drawn: Any = loader.sampler
         if loader.batch_size is None:
-            drawn = (place for batch in loader.batch_sampler or () for place in batch)
-        places = torch.tensor([int(place) for place in drawn], device="cpu").sort().values
+            drawn = (index for batch in loader.batch_sampler or () for index in batch)
+        indices = torch.tensor([int(index) for index in drawn], device="cpu").sort().values
     except (TypeError, ValueError) as error:
         raise InputError(f"The dataset needs a length, and numbered rows: {error}.") from error
-    if not len(places):
+    if not len(indices):
         raise InputError("The dataset has no rows.")
-    if (places.diff() == 0).any():
+    if (indices.diff() == 0).any():
         raise InputError(
             "The loader's sampler draws some rows twice, which would count their evidence twice. "
             "Pass its dataset."
         )
-    return places
+    return indices
 
 
 def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tuple[LazyRows, Tensor]:
     """A stream cannot be shuffled, and may not repeat, so it is copied to a temporary file."""
     targets: list[Tensor] = []
     if loader.drop_last:
-        kept = (
-            "batch_size",
-            "num_workers",
-            "collate_fn",
-            "worker_init_fn",
-            "multiprocessing_context",
-        )
-        loader = DataLoader(loader.dataset, **{name: getattr(loader, name) for name in kept})
+        loader = _rebuilt(loader, batch_size=loader.batch_size)
 
     def inputs() -> Iterator[Tensor]:
         for x, y in _pairs(loader, check):

@@ -15,10 +15,10 @@ from .model.predictive import predict
 from .state import State
 
 ROWS, DRAWS = 500, 10
-LEAST_SKILL = 0.1
+LEAST_EXPLAINED = 0.1
 
 
-def diagnosed(state: State, task: TaskRows, name: str, is_point: bool) -> State:
+def with_diagnosis(state: State, task: TaskRows, name: str, is_point: bool) -> State:
     """`state`, whose last fit was to `task`, with a verdict on whether it learned that.
 
     A point estimate is judged by its mean network, since its variances are only a penalty's.
@@ -31,20 +31,20 @@ def diagnosed(state: State, task: TaskRows, name: str, is_point: bool) -> State:
             EarlyStopWarning,
             stacklevel=3,
         )
-    skill = _skill(state, task, 0 if is_point else DRAWS)
-    if skill is not None and skill < LEAST_SKILL:
+    explained = _explained_variance(state, task, 0 if is_point else DRAWS)
+    if explained is not None and explained < LEAST_EXPLAINED:
         warnings.warn(
-            f"{name} has not been learned: on its own rows, the model explains {max(skill, 0):.0%} "
-            "of the targets' variance. Try more epochs or a wider network, and check that the "
-            "inputs are scaled and can predict the targets.",
+            f"{name} has not been learned: on its own rows, the model explains "
+            f"{max(explained, 0):.0%} of the targets' variance. Try more epochs or a wider "
+            "network, and check that the inputs are scaled and can predict the targets.",
             FitWarning,
             stacklevel=3,
         )
-    learned = None if skill is None else skill >= LEAST_SKILL
+    learned = None if explained is None else explained >= LEAST_EXPLAINED
     return replace(state, history=(*earlier, replace(history, learned=learned)))
 
 
-def _skill(state: State, task: TaskRows, draws: int) -> float | None:
+def _explained_variance(state: State, task: TaskRows, draws: int) -> float | None:
     """R² on some of the task's rows, which for classes is the Brier skill score."""
     rows = torch.randperm(len(task.y), device="cpu")[:ROWS].to(task.y.device)
     prediction, y = None, task.y[rows]

@@ -1,4 +1,4 @@
-"""`VCL`: a stateful face for the pure functions of `recursion.py`."""
+"""`VCL`: the learner that users hold. It keeps the state that `recursion.py` updates."""
 
 import copy
 import warnings
@@ -33,7 +33,7 @@ from .callbacks import Callback, Epoch
 from .codecs import CODECS
 from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
-from .diagnosis import diagnosed
+from .diagnosis import with_diagnosis
 from .likelihoods.base import Function, Likelihood
 from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
@@ -42,10 +42,10 @@ from .model.network import Network
 from .model.predictive import predict
 from .model.priors import Prior
 from .recursion import Progress
-from .rows.arrays import checked_inputs, checked_targets, column_names, in_order
+from .rows.arrays import checked_inputs, checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .schedules import START_EPOCHS, usual_fits
-from .state import OBSERVING_ONLY, Spec, State
+from .schedules import START_EPOCHS, default_schedules
+from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
 def _setting(name: str) -> Any:
@@ -122,17 +122,17 @@ class VCL:
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        schedule, usual_refinement, usual_start = usual_fits(guide, loss, optim, schedule)
+        defaults = default_schedules(guide, loss, optim, schedule)
         if init_epochs is None:
-            init_epochs = START_EPOCHS if centre_prior else usual_start
+            init_epochs = START_EPOCHS if centre_prior else defaults.init_epochs
         self._spec = Spec(
             network=network if isinstance(network, Network) else Network(network),
             prior=prior,
             guide=guide,
             likelihood=likelihood,
             coreset=coreset,
-            schedule=schedule,
-            refinement=refinement or usual_refinement,
+            schedule=defaults.schedule,
+            refinement=refinement or defaults.refinement,
             init_epochs=init_epochs,
             centre_prior=centre_prior,
             point_scale=point_scale,
@@ -195,16 +195,18 @@ class VCL:
                 newest figures, a `learner` that predicts from the fit so far, and `stop()`.
         """
         with exclusive():
-            before, (task, outputs) = self._state, self._checked_task(x, y, head, classes)
-            named = before if before.memory else replace(before, columns=column_names(x))
+            before = self._state
+            task, outputs = self._checked_task(x, y, head, classes)
+            # The first task's column names are the ones that later tasks must match.
+            state = before if before.memory else replace(before, columns=column_names(x))
             name = f"Task {len(before.memory) + 1} ({task.head!r})"
             watch = partial(self._watch, callback, task.head)
             try:
                 with self._isolated("observe"):
                     after = recursion.observe(
-                        self._spec, named, task, outputs, progress or _silent, watch
+                        self._spec, state, task, outputs, progress or _silent, watch
                     )
-                    after = diagnosed(after, task, name, self._spec.method.is_point)
+                    after = with_diagnosis(after, task, name, self._spec.method.is_point)
             except DivergenceError as error:
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:
@@ -260,8 +262,8 @@ class VCL:
         require_count("draws", draws, least=0)
         with exclusive():
             architecture = self._state.architecture
-            x = in_order(x, self._state.columns)
-            x = checked_inputs(x, architecture.input_shape, architecture.findings.takes_ids)
+            x = with_columns_ordered(x, self._state.columns)
+            x = checked_inputs(x, architecture.input_shape, architecture.traits.takes_ids)
             posterior = self.refine(head) if refine else self.posterior
             seed = derive_seed(self.seed, "predict")
             return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
@@ -291,13 +293,20 @@ class VCL:
             return model, PosteriorGuide(model, posterior)
 
     def sites(self, head: str | None = None) -> list[str]:
-        """The names of the trunk's sample sites, followed by those of `head` if given."""
-        return list(
-            self._state.architecture.sites([] if head is None else [self._known_head(head)])
-        )
+        """The names of the trunk's sample sites.
+
+        Args:
+            head: A head whose sites should follow the trunk's.
+        """
+        heads = [] if head is None else [self._known_head(head)]
+        return list(self._state.architecture.sites(heads))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the posterior, the coreset and the settings to `path`, atomically."""
+        """Write the posterior, the coreset and the settings, atomically.
+
+        Args:
+            path: Where to write the safetensors file. A file that is there is replaced.
+        """
         write_atomically(Path(path), serialise(self))
 
     @classmethod
@@ -332,29 +341,34 @@ class VCL:
             with learner._isolated("load"):
                 learner._state, refined = vcl_file.restore(file, learner._state)
         # A part that is passed in may not be the one that the saved refinements were made with.
-        learner._refined = refined if parts.keys() <= {*OBSERVING_ONLY} else {}
+        learner._refined = refined if parts.keys() <= {*UNUSED_BY_REFINEMENT} else {}
         return learner
 
     def _watch(
         self, callback: Callback | None, head: str, history: History, state: Callable[[], State]
     ) -> bool:
-        def learner() -> VCL:
-            twin = copy.copy(self)
-            vars(twin).update(_state=state(), _refined={})
-            return twin
+        """Give `callback` the fit so far, and return whether it asks to stop."""
+        if callback is None:
+            return False
+        task_number = len(self._state.memory) + 1
+        epoch = Epoch(task_number, head, history, lambda: self._with_state(state()))
+        return epoch.notify(callback)
 
-        number = len(self._state.memory) + 1
-        return callback is not None and Epoch(number, head, history, learner).sent_to(callback)
+    def _with_state(self, state: State) -> Self:
+        learner = copy.copy(self)
+        learner._state, learner._refined = state, {}
+        return learner
 
     def _change(self, name: str, value: Any) -> None:
-        old, self._spec = getattr(self._spec, name), replace(self._spec, **{name: value})
-        if name not in OBSERVING_ONLY and value != old:
+        old = getattr(self._spec, name)
+        self._spec = replace(self._spec, **{name: value})
+        if name not in UNUSED_BY_REFINEMENT and value != old:
             self._refined = {}
 
     def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
         architecture, head = self._state.architecture, str(head)
         with self._isolated("read"):
-            x, y = checked_rows(in_order(x, self._state.columns), y, architecture)
+            x, y = checked_rows(with_columns_ordered(x, self._state.columns), y, architecture)
         likelihood, outputs = architecture.likelihood, architecture.heads.get(head)
         if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
             y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
@@ -367,7 +381,8 @@ class VCL:
         return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
 
     def _known_head(self, head: str | None) -> str:
-        if not (heads := self.heads):
+        heads = self.heads
+        if not heads:
             raise InputError("The learner has seen no data yet. Call observe first.")
         if head is None and len(heads) > 1:
             raise InputError(f"The learner has several heads. Name one of {listing(heads)}.")
@@ -388,7 +403,7 @@ def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
     return VCL._from_file(file, device, parts)
 
 
-def untaught(learner: VCL) -> VCL:
+def fresh_copy(learner: VCL) -> VCL:
     """A learner with the same settings, which has seen no data."""
     settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
     return VCL(**settings, device=learner.device)
@@ -399,22 +414,25 @@ def may_forget(learner: VCL) -> bool:
     return learner._spec.method.forgets
 
 
-def forgetful(learner: VCL, rate: float, head: str) -> VCL:
+def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
     """A copy that keeps this share of the evidence about the trunk and about `head`."""
-    twin, state = copy.copy(learner), learner._state
-    if rate < 1 and state.memory:
-        network = state.architecture
-        with learner._isolated("forget"):
-            sites = network.sites([head] if head in network.heads else []).items()
-            first = {name: moments(network.initial_prior(name, site), name) for name, site in sites}
-        state = replace(state, posterior=tempered(state.posterior, first, rate))
-        vars(twin).update(_state=state, _refined={})
-    return twin
+    state, architecture = learner._state, learner._state.architecture
+    if rate >= 1 or not state.memory:
+        return copy.copy(learner)
+    sites = architecture.sites([head] if head in architecture.heads else [])
+    with learner._isolated("forget"):
+        first_prior = {
+            name: moments(architecture.initial_prior(name, site), name)
+            for name, site in sites.items()
+        }
+    posterior = tempered(state.posterior, first_prior, rate)
+    return learner._with_state(replace(state, posterior=posterior))
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
     """Raise what `observe` would raise before its first step, and learn nothing."""
     with learner._isolated("check"):
-        spec, (task, outputs) = learner._spec, learner._checked_task(x, y, head, classes)
+        spec = learner._spec
+        task, outputs = learner._checked_task(x, y, head, classes)
         network = learner._state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
         spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)

@@ -52,8 +52,11 @@ def observe(
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
     """4. To predict, refine a copy: q′ₜ = proj(qₜ · p(Cₜ | θ)). It never becomes a prior."""
     kept = [rows for rows in state.memory if rows.head == head]
-    if not (coreset := group_by_head(kept)) or not spec.method.refines:
+    coreset = group_by_head(kept)
+    if not coreset or not spec.method.refines:
         return state.posterior
     network, schedule = state.architecture, refinement_for(spec.refinement, kept)
-    prior, on_step = state.posterior.covering(network.sites([head])), partial(progress, "refine")
-    return spec.method.update(network, prior, coreset, schedule, on_step=on_step)[0]
+    prior = state.posterior.covering(network.sites([head]))
+    on_step = partial(progress, "refine")
+    refined, _ = spec.method.update(network, prior, coreset, schedule, on_step=on_step)
+    return refined

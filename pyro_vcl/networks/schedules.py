@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyro.infer.autoguide import AutoNormal
 
@@ -16,16 +16,22 @@ START_EPOCHS = 3
 REFINEMENT_EPOCHS, SHARED_REFINEMENT_STEPS = 20, 300
 
 
-def usual_fits(
-    guide: Any, loss: Any, optim: Any, schedule: Schedule | None
-) -> tuple[Schedule, Schedule, int]:
-    """The task's schedule, the refinement's, and the epochs of maximum likelihood."""
-    is_plain = getattr(guide, "func", guide) in (AutoMeanField, AutoNormal, "normal")
-    is_plain &= optim is None and (loss is None or isinstance(loss, PLAIN_ELBOS))
-    schedule = schedule or Schedule(variances="natural" if is_plain else "adam")
-    if is_plain and schedule.variances == "natural" and all(schedule.weights):
-        return schedule, default_refinement(schedule), 0
-    return schedule, default_refinement(replace(schedule, variances="adam")), START_EPOCHS
+class Defaults(NamedTuple):
+    schedule: Schedule
+    refinement: Schedule
+    init_epochs: int
+
+
+def default_schedules(guide: Any, loss: Any, optim: Any, schedule: Schedule | None) -> Defaults:
+    """Natural steps where the guide, the loss and the optimizer allow them, and else Adam's."""
+    is_mean_field = getattr(guide, "func", guide) in (AutoMeanField, AutoNormal, "normal")
+    is_plain_elbo = loss is None or isinstance(loss, PLAIN_ELBOS)
+    allows_natural = is_mean_field and is_plain_elbo and optim is None
+    schedule = schedule or Schedule(variances="natural" if allows_natural else "adam")
+    if allows_natural and schedule.variances == "natural" and schedule.objective == "elbo":
+        return Defaults(schedule, default_refinement(schedule), init_epochs=0)
+    refinement = default_refinement(replace(schedule, variances="adam"))
+    return Defaults(schedule, refinement, START_EPOCHS)
 
 
 def default_refinement(schedule: Schedule) -> Schedule:
@@ -43,6 +49,6 @@ def refinement_for(schedule: Schedule, kept: Sequence[TaskRows]) -> Schedule:
     if schedule.epochs or schedule.variances != "natural":
         return schedule
     # A head of its own needs only a nudge. A shared one has moved away from its older tasks.
-    steps = SHARED_REFINEMENT_STEPS * (len(kept) > 1)
+    steps = SHARED_REFINEMENT_STEPS if len(kept) > 1 else 0
     batches = schedule.batches(sum(len(rows.y) for rows in kept))
     return replace(schedule, epochs=max(REFINEMENT_EPOCHS, math.ceil(steps / batches)))

@@ -24,7 +24,7 @@ from .model.network import Network
 from .model.priors import NamedPrior, Prior
 from .model.trunk import Trunk
 
-OBSERVING_ONLY = ("coreset", "schedule", "init_epochs", "centre_prior")
+UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior")
 """The parts of a `Spec` that a refinement does not depend on."""
 
 

@@ -54,7 +54,11 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         )
         for name, t in file.tensors.items()
     }
-    fixed = {name[6:]: tensor for name, tensor in tensors.items() if name.startswith("fixed/")}
+    fixed = {
+        name.removeprefix("fixed/"): tensor
+        for name, tensor in tensors.items()
+        if name.startswith("fixed/")
+    }
     own = architecture.trunk.fixed_tensors()
     _require_same({n: t.shape for n, t in fixed.items()}, {n: t.shape for n, t in own.items()})
     for name, tensor in own.items():

@@ -12,7 +12,7 @@ from pyro.infer import autoguide
 from torch import nn
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.layers.affine import bayesian_twin
+from pyro_vcl.networks.layers.affine import as_bayesian
 from pyro_vcl.networks.model.priors import FAMILIES, layer_prior
 
 
@@ -176,7 +176,7 @@ def test_priors_by_layer():
     ],
 )
 def test_a_bayesian_layer_computes_what_its_source_did(module, shape):
-    layer, x = bayesian_twin(module), torch.randn(shape)
+    layer, x = as_bayesian(module), torch.randn(shape)
     torch.testing.assert_close(layer.linear_map(x, layer.initial), module(x))
 
 

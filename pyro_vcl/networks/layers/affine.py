@@ -40,7 +40,7 @@ class Layer(PyroModule):
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
         self.inputs = inputs
-        self.shape = (inputs + bias, outputs)
+        self.shape = (inputs + 1 if bias else inputs, outputs)
         self.is_reused = False  # whether one row meets these weights several times
         self.initial: Tensor | None = None  # the weights of the module that this replaced
         self.basis: Tensor | None = None
@@ -140,7 +140,7 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)  # noqa: SLF001 (no other way)
 
 
-def bayesian_twin(module: nn.Module) -> Layer | None:
+def as_bayesian(module: nn.Module) -> Layer | None:
     """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
     if has_hooks(module):
         return None

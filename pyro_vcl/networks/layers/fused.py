@@ -1,6 +1,6 @@
 """The costly parts of a step, with gradients derived by hand to make few passes over memory.
 
-tests/test_elbo.py checks them against autograd.
+The tests check them against autograd.
 """
 
 from collections.abc import Callable
@@ -67,7 +67,7 @@ class NoisyAffine(Function):
 
     Means and variances go through each product as a batch of two, bias included. That halves
     the calls, and two threads take one product each. An `estimate` changes the gradient of the
-    weights' variances, and no other. If they are `held`, that gradient is skipped and meaningless.
+    weights' variances, and no other. With `skips_variances`, that gradient is meaningless.
     """
 
     @staticmethod
@@ -76,9 +76,9 @@ class NoisyAffine(Function):
         x: Tensor,
         moments: Tensor,
         estimate: VarianceGradient | None = None,
-        held: bool = False,
+        skips_variances: bool = False,
     ) -> Tensor:
-        ctx.estimate, ctx.held = estimate, held
+        ctx.estimate, ctx.skips_variances = estimate, skips_variances
         width = x.shape[1]
         powers = x.new_empty(2, len(x), moments.shape[1])
         powers[:, :, width:].fill_(1)
@@ -98,14 +98,14 @@ class NoisyAffine(Function):
         x, powers, moments, slope = ctx.saved_tensors
         d_x, d_products = None, d_output.new_empty(2, *d_output.shape)
         d_means, d_variances = d_products.unbind()
-        if ctx.needs_input_grad[0] or not ctx.held:
+        if ctx.needs_input_grad[0] or not ctx.skips_variances:
             d_means.copy_(d_output)
-        if ctx.needs_input_grad[0] or not (ctx.held or ctx.estimate):
+        if ctx.needs_input_grad[0] or not (ctx.skips_variances or ctx.estimate):
             torch.mul(d_output, slope, out=d_variances).mul_(0.5)
         if ctx.needs_input_grad[0]:
             d_first, d_second = torch.bmm(d_products, moments[:, : x.shape[1]].mT).unbind()
             d_x = d_first.addcmul_(x, d_second, value=2)
-        if ctx.held:
+        if ctx.skips_variances:
             return d_x, torch.mm(powers[0].T, d_output).expand_as(moments), None, None
         if ctx.estimate:
             ctx.estimate(d_output, d_variances)

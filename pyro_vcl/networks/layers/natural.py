@@ -52,7 +52,11 @@ class SquaredGradients(LocalReparameterization):
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
-        if self.held or not self.natural_sites or getattr(likelihood, "observed_curvature", True):
+        if (
+            self.frozen_variances
+            or not self.natural_sites
+            or getattr(likelihood, "observed_curvature", True)
+        ):
             return
         # A distribution that cannot be drawn from has only its observed gradients to offer.
         with suppress(NotImplementedError):

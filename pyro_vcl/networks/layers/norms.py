@@ -62,10 +62,12 @@ class TaskNorm(nn.Module):
         scale, shift = (self.initial + self.offsets).view(2, *self.shape)
         if self.groups:
             return F.group_norm(x, self.groups, scale, shift, self.eps)
-        if (own := self.statistics) is None:
+        own = self.statistics
+        if own is None:
             return F.layer_norm(x, self.shape, scale, shift, self.eps)
         measures = self.training and own.is_measured and self.is_batch
-        own.batches += measures
+        if measures:
+            own.batches += 1
         momentum = max(1 / max(own.batches, 1), LEAST_MOMENTUM)
         mean, variance = own.values
         return F.batch_norm(x, mean, variance, scale, shift, measures, momentum, self.eps)

@@ -63,12 +63,9 @@ class LocalReparameterization(Messenger):
     def __init__(self, priors: Mapping[str, dist.Distribution | None]) -> None:
         super().__init__()
         self.sites = {name + suffix: name for name in priors for suffix in ("", AUXILIARY)}
-        self.normal_priors = {
-            name: NormalPrior(*parameters)
-            for name, prior in priors.items()
-            if (parameters := normal_parameters(prior))
-        }
-        self.held: Collection[str] = ()
+        normals = {name: normal_parameters(prior) for name, prior in priors.items()}
+        self.normal_priors = {name: NormalPrior(*pair) for name, pair in normals.items() if pair}
+        self.frozen_variances: Collection[str] = ()
         """Dense layers whose variances get no gradient in this step, which saves a product."""
         self.draws_convolutions = False
         """Whether their weights are drawn, which halves their cost."""
@@ -88,7 +85,7 @@ class LocalReparameterization(Messenger):
                 msg["fn"] = KnownDensity(msg["value"], -self._kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
-            if name in self.held:
+            if name in self.frozen_variances:
                 log_scale = log_scale.detach()
             self._drawn.pop(name, None)
             if prior := self.normal_priors.get(name):
@@ -101,15 +98,18 @@ class LocalReparameterization(Messenger):
         layer, x, _ = msg["args"]
         if (moments := self.moments.get(layer.site)) is None:
             return
-        # A reused layer must see the same weights each time, so they are drawn after all.
-        is_rotated = self.draws_convolutions or layer.basis is not None
-        if layer.is_reused or (isinstance(layer, Conv) and is_rotated):
+        # A reused layer must see the same weights each time, so they are drawn after all. So are
+        # those of a rotated convolution, which are not independent.
+        draws_convolution = self.draws_convolutions or layer.basis is not None
+        if layer.is_reused or (isinstance(layer, Conv) and draws_convolution):
             if layer.site not in self._drawn:
                 mean, variance = moments
                 self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)
             msg["value"] = layer.linear_map(x, self._drawn[layer.site])
         elif isinstance(layer, Dense):
             estimate = self.variance_gradient(layer.site)
-            msg["value"] = NoisyAffine.apply(x, moments, estimate, layer.site in self.held)
+            msg["value"] = NoisyAffine.apply(
+                x, moments, estimate, layer.site in self.frozen_variances
+            )
         else:
             msg["value"] = draw_preactivation(layer, x, moments)

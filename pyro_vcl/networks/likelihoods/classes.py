@@ -125,5 +125,7 @@ class CalibratedOneHot(OneHot):
     def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
         if self.classes_per_task is None:
             return super().average(draws)
-        by_task = (draw.logits.softmax(1).unflatten(1, (-1, self.classes_per_task)) for draw in draws)
+        by_task = (
+            draw.logits.softmax(1).unflatten(1, (-1, self.classes_per_task)) for draw in draws
+        )
         return ClassPrediction.average(probs.sum(1) for probs in by_task)

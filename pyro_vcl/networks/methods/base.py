@@ -16,7 +16,7 @@ from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
 from ..rows.batches import Data, group_by_head
-from ..rows.lazy import divided
+from ..rows.lazy import divide_task
 
 OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""
@@ -67,7 +67,7 @@ class Method(ABC):
         if coreset is None:
             nothing = TaskRows(task.head, task.x[:0].clone(), task.y[:0].clone())
             return [*memory, nothing], group_by_head([task])
-        kept, rest = divided(coreset, memory, task)
+        kept, rest = divide_task(coreset, memory, task)
         return kept, group_by_head(rest)
 
     def grow(

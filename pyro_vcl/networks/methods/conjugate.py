@@ -182,7 +182,8 @@ def _numpy_like_torch() -> Iterator[None]:
 
 def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
     """Refuses a model or an objective that has no exact update."""
-    likelihood, (data_weight, kl_weight) = architecture.likelihood, schedule.weights
+    likelihood = architecture.likelihood
+    data_weight, kl_weight = schedule.weights
     if not isinstance(likelihood, Gaussian | OneHot) or likelihood.noise is None:
         raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
     if architecture.trunk.sites or architecture.trunk.norms or architecture.head_widths:
@@ -198,6 +199,6 @@ def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
             "The likelihood alone has no posterior for the exact guide to find. Use the "
             "objective 'elbo', with a small KL weight if you like."
         )
-    floats = EIGH_FLOATS * (architecture.findings.features + 1) ** 2
+    floats = EIGH_FLOATS * (architecture.traits.features + 1) ** 2
     require_memory(floats, torch.device("cpu"), "The exact guide", "Use fewer features.")
     return likelihood.noise**-2 * data_weight / kl_weight

@@ -1,7 +1,7 @@
 """Whether a fit ended far from its optimum.
 
-A falling learning rate makes any fit's curve level off, so the curve cannot tell. Two bold moves
-from the end of the fit can: if either one lowers the loss a lot, the fit had far to go.
+A falling learning rate makes any fit's curve level off, so the curve cannot tell. Two large trial
+steps from the end of the fit can: if either one lowers the loss a lot, the fit had far to go.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ def has_converged(
     loss: Callable[[], float],
     kl: float,
     scales: Mapping[Tensor, tuple[Transform, Tensor]],
-    earlier: Mapping[Tensor, Tensor],
+    halfway: Mapping[Tensor, Tensor],
     kl_weight: float,
 ) -> bool:
     """Try doubling the deviations, and try repeating the late progress of all other parameters.
@@ -29,7 +29,7 @@ def has_converged(
         loss: At the guide's present parameters, on the same rows and noise each time.
         kl: The fit's last KL, which sets the size of a loss whose terms happen to cancel.
         scales: Each mean-field scale's parameter, its transform, and a limit: the prior's.
-        earlier: Each parameter's value halfway through the fit.
+        halfway: Each parameter's value halfway through the fit.
         kl_weight: What multiplies the KL in the loss.
     """
     now = loss()
@@ -50,7 +50,7 @@ def has_converged(
         parameter: transform.inv((2 * transform(parameter)).clamp(max=limit))
         for parameter, (transform, limit) in scales.items()
     }
-    further = {p: 2 * p - value for p, value in earlier.items() if p not in scales}
+    further = {p: 2 * p - value for p, value in halfway.items() if p not in scales}
     size, weights = max(abs(now), kl_weight * kl), sum(scale.numel() for scale in scales)
     far_wider = max(FAR_WIDER * size, FAR_WIDER_PER_WEIGHT * kl_weight * weights, NEGLIGIBLE)
     return not (gain(wider) > far_wider or gain(further) > max(FAR_FURTHER * size, NEGLIGIBLE))

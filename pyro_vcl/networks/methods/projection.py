@@ -23,7 +23,7 @@ from ...core.tally import Tally
 from ...devices import seeded
 from ..layers.natural import SquaredGradients
 from ..model.multi_head import MultiHead
-from ..rows.batches import Data, count_rows, example_of, shuffled_batches
+from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .start import starting_point
@@ -34,7 +34,7 @@ TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway
 
 
 def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
-    return Fit(model, data, prior, inference.point_scale, example_of(data))
+    return Fit(model, data, prior, inference.point_scale, example_arguments(data))
 
 
 class NetworkProjection(Projection):
@@ -55,11 +55,13 @@ class NetworkProjection(Projection):
         self.particles = getattr(self.loss, "num_particles", 1)
 
         mean_field = list(mean_field_scales(self.guide))
-        local = mean_field if isinstance(self.loss, PLAIN_ELBOS) else []
-        local = [name for name in local if model.active[name].is_weight]
-        natural = []
-        if schedule.variances == "natural" and inference.optim is None and all(self.weights):
-            reused = model.architecture.findings.reused
+        local = []  # the sites that are locally reparameterized
+        if isinstance(self.loss, PLAIN_ELBOS):
+            local = [name for name in mean_field if model.active[name].is_weight]
+        natural = []  # those of them whose variances take natural steps
+        allows_natural = inference.optim is None and schedule.objective == "elbo"
+        if schedule.variances == "natural" and allows_natural:
+            reused = model.architecture.traits.reused
             natural = [name for name in local if model.active[name].is_dense and name not in reused]
         self.schedule = schedule if natural else replace(schedule, variances="adam")
 
@@ -75,20 +77,23 @@ class NetworkProjection(Projection):
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.history = History()
-        self._earlier: dict[Tensor, Tensor] = {}
+        self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
 
     def step(self, batch: Data) -> float:
-        if isinstance(optimizer := self.svi.optim, NaturalAdam):
-            self.reparameterize.held = () if optimizer.rate else self.reparameterize.natural_sites
-        if augment := self.fit.model.architecture.augment:
+        optimizer, augment = self.svi.optim, self.fit.model.architecture.augment
+        if isinstance(optimizer, NaturalAdam):
+            natural = self.reparameterize.natural_sites
+            self.reparameterize.frozen_variances = () if optimizer.rate else natural
+        if augment:
             batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
         with self.fit.model.in_training():
             return self._loss_of(self.svi.step, batch, self.tally) / self.rows
 
     def posterior(self) -> Posterior:
-        statistics = self.fit.model.statistics.items()
         known = {
-            s: own.values.clone() for s, own in statistics if own.batches or not own.is_measured
+            site: statistics.values.clone()
+            for site, statistics in self.fit.model.statistics.items()
+            if statistics.batches or not statistics.is_measured
         }
         return super().posterior().updated(Posterior(statistics=known))
 
@@ -116,12 +121,13 @@ class NetworkProjection(Projection):
         for epoch in range(1, passes + 1):
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
-                self._earlier = {parameter: parameter.detach().clone() for _, parameter in store}
+                self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
             yield self._batches(is_recorded=epoch in recorded)
             if epoch in recorded:
                 fit = self.tally.log_likelihood() / self.particles / (epoch - last)
                 kl = {site: nats / self.particles for site, nats in self.tally.kl().items()}
-                self.history, last = extended(self.history, epoch, fit, kl), epoch
+                self.history = extended(self.history, epoch, fit, kl)
+                last = epoch
                 with seeded(epoch, self.fit.model.device):  # its draws must not change the fit's
                     if on_record and on_record(self.history, self.posterior):
                         return
@@ -138,19 +144,23 @@ class NetworkProjection(Projection):
             yield batch
 
     def _has_converged(self) -> bool:
-        self.reparameterize.held, device = self.reparameterize.natural_sites, self.fit.model.device
+        self.reparameterize.frozen_variances = self.reparameterize.natural_sites
+        device = self.fit.model.device
 
         def loss() -> float:
             with seeded(0, device):
-                batches = islice(self._shuffled(), TRIAL_BATCHES)
-                trials = [
-                    (self._loss_of(self.svi.evaluate_loss, b), count_rows(b)) for b in batches
-                ]
-            return fmean(*zip(*trials, strict=True))
+                losses, sizes = [], []
+                for batch in islice(self._shuffled(), TRIAL_BATCHES):
+                    losses.append(self._loss_of(self.svi.evaluate_loss, batch))
+                    sizes.append(count_rows(batch))
+            return fmean(losses, weights=sizes)
 
-        priors, endless = self.reparameterize.normal_priors, torch.full((), math.inf, device=device)
+        priors, no_limit = (
+            self.reparameterize.normal_priors,
+            torch.full((), math.inf, device=device),
+        )
         scales = {
-            parameter: (transform, priors[name].precision.rsqrt() if name in priors else endless)
+            parameter: (transform, priors[name].precision.rsqrt() if name in priors else no_limit)
             for name, (parameter, transform) in self.scales.items()
         }
-        return has_converged(loss, self.history.kl[-1], scales, self._earlier, self.weights[1])
+        return has_converged(loss, self.history.kl[-1], scales, self._halfway, self.weights[1])

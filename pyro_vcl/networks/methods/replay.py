@@ -11,7 +11,7 @@ from ...core.posterior import Posterior
 from ..coresets import Coreset, TaskRows
 from ..model.architecture import Architecture
 from ..rows.batches import Data, group_by_head
-from ..rows.lazy import divided
+from ..rows.lazy import divide_task
 from .svi import SVIMethod
 
 
@@ -26,7 +26,9 @@ class Replay(SVIMethod):
     def divide(
         self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
     ) -> tuple[list[TaskRows], Data]:
-        kept = divided(coreset, memory, task)[0] if coreset else [*memory, task.take(slice(None))]
+        kept = (
+            divide_task(coreset, memory, task)[0] if coreset else [*memory, task.take(slice(None))]
+        )
         return kept, group_by_head(kept)
 
     def update(

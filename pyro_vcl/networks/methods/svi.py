@@ -19,7 +19,7 @@ from ...errors import InputError, listing
 from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..rows.batches import Data, count_rows, example_of
+from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
 from .projection import NetworkProjection, network_fit
 
@@ -56,10 +56,11 @@ class SVIMethod(Method):
         _require_feasible(architecture, data, schedule)
         model = MultiHead(architecture, prior, data.keys())
         fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
-        found = architecture.findings
-        repeats = found.stem_gives_tensor and not (found.needs_pairs or architecture.augment)
-        if repeats and (stemmed := model.stem.computed_once(data, architecture.chunk_rows)):
-            model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
+        traits = architecture.traits
+        if traits.stem_gives_tensor and not traits.needs_pairs and not architecture.augment:
+            stemmed = model.stem.precomputed(data, architecture.chunk_rows)
+            if stemmed:
+                model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
         with pyro.get_param_store().scope(), fitting():
             projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
             fitted = projection.run(on_step, on_record)
@@ -69,8 +70,7 @@ class SVIMethod(Method):
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
     ) -> Posterior:
-        own = self.inference
-        point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=own.optim)
+        point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=self.inference.optim)
         schedule = replace(schedule, objective="likelihood")
         return point.update(architecture, Posterior(), data, schedule, on_step=on_step)[0]
 
@@ -87,9 +87,10 @@ def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule
 
 
 def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None:
-    x, _ = next(iter(example_of(data)[0].values()))
+    x, _ = next(iter(example_arguments(data)[0].values()))
     try:
-        if (shape := augment(x.clone()).shape) != x.shape:
+        shape = augment(x.clone()).shape
+        if shape != x.shape:
             raise ValueError(f"it gives {tuple(shape[1:])}")
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         raise InputError(
@@ -99,7 +100,8 @@ def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None
 
 
 def _require_unchanged(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
-    if moved := [name for name, now in after.items() if not now.equal(before.get(name, now))]:
+    moved = [name for name, now in after.items() if not now.equal(before.get(name, now))]
+    if moved:
         raise InputError(
             f"The network changes {listing(moved)} as it runs, so old tasks would drift. Freeze "
             "that part, and make it keep its buffers fixed when self.training is false."

@@ -14,7 +14,7 @@ from ...core.guides import COPIES_IN_A_FIT
 from ...devices import require_memory
 from ..likelihoods.base import Likelihood
 from .priors import Prior, layer_prior
-from .probe import Findings, probe
+from .probe import TrunkTraits, probe
 from .trunk import NetworkSite, Trunk
 
 CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
@@ -29,9 +29,9 @@ class Architecture:
     `heads.<number>.norm_<number>`. Heads are numbered as they arrive.
 
     Attributes:
-        head_widths: Of each head's hidden layers.
+        head_widths: The widths of each head's hidden layers.
         heads: Each head's number of outputs.
-        findings: What the trunk does with a row. It is empty until the first task.
+        traits: What the trunk does with a row. It is empty until the first task.
         augment: Perturbs the inputs of each step.
     """
 
@@ -41,30 +41,30 @@ class Architecture:
     likelihood: Likelihood
     device: torch.device
     heads: Mapping[str, int] = field(default_factory=dict)
-    findings: Findings = field(default_factory=Findings)
+    traits: TrunkTraits = field(default_factory=TrunkTraits)
     augment: Callable[[Tensor], Tensor] | None = None
 
     def with_heads(self, outputs: Mapping[str, int], input_shape: tuple[int, ...]) -> Self:
         """With these heads added or widened, for rows of this shape."""
-        findings = self.findings if self.heads else probe(self.trunk, input_shape, self.device)
-        return replace(self, heads={**self.heads, **outputs}, findings=findings)
+        traits = self.traits if self.heads else probe(self.trunk, input_shape, self.device)
+        return replace(self, heads={**self.heads, **outputs}, traits=traits)
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
-        return self.findings.input_shape
+        return self.traits.input_shape
 
     @property
     def chunk_rows(self) -> int:
         """How many rows a pass without gradients should take at a time."""
-        found = self.findings
-        widest = max(*found.trunk_sizes, *self.head_widths, max(found.stem_sizes) // 4)
+        traits = self.traits
+        widest = max(*traits.trunk_sizes, *self.head_widths, max(traits.stem_sizes) // 4)
         return min(max(CHUNK_FLOATS // widest, 16), 4096)
 
     def head_number(self, head: str) -> int:
         return list(self.heads).index(head)
 
     def layer_widths(self, head: str) -> list[int]:
-        return [self.findings.features, *self.head_widths, self.heads[head]]
+        return [self.traits.features, *self.head_widths, self.heads[head]]
 
     def sites(self, heads: Collection[str]) -> dict[str, NetworkSite]:
         """The trunk's sites, then those of `heads` in order of arrival."""
@@ -98,7 +98,7 @@ class Architecture:
         weights = sum(math.prod(site.shape) for site in self.sites(heads).values())
         if not heads:  # none exists yet, but the size of its hidden layers is known
             weights += sum(a * b for a, b in pairwise(self.head_widths))
-        row_floats = sum([*self.findings.stem_sizes, *self.findings.trunk_sizes, *self.head_widths])
+        row_floats = sum([*self.traits.stem_sizes, *self.traits.trunk_sizes, *self.head_widths])
         require_memory(
             2 * COPIES_IN_A_FIT * weights + int(4 * batch_rows * row_floats),
             self.device,

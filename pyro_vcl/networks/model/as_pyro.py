@@ -24,7 +24,7 @@ class HeadModel:
                 "The network cannot run many draws at once. Drop parallel=True or "
                 "vectorize_particles=True."
             )
-        x = checked_inputs(x, architecture.input_shape, architecture.findings.takes_ids)
+        x = checked_inputs(x, architecture.input_shape, architecture.traits.takes_ids)
         x = as_float(x.to(architecture.device))
         if y is not None:
             outputs = architecture.heads[self.head]

@@ -1,5 +1,6 @@
 """Networks for images, and their augmentation."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ def cnn(
 
     Args:
         shape: An image's channels, height and width. Rows may be flat, or have this shape.
-        channels: Of the first convolution. Each later one doubles them, and halves the sides.
+        channels: The first convolution's channels. Each later one doubles them, and halves the
+            image's sides.
         width: The dense layer's units.
         head: The widths of each head's hidden layers, before its output layer.
 
@@ -77,7 +79,7 @@ def cnn(
             nn.Conv2d(depth, outputs, 3, stride, 1, bias=False, device="meta")
         )
         layers[f"norm{stage}"], layers[f"relu{stage}"] = nn.BatchNorm2d(outputs), nn.ReLU(True)
-        depth, sides = outputs, [-(-side // stride) for side in sides]
+        depth, sides = outputs, [math.ceil(side / stride) for side in sides]
     rows, columns = (min(side, POOLED_SIDE) for side in sides)
     dense, relu = relu_layers([depth * rows * columns, width])
     layers.update(pool=nn.AdaptiveAvgPool2d((rows, columns)), flatten=nn.Flatten())
@@ -104,8 +106,8 @@ class PatchFeatures(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.size, self.stride, self.flips = shape, size, stride, flips
-        places = [(side - size) // stride + 1 for side in shape[1:]]
-        self.grid = (min(grid, places[0]), min(grid, places[1]))
+        positions = [(side - size) // stride + 1 for side in shape[1:]]
+        self.grid = (min(grid, positions[0]), min(grid, positions[1]))
         self.register_buffer("filters", torch.zeros(shape[0] * size**2, count, device="cpu"))
         self.register_buffer("offsets", torch.zeros(count, device="cpu"))
 
@@ -141,7 +143,8 @@ class PatchFeatures(nn.Module):
         if not len(found):
             raise InputError("These images are blank, so they have no patches to take.")
         rows = torch.randint(len(found), (SAMPLED_PATCHES,), generator=generator, device="cpu")
-        mean = (found := found[rows].double()).mean(0)
+        found = found[rows].double()
+        mean = found.mean(0)
         values, vectors = torch.linalg.eigh(found.T.cov())
         whitening = vectors * (values + WHITENING_FLOOR).rsqrt() @ vectors.T
         chosen = found[torch.arange(len(self.offsets), device="cpu") % len(found)]
@@ -178,7 +181,8 @@ def patches(
     x = checked_inputs(images, None)
     shape = _checked_shape(shape or x.shape[1:])
     require_count("filters", filters)
-    if x[0].numel() != torch.Size(shape).numel() or (side := min(shape[1:])) < 4:
+    side = min(shape[1:])
+    if x[0].numel() != math.prod(shape) or side < 4:
         raise InputError(f"Rows of shape {tuple(x.shape[1:])} must be images of 4×4 or more.")
     size = max(round(side / 5.5), 3)
     sizes = {"count": int(filters), "size": size, "stride": max(size // 3, 1), "grid": 3}
@@ -223,6 +227,6 @@ class FlipsAndCrops:
 
 
 def _shifted(x: Tensor, side: int) -> Tensor:
-    """For each row of `x`, the places to read along one side. The edge repeats."""
+    """For each row of `x`, the pixels to read along one side. The edge repeats."""
     shifts = torch.randint(-(side // 8), side // 8 + 1, (len(x), 1), device=x.device)
     return (torch.arange(side, device=x.device) + shifts).clamp_(0, side - 1)

@@ -68,17 +68,17 @@ class MultiHead(PyroModule):
         self.correlated = prior.covering(name for name in prior if isinstance(prior[name], Joint))
         self._joint_priors = PosteriorAsPrior(self.correlated) if self.correlated.factors else None
 
-        trunk, findings = architecture.trunk, architecture.findings
+        trunk, traits = architecture.trunk, architecture.traits
         self.stem = Stem(
-            trunk.stem, prior.bases.get(trunk.first_site), findings.edits_input, skips_stem
+            trunk.stem, prior.bases.get(trunk.first_site), traits.edits_input, skips_stem
         )
         self.trunk, self.heads = trunk.new_module(), PyroModule()
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
-        self._places = self._give_priors(prior.bases)
+        self._latents = self._set_priors(prior.bases)
         self._norms = norms_of(self.trunk)
-        self._trained = [self.trunk.get_submodule(name) for name in architecture.findings.trained]
+        self._training_modules = [*map(self.trunk.get_submodule, traits.training_modules)]
         self._prior_statistics = prior.statistics
         self.statistics = {
             site: Statistics.of(prior.statistics.get(site), norm)
@@ -87,19 +87,19 @@ class MultiHead(PyroModule):
             if norm.has_statistics and site in self.active
         }
 
-    def _give_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
-        """Returns the module and attribute of each active site."""
+    def _set_priors(self, bases: Mapping[str, Tensor]) -> list[tuple[PyroModule, str]]:
+        """Make each active site a `PyroSample`, and return its module and attribute."""
         architecture, layers = self.architecture, layers_by_site(self)
-        places = {}
+        latents = []
         for name, prior in self.priors.items():
             path, _, attribute = name.rpartition(".")
             owner = layers[name] if name in layers else self.get_submodule(path)
             setattr(owner, attribute, PyroSample(prior))
-            owner.is_reused = name in architecture.findings.reused
+            owner.is_reused = name in architecture.traits.reused
             if isinstance(owner, Layer):
                 owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
-            places[name] = owner, attribute
-        return places
+            latents.append((owner, attribute))
+        return latents
 
     def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
         """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
@@ -130,7 +130,7 @@ class MultiHead(PyroModule):
     def _draw_latents(self) -> None:
         """Before the layers run, so that they are not scaled with the rows, and none is missed."""
         with self._joint_priors or nullcontext():
-            for owner, attribute in self._places.values():
+            for owner, attribute in self._latents:
                 getattr(owner, attribute)
 
     def encode(self, head: str, x: Tensor) -> Tensor:
@@ -138,10 +138,12 @@ class MultiHead(PyroModule):
         return self.features(head, self.stemmed(x), len(x))
 
     def stemmed(self, x: Tensor) -> Any:
-        is_alone = len(x) == 1 and self.architecture.findings.needs_pairs
+        """The stem's output. A lone row is doubled for a network that cannot take one."""
+        is_alone = len(x) == 1 and self.architecture.traits.needs_pairs
         return self.stem(torch.cat([x, x]) if is_alone else x)
 
     def features(self, head: str, stemmed: Any, rows: int) -> Tensor:
+        """The rest of the trunk, with the norms of `head`."""
         if self._norms:
             for site, norm in zip(self.architecture.norm_sites(head), self._norms, strict=True):
                 offsets = self._head_of[head].latent(site.rpartition(".")[2])
@@ -153,7 +155,7 @@ class MultiHead(PyroModule):
 
     def in_training(self) -> AbstractContextManager[None]:
         """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
-        return training(self._trained)
+        return training(self._training_modules)
 
     def likelihood_of(self, head: str) -> Any:
         """The likelihood that predicts, with the head's own calibration if it has one."""

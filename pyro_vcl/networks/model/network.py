@@ -59,7 +59,10 @@ class BuiltinNetwork(Network):
 
 
 def relu_layers(widths: Sequence[int]) -> list[nn.Module]:
-    return [m for a, b in pairwise(widths) for m in (Dense(a, b), nn.ReLU(inplace=True))]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [Dense(inputs, outputs), nn.ReLU(inplace=True)]
+    return layers
 
 
 def mlp(inputs: int, *hidden: int, head: Sequence[int] = ()) -> Network:

@@ -19,7 +19,7 @@ from .multi_head import MultiHead
 from .trunk import NetworkSite
 
 
-class SharedDraws(Substitute):
+class PosteriorDraws(Substitute):
     """Successive draws from a posterior, for one chunk of rows.
 
     All rows share a draw's noise. Each row's prediction keeps its distribution, and does not
@@ -48,7 +48,7 @@ class SharedDraws(Substitute):
 
     def next_draw(self) -> None:
         self.drawn: dict[str, Tensor] = {}
-        self.depth = 0 if self.first_is_fixed else 1
+        self.layers_run = 0
 
     def _value(self, name: str) -> Tensor:
         if name not in self.drawn:
@@ -61,21 +61,22 @@ class SharedDraws(Substitute):
             msg["value"] = self._value(msg["name"])
 
     def _pyro_rotation(self, msg: Message) -> None:
-        if self.depth == 0:
+        if self.first_is_fixed and self.layers_run == 0:
             if self.first_rotated is None:
                 self.first_rotated = affine(*msg["args"])
             msg["value"] = self.first_rotated
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
-        self.depth += 1
+        is_first = self.first_is_fixed and self.layers_run == 0
+        self.layers_run += 1
         if not isinstance(layer, Dense) or layer.is_reused:
             msg["value"] = layer.linear_map(x, self._value(layer.site))
             return
-        if self.depth not in self.outputs:
-            self.outputs[self.depth] = x.new_empty(len(x), layer.shape[1])
-        factor, out = self.posterior[layer.site], self.outputs[self.depth]
-        if self.depth > 1 or self.whole_networks or not isinstance(factor, Diagonal):
+        if self.layers_run not in self.outputs:
+            self.outputs[self.layers_run] = x.new_empty(len(x), layer.shape[1])
+        factor, out = self.posterior[layer.site], self.outputs[self.layers_run]
+        if not is_first or self.whole_networks or not isinstance(factor, Diagonal):
             msg["value"] = affine(x, self._value(layer.site), out)
             return
         if self.first_moments is None:
@@ -96,12 +97,12 @@ def predict(
 ) -> Prediction:
     """Average the likelihood over `draws` networks; 0 takes the mean network alone."""
     posterior = posterior.covering(architecture.sites([head]))
-    kept: list[list[Tensor]] = [[] for _ in range((draws or 1) * keep_outputs)]
+    kept: list[list[Tensor]] = [[] for _ in range(draws or 1)]  # by draw, then chunk
 
     def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
         stemmed = model.stemmed(as_float(chunk.to(model.device)))
         generator = torch.Generator(model.device).manual_seed(seed)
-        shared = SharedDraws(
+        shared = PosteriorDraws(
             posterior, model.active, generator, keep_outputs, not architecture.trunk.norms
         )
         for draw in range(draws or 1):
@@ -113,9 +114,11 @@ def predict(
             yield likelihood(*outputs)
 
     with pyro.validation_enabled(False):
-        model, chunks = MultiHead(architecture, posterior, [head]), x.split(architecture.chunk_rows)
+        model = MultiHead(architecture, posterior, [head])
         likelihood = model.likelihood_of(head)
-        parts = [likelihood.average(distributions(chunk)) for chunk in chunks]
+        parts = [
+            likelihood.average(distributions(chunk)) for chunk in x.split(architecture.chunk_rows)
+        ]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
     prediction = type(parts[0])(*map(torch.cat, columns))
     if keep_outputs:

@@ -20,17 +20,17 @@ from .trunk import DROPOUTS, Trunk, layers_by_site, norms_of, training, warn_of_
 
 
 @dataclass(frozen=True)
-class Findings:
+class TrunkTraits:
     """What a trunk does with one row. The defaults stand for a trunk that has not run yet.
 
     Attributes:
-        stem_sizes, trunk_sizes: Of each activation.
+        stem_sizes, trunk_sizes: The size of each activation, for one row.
         edits_input: Whether it works in place on its input, which may be the user's own tensor.
         reused: The sites of layers that one row meets several times.
         takes_ids: Whether its inputs must be integers, as an embedding's are.
         needs_pairs: Whether a batch of one row breaks it, as a bare `squeeze()` does.
-        stem_gives_tensor: Or else a tuple, say.
-        trained: Its modules that are in training mode during a step.
+        stem_gives_tensor: Whether the stem's output is one tensor, and not a tuple or a dict.
+        training_modules: Its modules that are in training mode during a step.
     """
 
     input_shape: tuple[int, ...] | None = None
@@ -42,10 +42,10 @@ class Findings:
     takes_ids: bool = False
     needs_pairs: bool = False
     stem_gives_tensor: bool = True
-    trained: Sequence[str] = ()
+    training_modules: Sequence[str] = ()
 
 
-def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> Findings:
+def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> TrunkTraits:
     root, zero = PyroModule(), torch.zeros((), device=device)
     root.trunk = trunk.new_module()
     weights = {name: zero.expand(site.shape) for name, site in trunk.sites.items()}
@@ -55,47 +55,50 @@ def probe(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> F
         statistics = Statistics.of(None, norm) if norm.has_statistics else None
         norm.use(torch.zeros_like(norm.initial), statistics)
 
-    def run(rows: int, value: Tensor) -> Findings:
+    def run(rows: int, value: Tensor) -> TrunkTraits:
         with Substitute(weights):
             return _run(trunk.stem, root.trunk, value.repeat(rows, *input_shape))
 
-    def trained(value: Tensor) -> list[str]:
+    def training_modules(value: Tensor) -> list[str]:
         """Some networks give more outputs in training mode. Then only dropout and norms get it."""
-        modules = {name: root.trunk.get_submodule(name) for name in trunk.trained}
+        modules = {name: root.trunk.get_submodule(name) for name in trunk.training_modules}
         try:
             with seeded(0, device), training(modules.values()):
                 run(2, value)
         except _UnsuitedError:
             warn_of_lost_dropout(modules, "the network gives other outputs in training mode")
             return [n for n, module in modules.items() if isinstance(module, (TaskNorm, *DROPOUTS))]
-        return trunk.trained
+        return trunk.training_modules
 
     failures = []
     for value in (zero, zero.long(), zero.long() + 1):  # an id of 0 may mean padding
         try:
-            findings = replace(run(2, value), trained=trunk.trained and trained(value))
+            traits = run(2, value)
+            if trunk.training_modules:
+                traits = replace(traits, training_modules=training_modules(value))
         except _UnsuitedError as failure:
             failures.append(failure)
             continue
         with suppress(_UnsuitedError):
-            if run(1, value).features == findings.features:
-                return findings
-        return replace(findings, needs_pairs=True)
+            if run(1, value).features == traits.features:
+                return traits
+        return replace(traits, needs_pairs=True)
     has_embedding = any(
         isinstance(part, nn.Embedding | nn.EmbeddingBag)
         for part in (*trunk.stem.modules(), *root.modules())
     )
+    with_floats, with_ids, _ = failures
+    cause = with_ids if has_embedding else with_floats
     raise InputError(
-        f"The network cannot turn rows of shape {input_shape} into features: "
-        f"{failures[has_embedding]}"
-    ) from failures[has_embedding]
+        f"The network cannot turn rows of shape {input_shape} into features: {cause}"
+    ) from cause
 
 
 class _UnsuitedError(Exception):
-    pass
+    """The trunk failed on these rows, and may yet take others."""
 
 
-def _run(stem: nn.Module, trunk: nn.Module, x: Tensor) -> Findings:
+def _run(stem: nn.Module, trunk: nn.Module, x: Tensor) -> TrunkTraits:
     rows, stem_sizes, trunk_sizes = len(x), [x[0].numel()], [1]
     uses: Counter[str] = Counter()
 
@@ -122,7 +125,7 @@ def _run(stem: nn.Module, trunk: nn.Module, x: Tensor) -> Findings:
     finally:
         for hook in hooks:
             hook.remove()
-    return Findings(
+    return TrunkTraits(
         input_shape=tuple(x.shape[1:]),
         features=output[0].numel(),
         stem_sizes=stem_sizes,
@@ -143,4 +146,5 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _edits(value: object) -> int:
+    """How many times its tensors have been changed in place."""
     return sum(t._version for t in _tensors(value))  # noqa: SLF001 (torch's only count of them)

@@ -28,9 +28,9 @@ class Stem:
         x = self.layers(x.clone() if self.edits_input else x)
         return x if self.basis is None else affine(x, self.basis)
 
-    def computed_once(self, data: Data, chunk_rows: int) -> Data | None:
+    def precomputed(self, data: Data, chunk_rows: int) -> Data | None:
         """The stem's output for all of `data`, if computing it is costly and it fits in memory."""
-        if self.basis is None and not any(True for _ in self.layers.buffers()):
+        if self.basis is None and not list(self.layers.buffers()):
             return None
         if any(isinstance(x, LazyRows) for x, _ in data.values()):
             return None
@@ -40,7 +40,7 @@ class Stem:
         stemmed = {}
         for head, (x, y) in data.items():
             output = row.new_empty(len(x), *row.shape[1:])
-            for rows, place in zip(x.split(chunk_rows), output.split(chunk_rows), strict=True):
-                place.copy_(self(as_float(rows)))
+            for rows, part in zip(x.split(chunk_rows), output.split(chunk_rows), strict=True):
+                part.copy_(self(as_float(rows)))
             stemmed[head] = output, y
         return stemmed

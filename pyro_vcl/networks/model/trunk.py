@@ -18,7 +18,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ...core.model import Site
 from ...errors import InputError, listing
-from ..layers.affine import Dense, Layer, bayesian_twin, has_hooks
+from ..layers.affine import Dense, Layer, as_bayesian, has_hooks
 from ..layers.norms import NORMS, TaskNorm
 from .network import Network
 
@@ -47,31 +47,34 @@ class Trunk:
         template: The rest. It never runs: each model gets a copy, and sets that copy's priors.
         first_site: The site of the template's first layer, if that is dense and only the stem
             feeds it. The stem can then rotate its inputs.
-        trained: The template's modules that should be in training mode during a step.
+        training_modules: The template's modules that should be in training mode during a step.
     """
 
     stem: nn.Module
     template: nn.Module
     sites: dict[str, NetworkSite]
     first_site: str
-    trained: list[str]
+    training_modules: list[str]
 
     @classmethod
     def of(cls, network: Network, device: torch.device) -> Self:
         stem, template = (m.to(device, torch.get_default_dtype()) for m in _bayesian_copy(network))
-        trained = [name for name, module in template.named_modules() if _has_modes(module)]
-        stem, template, root = stem.eval(), template.eval(), PyroModule()
+        training_modules = [name for name, module in template.named_modules() if _has_modes(module)]
+        stem.eval()
+        template.eval()
+        root = PyroModule()
         root.trunk = _pyro_copy(template)  # which names its sites
         sites = {
             name: NetworkSite(layer.shape, True, isinstance(layer, Dense), layer.initial)
             for name, layer in layers_by_site(root).items()
         }
         _, *parts = (module for _, module in root.trunk.named_modules(remove_duplicate=False))
-        is_first = parts and isinstance(parts[0], Dense) and parts.count(parts[0]) == 1
-        is_sequence = type(network.trunk) is nn.Sequential
-        return cls(
-            stem, template, sites, parts[0].site if is_first and is_sequence else "", trained
-        )
+        first_site = ""
+        if parts and type(network.trunk) is nn.Sequential:
+            is_used_once = parts.count(parts[0]) == 1
+            if isinstance(parts[0], Dense) and is_used_once:
+                first_site = parts[0].site
+        return cls(stem, template, sites, first_site, training_modules)
 
     @cached_property
     def norms(self) -> list[TaskNorm]:
@@ -95,7 +98,7 @@ def norms_of(module: nn.Module) -> list[TaskNorm]:
 
 @contextmanager
 def training(modules: Collection[nn.Module]) -> Iterator[None]:
-    """These modules alone, without their children."""
+    """Put these modules in training mode for a while, but not their children."""
     for module in modules:
         vars(module)["training"] = True
     try:
@@ -183,7 +186,7 @@ def _bayesian_copy(network: Network) -> tuple[nn.Module, nn.Module]:
             delattr(module, key)
             module.register_buffer(key, parameter.detach())
     if left_out:
-        remedy = " For norms that train, pass Network(trunk, task_norms=True)." * has_norms
+        remedy = " For norms that train, pass Network(trunk, task_norms=True)." if has_norms else ""
         warnings.warn(
             f"Only plain linear and convolutional layers become Bayesian, so {listing(left_out)} "
             f"will stay fixed. List them in Network(frozen=...) to confirm that.{remedy}",
@@ -217,8 +220,11 @@ def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module], task_norms: bo
             continue
         elif isinstance(module, nn.TransformerEncoderLayer):
             problem = "reads its layers' weights directly. List it in Network(frozen=...)."
-        elif twins := [owners[p] for p in own if owners.setdefault(p, name) != name]:
-            problem = f"shares a parameter with {twins[0]!r}. Use one module in both places."
+        else:
+            sharers = [owners[parameter] for parameter in own if parameter in owners]
+            owners |= dict.fromkeys(own, name)
+            if sharers:
+                problem = f"shares a parameter with {sharers[0]!r}. Use one module in both places."
         if problem:
             raise InputError(f"{name or 'The trunk'!r} {problem}")
 
@@ -233,15 +239,18 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _make_bayesian(
-    module: nn.Module, frozen: set[nn.Module], task_norms: bool, twins: dict[int, Any]
+    module: nn.Module, frozen: set[nn.Module], task_norms: bool, replaced: dict[nn.Module, Any]
 ) -> Any:
+    """`replaced` remembers each replacement, so that a module used twice is still one module."""
     if module in frozen:
         return module
-    twin = TaskNorm(module) if task_norms and _is_norm(module) else bayesian_twin(module)
-    if (twin := twins.setdefault(id(module), (module, twin))[1]) is not None:
-        return twin
+    if module not in replaced:
+        is_task_norm = task_norms and _is_norm(module)
+        replaced[module] = TaskNorm(module) if is_task_norm else as_bayesian(module)
+    if replaced[module] is not None:
+        return replaced[module]
     for name, child in _children(module):
-        setattr(module, name, _make_bayesian(child, frozen, task_norms, twins))
+        setattr(module, name, _make_bayesian(child, frozen, task_norms, replaced))
     return module
 
 

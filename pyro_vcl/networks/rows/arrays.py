@@ -19,15 +19,18 @@ def column_names(x: Any) -> tuple[str, ...] | None:
     return names if 0 < len(set(names)) == len(names) else None
 
 
-def in_order(x: Any, known: tuple[str, ...] | None) -> Any:
+def with_columns_ordered(x: Any, known: tuple[str, ...] | None) -> Any:
     """A DataFrame's columns that are `known`, in that order. Anything else stays as it is."""
-    if known is None or (names := column_names(x)) in (None, known):
+    names = column_names(x)
+    if known is None or names in (None, known):
         return x
     labels = dict(zip(map(str, x.columns), x.columns, strict=True))
-    if not (missing := [name for name in known if name not in labels]):
+    missing = [name for name in known if name not in labels]
+    if not missing:
         return x[[labels[name] for name in known]]
-    pairs = zip(labels, known, strict=False)
-    if len(names or ()) != len(known) or any(new != old and new in known for new, old in pairs):
+    # Columns that were only renamed can be matched by position, unless a known one has moved.
+    any_moved = any(new != old and new in known for new, old in zip(labels, known, strict=False))
+    if len(labels) != len(known) or any_moved:
         raise InputError(f"x lacks the columns {listing(missing)}, which the learner was taught.")
     message = f"x has other names in the places of {listing(missing)}. They are taken by place."
     warnings.warn(message, stacklevel=4)

@@ -1,5 +1,6 @@
 """Rows grouped by the head that they belong to, and minibatches of them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -61,29 +62,30 @@ def shuffled_batches(data: Data, batch_size: int | None, by_head: bool = False) 
         yield {head: (as_float(x[:]), y) for head, (x, y) in data.items()}
         return
     # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
-    sizes, batches = [len(y) for _, y in data.values()], -(-total // batch_size)
+    sizes, batches = [len(y) for _, y in data.values()], math.ceil(total / batch_size)
     order = _order_by_head(sizes, batch_size) if by_head else torch.randperm(total, device="cpu")
-    places = order.split(sizes)
+    positions = order.split(sizes)
     indices = {}
-    for (head, (x, _)), place in zip(data.items(), places, strict=True):
-        counts = torch.bincount(place // batch_size, minlength=batches)
-        indices[head] = place.argsort().to(x.device).split(counts.tolist())
+    for (head, (x, _)), position in zip(data.items(), positions, strict=True):
+        counts = torch.bincount(position // batch_size, minlength=batches)
+        indices[head] = position.argsort().to(x.device).split(counts.tolist())
     inputs = {head: _rows_at(x, [*filter(len, indices[head])]) for head, (x, _) in data.items()}
     for batch in range(batches):
+        rows = {head: indices[head][batch] for head in data}
         yield {
-            head: (as_float(next(inputs[head])), y.index_select(0, rows))
+            head: (as_float(next(inputs[head])), y.index_select(0, rows[head]))
             for head, (_, y) in data.items()
-            if len(rows := indices[head][batch])
+            if len(rows[head])
         }
 
 
 def _order_by_head(sizes: list[int], batch_size: int) -> Tensor:
-    """Each row's place: shuffle each head's rows, cut them all into batches, and shuffle those."""
+    """Each row's position: shuffle each head's rows, cut them into batches, and shuffle those."""
     starts = accumulate(sizes[:-1], initial=0)
     own = (torch.randperm(size, device="cpu") for size in sizes)
-    places = torch.cat([rows + start for rows, start in zip(own, starts, strict=True)])
-    batches = torch.randperm(-(-sum(sizes) // batch_size), device="cpu")
-    return batches[places // batch_size] * batch_size + places % batch_size
+    positions = torch.cat([rows + start for rows, start in zip(own, starts, strict=True)])
+    batches = torch.randperm(math.ceil(sum(sizes) / batch_size), device="cpu")
+    return batches[positions // batch_size] * batch_size + positions % batch_size
 
 
 def _rows_at(x: Tensor | LazyRows, wanted: list[Tensor]) -> Iterator[Tensor]:
@@ -92,7 +94,7 @@ def _rows_at(x: Tensor | LazyRows, wanted: list[Tensor]) -> Iterator[Tensor]:
     return (x.index_select(0, rows) for rows in wanted)
 
 
-def example_of(data: Data) -> tuple[Data, int]:
+def example_arguments(data: Data) -> tuple[Data, int]:
     """The least that the model can be called with: a row of each head, and their number."""
     return {head: (as_float(x[:1]), y[:1]) for head, (x, y) in data.items()}, len(data)
 

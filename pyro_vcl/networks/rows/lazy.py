@@ -19,34 +19,34 @@ class LazyRows:
     """It stands in for a tensor of inputs. Indexing it reads the rows.
 
     Attributes:
-        read: Gives a batch for each of some tensors of places in the source. Only a long pass,
-            which the second argument marks, is worth starting worker processes for.
-        places: Of these rows in the source, on the CPU.
-        blank: No rows, with their shape, type and device.
+        read: Given tensors of indices in the source, it yields a batch for each. Its second
+            argument says whether the pass is long enough to start worker processes for.
+        indices: Of these rows in the source, on the CPU.
+        empty: No rows, with their shape, type and device.
     """
 
     read: Callable[[Iterable[Tensor], bool], Iterator[Tensor]]
-    places: Tensor
-    blank: Tensor
+    indices: Tensor
+    empty: Tensor
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self), *self.blank.shape[1:])
+        return (len(self), *self.empty.shape[1:])
 
     @property
     def device(self) -> torch.device:
-        return self.blank.device
+        return self.empty.device
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        places = self.places[rows if isinstance(rows, slice) else rows.cpu()]
-        return torch.cat([self.blank, *self.read(filter(len, places.split(READ_ROWS)), False)])
+        indices = self.indices[rows if isinstance(rows, slice) else rows.cpu()]
+        return torch.cat([self.empty, *self.read(filter(len, indices.split(READ_ROWS)), False)])
 
     def batches(self, wanted: Sequence[Tensor]) -> Iterator[Tensor]:
         """The rows at each of the `wanted` indices, none of which is empty."""
-        return self.read((self.places[rows.cpu()] for rows in wanted), len(wanted) > 1)
+        return self.read((self.indices[rows.cpu()] for rows in wanted), len(wanted) > 1)
 
     def split(self, size: int) -> Iterator[Tensor]:
         return self.batches(torch.arange(len(self), device="cpu").split(size))
@@ -71,28 +71,30 @@ def on_disk(batches: Iterable[Tensor]) -> Tensor:
     """The batches joined, in a temporary file that the system pages in as it is read."""
     with tempfile.TemporaryFile() as file:
         for batch in batches:
-            file.write((rows := batch.cpu().contiguous().numpy()).data)
+            rows = batch.cpu().contiguous().numpy()
+            file.write(rows.data)
         file.flush()
         return torch.from_numpy(np.memmap(file, rows.dtype, "r+").reshape(-1, *rows.shape[1:]))
 
 
-def divided(
+def divide_task(
     coreset: Coreset, memory: Sequence[TaskRows], task: TaskRows
 ) -> tuple[list[TaskRows], list[TaskRows]]:
     """`Coreset.divide`. Lazy inputs are divided by their numbers, and only the chosen are read."""
-    if not isinstance(x := task.x, LazyRows):
+    x = task.x
+    if not isinstance(x, LazyRows):
         return coreset.divide(memory, task)
 
     def select(_: Tensor, y: Tensor, count: int) -> Tensor | Sequence[int]:
         if callable(coreset.select):
             return coreset.select(on_disk(x.split(READ_ROWS)), y, count)
-        dtype = torch.promote_types(x.blank.dtype, torch.float32)
+        dtype = torch.promote_types(x.empty.dtype, torch.float32)
         points = on_disk(rows.flatten(1).to(dtype) for rows in x.split(READ_ROWS))
-        return farthest_first(points, count, are_whole=not x.blank.is_floating_point())
+        return farthest_first(points, count, are_whole=not x.empty.is_floating_point())
 
     reads_inputs = coreset.select not in ("random", "balanced")
     numbers = task._replace(x=torch.arange(len(x), device=x.device))
     selecting = replace(coreset, select=select) if reads_inputs else coreset
     (*kept, chosen), (left, *evicted) = selecting.divide(memory, numbers)
-    rest = replace(x, places=x.places[left.x.cpu()])
+    rest = replace(x, indices=x.indices[left.x.cpu()])
     return [*kept, chosen._replace(x=x[chosen.x])], [left._replace(x=rest), *evicted]

@@ -16,7 +16,7 @@ from ...config.recipes import Layer, resolve
 from ...config.settings import ModelConfig, differences
 from ...errors import InputError, expecting_early_stop, listing
 from ...networks import vcl_file
-from ...networks.learner import VCL, forgetful, from_file, may_forget, serialise
+from ...networks.learner import VCL, from_file, may_forget, serialise, with_forgetting
 from ...networks.recursion import Progress
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Note
@@ -82,7 +82,7 @@ class NetworkLearner:
         options: Any = {"classes": len(batch.target.classes) or None, "progress": progress}
         if rate == "auto":
             rate = self._best_rate(vcl, x, y, task, options)
-        vcl = forgetful(vcl, rate, task)
+        vcl = with_forgetting(vcl, rate, task)
         with expecting_early_stop(self.config.stops_early_unasked):
             vcl.observe(x, y, task, **options)
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
@@ -101,7 +101,7 @@ class NetworkLearner:
             return 1.0
         losses, truth = {}, torch.from_numpy(y[-held:])[:, None]
         for rate in TRIAL_RATES:
-            trial = forgetful(vcl, rate, task)
+            trial = with_forgetting(vcl, rate, task)
             trial.coreset = None
             with warnings.catch_warnings(action="ignore"):
                 trial.observe(x[:-held], y[:-held], task, **options)

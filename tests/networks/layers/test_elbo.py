@@ -18,7 +18,7 @@ from pyro_vcl.core.guides import start_at
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
-from pyro_vcl.networks.layers.affine import Dense, bayesian_twin
+from pyro_vcl.networks.layers.affine import Dense, as_bayesian
 from pyro_vcl.networks.layers.fused import MomentsAndKL, NoisyAffine, NormalPrior
 from pyro_vcl.networks.layers.reparam import LocalReparameterization, draw_preactivation
 from pyro_vcl.networks.methods.projection import NetworkProjection
@@ -204,7 +204,7 @@ def test_default_training_is_svi_steps_with_trace_elbo_and_autonormal(digits, mo
 @pytest.mark.parametrize("kind", ["dense", "convolution"])
 def test_local_reparameterization_has_the_moments_of_weight_sampling(kind):
     source = nn.Linear(3, 2) if kind == "dense" else nn.Conv1d(1, 2, 2)
-    layer = bayesian_twin(source)
+    layer = as_bayesian(source)
     x = torch.randn(1, 3) if kind == "dense" else torch.randn(1, 1, 3)
     loc, scale = torch.randn(layer.shape), torch.rand(layer.shape) + 0.2
     copies = x.expand(20_000, *x.shape[1:])
@@ -236,7 +236,7 @@ def plain_draw(layer, x, moments):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("kind", ["dense", "convolution", "channels last"])
 def test_the_fused_layer_equals_autograd(kind, bias):
-    layer = Dense(4, 3, bias) if kind == "dense" else bayesian_twin(nn.Conv2d(2, 3, 2, bias=bias))
+    layer = Dense(4, 3, bias) if kind == "dense" else as_bayesian(nn.Conv2d(2, 3, 2, bias=bias))
     x = torch.randn(6, 4) if kind == "dense" else torch.randn(6, 2, 3, 3)
     x[-1] = 0  # with no bias, that row has no variance
     if kind == "channels last":
