@@ -11,7 +11,8 @@ SECTIONS = {
     "How your file is written": "decimal dates missing encoding header",
     "Text and photos": "text image encoder image_size cache",
     "Updating the model": "forget min_score force",
-    "Network": "network shared_layers head_layers width channels augment likelihood",
+    "Network": "network shared_layers head_layers width channels augment likelihood "
+    "outputs_by_task",
     "Posterior and prior": "guide rank curvature_weight temperature draws prior prior_scale "
     "centre_prior",
     "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight variances start "

@@ -29,6 +29,7 @@ def build_learner(
     regression: bool = False,
     network: Network | None = None,
     augment: FlipsAndCrops | None = None,
+    likelihood: Any = None,
 ) -> VCL:
     """A new learner. With no `network`, it gets the dense one that its guide declares."""
     entry = GUIDES[config.guide_name]
@@ -37,7 +38,7 @@ def build_learner(
         network or entry.dense_network.load()(config, inputs),
         prior=NamedPrior(config.prior, config.prior_scale),
         guide=partial(entry.load(), **options) if options else config.guide_name,
-        likelihood=_likelihood(config, regression),
+        likelihood=likelihood or _likelihood(config, regression),
         init_epochs=None if config.init_epochs == "auto" else config.init_epochs,
         centre_prior=config.centre_prior,
         augment=augment,

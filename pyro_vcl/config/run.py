@@ -64,6 +64,9 @@ class RunConfig(ModelConfig):
     image_size: Count | None = None
     """The side, in pixels, of the images that the encoder sees. Fewer are faster, and less
     accurate."""
+    outputs_by_task: bool = False
+    """In the domain scenario, give each task its own outputs, and add up their probabilities. It
+    needs the calibrated likelihood."""
     method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = "vcl"
     """The continual learning method: VCL, as by default, or one of four baselines."""
 
@@ -140,6 +143,10 @@ class RunConfig(ModelConfig):
         }
         others = ["shared_layers", "channels", *["width"] * (self.head_layers == 1)]
         unused = dict.fromkeys(sizes.get(self.network, others), f"--network {self.network}")
+        if self.scenario_name != "domain":
+            unused["outputs_by_task"] = f"The {self.scenario_name} scenario"
+        elif self.likelihood != "calibrated":
+            unused["outputs_by_task"] = "A likelihood other than calibrated"
         for key in ("epochs", "batch_size", "lr"):
             if key in GUIDES[self.guide].ignores:
                 unused[key] = f"The {self.guide} guide"

@@ -13,6 +13,7 @@ from ..config.run import RunConfig, is_own_network
 from ..config.settings import flag
 from ..errors import InputError
 from ..networks.learner import VCL, check_task
+from ..networks.likelihoods.classes import CalibratedOneHot
 from .benchmarks.load import benchmark
 from .benchmarks.tasks import Task
 from .encoded import embedder_of, encoded
@@ -94,7 +95,12 @@ def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.de
     first = tasks[0]
     x, y = first.train
     network, augment = build_network(config, x), build_augmentation(config, x)
-    learner = build_learner(config, x[0].numel(), device, network=network, augment=augment)
+    likelihood = None
+    if config.outputs_by_task and "outputs_by_task" not in config.unused:
+        likelihood = CalibratedOneHot(classes_per_task=first.classes)
+    learner = build_learner(
+        config, x[0].numel(), device, network=network, augment=augment, likelihood=likelihood
+    )
     if learner.coreset:
         for number, task in enumerate(tasks, 1):
             learner.coreset.require_room(number, len(task), task.name)
