@@ -28,6 +28,7 @@ default_role = "code"  # docstrings put code in single backticks
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_typehints = "none"  # `Args:` says what each argument takes
 autodoc_preserve_defaults = True
+autodoc_inherit_docstrings = False
 add_module_names = False
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
@@ -58,6 +59,10 @@ def insert_help(app, page, source):
         source[0] = source[0].replace(HELP_MARKER, "\n".join(map(command_help, main.commands)))
 
 
+def keep_spreads_on_one_line(app, page, source):
+    source[0] = source[0].replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
+
+
 def inline_math(writer, node):
     writer.body.append(convert(node.astext()))
     raise nodes.SkipNode
@@ -73,7 +78,15 @@ def skip_metadata_routing(app, what, name, member, skip, options):
     return True if name.startswith("set_") and name.endswith("_request") else None
 
 
+def keep_colons(app, what, name, member, options, lines):
+    """Napoleon takes what precedes a colon for an attribute's type, so give it an empty one."""
+    if what in ("attribute", "property") and lines and lines[0]:
+        lines[0] = f": {lines[0]}"
+
+
 def setup(app):
     app.add_html_math_renderer("mathml", (inline_math, None), (block_math, None))
     app.connect("source-read", insert_help)
+    app.connect("source-read", keep_spreads_on_one_line)
     app.connect("autodoc-skip-member", skip_metadata_routing)
+    app.connect("autodoc-process-docstring", keep_colons, priority=400)  # before napoleon
