@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import pyro_vcl as vcl
+from pyro_vcl.experiments.monitor import Resources
 
 from . import display, options
 from .help import Sectioned
@@ -39,7 +40,6 @@ def evaluate(source: Path, data: Path | None, as_json: bool, **flags: Any) -> No
         raise click.UsageError("Give a run folder alone, or a model file and the DATA to score.")
 
     from pyro_vcl.experiments.run import rescore
-    from pyro_vcl.experiments.setup import Resources
 
     with display.Bars() as bars:
         resources = Resources(loading["device"], data_dir, bars)

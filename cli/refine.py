@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from pyro_vcl.errors import InputError
+from pyro_vcl.experiments.monitor import Resources
 
 from . import display, options
 from .help import Sectioned
@@ -34,7 +35,6 @@ def refine(
     """
     from pyro_vcl.experiments.folder import RunFolder
     from pyro_vcl.experiments.run import rescore
-    from pyro_vcl.experiments.setup import Resources
 
     config = RunFolder(run).config()
     if config.coreset == "none" or config.method != "vcl":

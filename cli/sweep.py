@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from pyro_vcl.config.run import RunConfig
+from pyro_vcl.experiments.monitor import Resources
 from pyro_vcl.experiments.sweep import POSTER_STUDIES, Run, plan, unfinished
 
 from . import display, options
@@ -82,7 +83,6 @@ def _run_studies(
         return
 
     from pyro_vcl.experiments.execute import execute
-    from pyro_vcl.experiments.setup import Resources
 
     ended: list[str] = []
 

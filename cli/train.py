@@ -63,7 +63,7 @@ def train(
 
     began = time.monotonic()
     with nullcontext(out) if out else run.new_folder(resolved) as out, display.Bars() as bars:
-        if recipes.gives_way(layers):
+        if recipes.overrules_recipe(layers):
             bars.say(f"Your settings tune a network, so {config} takes the {resolved.guide} guide.")
         results = run.train(resolved, out, monitor=bars, **flags)
     display.print_results(results, as_json)

@@ -51,6 +51,7 @@ class _Figure(Figure):
 
 
 def render(figure: Figure, kind: str, dpi: int = 160) -> bytes:
+    """The bytes of `figure` as a file of this `kind`, such as "png" or "pdf"."""
     content = io.BytesIO()
     # Journals refuse the Type 3 fonts that are the default.
     with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
@@ -66,6 +67,7 @@ def plain(text: object, width: int = 36) -> str:
 
 
 def _groups(runs: Any, of_accuracy: bool = True) -> dict[str, list[Results]]:
+    """Any form of `Runs` as a dict from a label to its seeds' results."""
     if not isinstance(runs, Mapping) or isinstance(runs.get("complete"), bool):
         runs = {"": runs}
     groups = {k: [each] if isinstance(each, Mapping) else list(each) for k, each in runs.items()}
@@ -94,8 +96,10 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 4.5}
 
 
-def _panels(count: int, size: tuple[float, float], most: int, **shared: Any) -> tuple[Figure, Any]:
-    columns = math.ceil(count / math.ceil(count / most))
+def _panels(
+    count: int = 1, size: tuple[float, float] = (4.8, 3.2), most_across: int = 1, **shared: Any
+) -> tuple[Figure, Any]:
+    columns = math.ceil(count / math.ceil(count / most_across))
     rows = math.ceil(count / columns)
     figure = _Figure((size[0] * columns + 0.6, size[1] * rows + 0.4), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **shared).flatten()
@@ -139,13 +143,13 @@ def task_accuracy(runs: Runs) -> Figure:
     """Each task's accuracy as later ones arrive. Several settings get a panel for each task.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
     groups = _groups(runs)
     matrices = {label: _matrices(group) for label, group in groups.items()}
     names = [group[0]["tasks"] for group in groups.values()]
     if len(groups) == 1:
-        figure, [panel] = _panels(1, (4.8, 3.2), 1)
+        figure, [panel] = _panels()
         [values] = matrices.values()
         _legend(figure, [(n, _curve(panel, values[:, :, k], k)) for k, n in enumerate(names[0])])
         panel.set(xlabel="Tasks learned", ylabel=ACCURACY)
@@ -168,9 +172,9 @@ def average_accuracy(runs: Runs) -> Figure:
     """The mean accuracy over the tasks learned so far.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    figure, [panel] = _panels(1, (4.8, 3.2), 1)
+    figure, [panel] = _panels()
     handles = {}
     for number, (label, group) in enumerate(_groups(runs).items()):
         rows = [[np.mean(row or np.nan) for row in run["accuracy"]] for run in group]
@@ -184,10 +188,10 @@ def final_accuracy(runs: Runs) -> Figure:
     """Each setting's average accuracy after the last task, with a dot for each seed.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
     groups = _groups(runs)
-    figure, [panel] = _panels(1, (6.2, 0.38 * len(groups) + 0.7), 1)
+    figure, [panel] = _panels(size=(6.2, 0.38 * len(groups) + 0.7))
     for row, group in enumerate(groups.values()):
         values = [100 * run["average_accuracy"] for run in group]
         panel.plot(values, [row] * len(values), ".", color="0.55")
@@ -206,7 +210,7 @@ def against(runs: Runs, setting: str) -> Figure:
         runs: Saved runs' results, as a list or as a dict of lists by label.
         setting: The name of the setting for the horizontal axis, such as `"size"`.
     """
-    figure, [panel] = _panels(1, (4.8, 3.2), 1)
+    figure, [panel] = _panels()
     handles: dict[str, Any] = {}
     ticks: set[float] = set()
     for number, (label, group) in enumerate(_groups(runs).items()):
@@ -216,11 +220,13 @@ def against(runs: Runs, setting: str) -> Figure:
                 raise InputError(f"These results have no setting {setting!r}. Use a saved run's.")
             points.setdefault(run["config"][setting], []).append(100 * run["average_accuracy"])
         style = _style(number)
-        if level := points.pop(None, None):
+        level = points.pop(None, None)
+        if level:
             mean, spread = float(np.mean(level)), _deviation(level)
             panel.axhspan(mean - spread, mean + spread, color=style["color"], alpha=0.12, lw=0)
             handles[label] = panel.axhline(mean, color=style["color"], linestyle="--")
-        if x := sorted(points):
+        if points:
+            x = sorted(points)
             means, spreads = ([f(points[value]) for value in x] for f in (np.mean, _deviation))
             handles[label] = panel.errorbar(x, means, spreads, capsize=3, **style)
             ticks.update(x)
@@ -240,7 +246,7 @@ def accuracy_matrix(runs: Runs) -> Figure:
     """The accuracy on each task after each task, averaged over seeds.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
     groups = _groups(runs)
     means = [_matrices(group).mean(0) for group in groups.values()]
@@ -256,7 +262,8 @@ def accuracy_matrix(runs: Runs) -> Figure:
         panel.set_title(plain(label, 30), fontsize=10)
         if count <= 12:
             names = [plain(name, 12) for name in group[0]["tasks"]]
-            panel.set_xticks(range(1, count + 1), names, rotation=90 * (max(map(len, names)) > 4))
+            rotation = 90 if max(map(len, names)) > 4 else 0
+            panel.set_xticks(range(1, count + 1), names, rotation=rotation)
             panel.set_yticks(range(1, count + 1))
             for after, task in np.argwhere(~np.isnan(mean)):
                 value = mean[after, task]
@@ -271,9 +278,9 @@ def reliability(runs: Runs) -> Figure:
     """Accuracy against confidence, pooling tasks and seeds. Bins of under 10 rows are left out.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    figure, [panel] = _panels(1, (3.6, 3.5), 1)
+    figure, [panel] = _panels(size=(3.6, 3.5))
     handles = [("Perfect calibration", panel.axline((100, 100), slope=1, color="0.6", ls=":"))]
     for number, (label, group) in enumerate(_groups(runs).items()):
         bins = np.sum([run["reliability"] for run in group], axis=0)
@@ -295,7 +302,7 @@ def learning_curves(runs: Runs) -> Figure:
     One setting also shows its KL by layer. Of many tasks, five are drawn, from first to last.
 
     Args:
-        runs: One run's results, a list of seeds, or a dict of either by label.
+        runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
     firsts = {label: group[0] for label, group in _groups(runs, of_accuracy=False).items()}
     if not all(map(has_curves, firsts.values())):
@@ -308,7 +315,8 @@ def learning_curves(runs: Runs) -> Figure:
 
     def draw(panel: Axes, x: Any, y: Any, label: str) -> None:
         style = _style([*handles, label].index(label))
-        style["markersize"] *= len(x) == 1
+        if len(x) > 1:  # only a lone point needs a marker to be seen
+            style["markersize"] = 0
         [handles[label]] = panel.plot(x, y, **style)
 
     for row, (term, name) in zip(panels.reshape(3, -1), terms.items(), strict=True):

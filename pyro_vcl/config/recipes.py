@@ -133,7 +133,7 @@ def resolve(
     return config
 
 
-def gives_way(layers: Sequence[Layer]) -> bool:
+def overrules_recipe(layers: Sequence[Layer]) -> bool:
     """Whether the user's settings replace a part of their recipe."""
     return len(_stack(layers)) < len(_whole_stack(layers))
 

@@ -31,14 +31,11 @@ PACKAGE = "pyro-vcl"
 Groups = Iterable[tuple[list[Task], list[Run]]]
 
 
-def _hold(tasks: tuple[Task, ...]) -> list[Task]:
-    return list(tasks)
-
-
 @contextmanager
 def share_of_host(device: str) -> Iterator[str]:
     """A GPU for one run. A host's runs lock numbered slots, which take the GPUs in turn."""
-    if device not in ("auto", "cuda") or not (gpus := list(working_gpus())):
+    gpus = list(working_gpus()) if device in ("auto", "cuda") else []
+    if not gpus:
         yield device
         return
     for slot in count():
@@ -108,7 +105,8 @@ def _check_cluster(client: Any, address: str) -> None:
     with suppress(ImportError):
         found = client.run_on_scheduler(version, PACKAGE)
     _require_version(f"The scheduler at {address}", found, wanted)
-    if not (workers := client.run(version, PACKAGE, on_error="return")):
+    workers = client.run(version, PACKAGE, on_error="return")
+    if not workers:
         warnings.warn(f"Waiting for a worker to join {address}.", stacklevel=1)
     for worker, found in workers.items():
         _require_version(f"The worker at {worker}", found, wanted)
@@ -120,7 +118,7 @@ def _submitted(client: Any, groups: Groups, device: str) -> dict[Any, Run]:
         warnings.filterwarnings("ignore", "Sending large graph")
         for tasks, runs in groups:
             # Submitted, not scattered: the scheduler can then resend it if a worker dies.
-            data = client.submit(_hold, tuple(tasks), pure=False)
+            data = client.submit(list, tuple(tasks), pure=False)
             for run in runs:
                 arguments = run.config, data, device, version(PACKAGE)
                 pending[client.submit(_train_remotely, *arguments, pure=False)] = run
@@ -139,6 +137,7 @@ def _as_done(client: Any, futures: list[Any]) -> Iterator[Any]:
 
 
 def outcomes(groups: Groups, root: Path, address: str, device: str) -> Outcomes:
+    """Train each run on the cluster at `address`, and write its folder under `root`."""
     with _connected(address) as client:
         _check_cluster(client, address)
         pending = _submitted(client, groups, device)

@@ -16,16 +16,17 @@ from ..networks.rows.batches import Rows
 from ..own_data.pretrained.embedder import Embedder, layer_gain
 from ..own_data.pretrained.hub import RECOMMENDED, Files
 from .benchmarks.tasks import Task
-from .monitor import Monitor
+from .monitor import Resources
 
 
-def embedder_of(config: RunConfig, device: str, monitor: Monitor) -> Embedder:
-    """A benchmark is public, so its vectors are cached unasked. The user's own are not."""
-    cache = Path(folder) if (folder := os.environ.get("PYRO_VCL_CACHE")) else None
-    if config.tasks in BENCHMARKS:
-        cache = cache or user_cache_path("pyro-vcl")
+def embedder_of(config: RunConfig, resources: Resources) -> Embedder:
+    """A benchmark is public, so its vectors are always cached. The user's own are only if asked."""
+    folder = os.environ.get("PYRO_VCL_CACHE")
+    cache = Path(folder) if folder else None
+    if cache is None and config.tasks in BENCHMARKS:
+        cache = user_cache_path("pyro-vcl")
     names = [config.encoder] if config.encoder else []
-    return Embedder(names, config.image_size, cache, device, monitor.step)
+    return Embedder(names, config.image_size, cache, resources.device, resources.monitor.step)
 
 
 def digest_of(config: RunConfig) -> str | None:
@@ -33,7 +34,8 @@ def digest_of(config: RunConfig) -> str | None:
 
 
 def encoded(tasks: list[Task], embedder: Embedder) -> list[Task]:
-    if (encoder := embedder.chosen("image")) is None:
+    encoder = embedder.chosen("image")
+    if encoder is None:
         raise InputError(
             f"{embedder.names[0]!r} does not encode images. Try --encoder {RECOMMENDED['image']}."
         )

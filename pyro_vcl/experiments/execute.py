@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from ..devices import resolve_device
@@ -11,8 +10,9 @@ from ..files import locked
 from . import cluster, processes
 from .benchmarks.tasks import Task
 from .folder import CONFIG
+from .monitor import Resources
 from .results import MANIFEST, RUNS
-from .setup import Resources, checked_learner, load_tasks, scoring_of, task_key
+from .setup import checked_learner, load_tasks, scoring_of, task_key
 from .sweep import Run, Sweep, unfinished, write_manifest
 
 
@@ -51,7 +51,7 @@ def execute(
         raise InputError(f"{out} holds a single run. Give the sweep a folder of its own.")
     runs, device = unfinished(sweeps, out), resources.device
     if scheduler:  # the device is then the workers', which this machine may lack
-        resources = replace(resources, device="cpu")
+        resources = resources._replace(device="cpu")
     validate(runs, resources)
     (out / RUNS).mkdir(parents=True, exist_ok=True)
     with locked(out / MANIFEST):

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -19,9 +19,9 @@ from ..networks.learner import VCL, from_file, serialise
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
 from .encoded import digest_of
-from .monitor import Results
+from .monitor import Resources, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
-from .setup import Resources, load_tasks
+from .setup import load_tasks
 
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
@@ -72,7 +72,7 @@ class RunFolder:
         """`resources`, with the data folder that the run was trained on if they name none."""
         folder = self._versions().get("data_dir")
         if resources.data_dir is None and folder and Path(folder).is_dir():
-            return replace(resources, data_dir=Path(folder))
+            return resources._replace(data_dir=Path(folder))
         return resources
 
     def tasks(self, resources: Resources) -> list[Task]:

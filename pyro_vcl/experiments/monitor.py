@@ -1,13 +1,14 @@
-"""Hearing how a run is going. Importing this does not import torch."""
+"""What a run uses besides its settings. Importing this does not import torch."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 Results = dict[str, Any]
-"""The contents of results.json. See docs/formats.md."""
+"""The contents of results.json."""
 
 
 class Monitor:
-    """Ignores every event. The command line overrides these to draw progress bars."""
+    """Hears how a run is going, and does nothing. The command line's subclass draws bars."""
 
     def downloading(self, name: str, received: int, size: int | None) -> None: ...
 
@@ -16,3 +17,11 @@ class Monitor:
     def step(self, phase: str, done: int, steps: int, loss: float) -> None: ...
 
     def finished(self, results: Results) -> None: ...
+
+
+class Resources(NamedTuple):
+    """Where a run computes, where it finds a benchmark's data, and who hears of its progress."""
+
+    device: str = "cpu"
+    data_dir: Path | None = None
+    monitor: Monitor = Monitor()

@@ -47,7 +47,8 @@ def own_tasks(
     else:
         count = len(dataset.classes)
         pairs = [[first, first + 1] for first in range(0, count - 1, 2)]
-        pairs[-1] += range(pairs[-1][-1] + 1, count)  # an odd one joins the last pair
+        if count % 2:
+            pairs[-1].append(count - 1)  # the odd one joins the last pair
         groups = [Group.of(pair, dataset.classes) for pair in pairs]
     dataset = dataset.for_validation() if config.validation else dataset
     if config.wants_images and dataset.image_shape:
@@ -62,12 +63,11 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_cas
     ignore, categorical = [config.ignore or ""], [config.categorical or ""]
     reading = Reading(None, config.label, False, ignore, categorical, dialect)
     reading = replace(reading, text=[config.text or ""], embedder=embedder, keeps_case=keeps_case)
-    train, test = (path.is_dir() and not as_released and split_folders(path)) or (path, None)
+    folders = split_folders(path) if path.is_dir() and not as_released else None
+    train, test = folders or (path, None)
     table, images = (read_as_released if as_released else read_first)(train, reading)
-    target, cells = (
-        Target(find_label(table, config.label, images)),
-        Cells(dialect, embedder=embedder),
-    )
+    target = Target(find_label(table, config.label, images))
+    cells = Cells(dialect, embedder=embedder)
     rows = labelled(table, target, cells, regression=False, keeps_totals=as_released)
     classes = list(rows.target.classes.values())
     if len(classes) < 2:
@@ -75,8 +75,10 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_cas
 
     # Preprocessing is fitted to training rows alone.
     fitted = torch.arange(len(rows.y)), torch.from_numpy(rows.y)
-    for share in [TEST_SHARE] * (not test) + [VALIDATION_SHARE] * config.validation:
-        fitted, _ = hold_out(fitted, share)
+    if test is None:
+        fitted, _ = hold_out(fitted, TEST_SHARE)
+    if config.validation:
+        fitted, _ = hold_out(fitted, VALIDATION_SHARE)
     fit = released_schema if as_released else first_schema
     blank = Schema([], False, images=images)
     schema, _ = fit(rows.table.take(fitted[0].numpy()), blank, target, reading, cells)
@@ -98,7 +100,8 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_cas
     table = joined(read_later(test, schema, replace(reading, ignore=()), target.label))
     held = labelled(table, rows.target, cells, regression=False)
     named = list(held.target.classes.values())
-    if odd := {named[number] for number in set(held.y.tolist())} ^ set(classes):
+    odd = {named[number] for number in set(held.y.tolist())} ^ set(classes)
+    if odd:
         raise InputError(
             f"{train} and {test} differ in the classes {listing(sorted(odd))}. Give each class "
             "images in both."

@@ -45,12 +45,15 @@ def score(
         if scoring.unseen is not None:
             aurocs.append(_aurocs(prediction, predict(scoring.unseen)))
     results: Results = {"tasks": _names(tasks)}
-    columns = {key: [each[key] for each in scores] for key in AVERAGED if key in scores[0]}
-    results |= {f"average_{k}": None if None in v else fmean(v) for k, v in columns.items()}
-    results |= {f"task_{k}" if k in HEADLINES else k: v for k, v in columns.items()}
+    for key in AVERAGED:
+        if key in scores[0]:
+            values = [each[key] for each in scores]
+            results[f"average_{key}"] = None if None in values else fmean(values)
+            results[f"task_{key}" if key in HEADLINES else key] = values
     if "reliability" in scores[0]:
-        bins = zip(*(each["reliability"] for each in scores), strict=True)
-        results["reliability"] = [[sum(c) for c in zip(*b, strict=True)] for b in bins]
+        tables = [each["reliability"] for each in scores]
+        by_bin = zip(*tables, strict=True)
+        results["reliability"] = [list(map(sum, zip(*rows, strict=True))) for rows in by_bin]
     if aurocs:
         results["unseen_auroc"] = {key: [each[key] for each in aurocs] for key in aurocs[0]}
     return results
@@ -77,6 +80,7 @@ def with_matrix(scores: Results, earlier: list[Any], task_count: int) -> Results
     matrix: list[Any] = [*earlier, scores.get(f"task_{headline}")]
     forgetting = transfer = None
     if None not in matrix:
+        # The metrics take higher to be better, so errors are negated.
         merits = matrix if headline == "accuracy" else [[-error for error in row] for row in matrix]
         forgetting, transfer = metrics.forgetting(merits), metrics.backward_transfer(merits)
     return scores | {
@@ -87,8 +91,8 @@ def with_matrix(scores: Results, earlier: list[Any], task_count: int) -> Results
     }
 
 
-def fits(learner: VCL, names: Sequence[str]) -> Results:
-    """How the learner's last fits went, which were to the tasks `names`."""
+def fit_results(learner: VCL, names: Sequence[str]) -> Results:
+    """The history of the fit to each of the tasks `names`, and which of those fits went wrong."""
     histories = learner.history[-len(names) :]
     named = list(zip(names, histories, strict=True))
     return {
@@ -107,11 +111,6 @@ def _transfer(learner: VCL, task: Task, draws: int, monitor: Monitor) -> float:
     if "average_rmse" in own:
         return other["average_rmse"] - own["average_rmse"]
     return own["average_accuracy"] - other["average_accuracy"]
-
-
-def _with_transfer(gains: Sequence[float]) -> Results:
-    """From the gain of each task after the first."""
-    return {"task_forward_transfer": list(gains), "forward_transfer": fmean(gains or [0.0])}
 
 
 def learn_tasks(
@@ -136,10 +135,12 @@ def learn_tasks(
         elif scoring.score_each:
             scores = score(learner, tasks[:number], Scoring(scoring.draws), monitor)
         if scoring.forward_transfer:
-            new = [_transfer(learner, task, scoring.draws, monitor)] if number > 1 else []
-            scores |= _with_transfer(results.get("task_forward_transfer", []) + new)
+            gains = list(results.get("task_forward_transfer", []))
+            if number > 1:  # the first task is learned alone anyway
+                gains.append(_transfer(learner, task, scoring.draws, monitor))
+            scores |= {"task_forward_transfer": gains, "forward_transfer": fmean(gains or [0.0])}
         matrix: list[Any] = next((results[key] for key in HEADLINES if key in results), [])
-        results = with_matrix(scores, matrix, len(tasks)) | fits(learner, scores["tasks"])
+        results = with_matrix(scores, matrix, len(tasks)) | fit_results(learner, scores["tasks"])
         yield results
 
 
@@ -156,18 +157,19 @@ def run_tasks(
     """Teach a learner each task in turn, and score it on the tasks so far.
 
     Args:
-        learner: It goes on from whatever it has already learned.
-        tasks: From `benchmark`, or your own `Task` objects.
-        draws: How many networks each prediction averages.
-        score_each: Whether to score after every task, which is quadratic, or at the end only.
-        unseen: Inputs of another kind. At the end, each head's uncertainty is scored by its AUROC
-            at telling them from its task's test rows.
-        forward_transfer: Whether to learn each task alone too, and compare. It doubles the work.
-        callback: Called during each fit, as for `VCL.observe`.
+        learner: The learner to teach. It continues from whatever it has already learned.
+        tasks: The tasks in the order of learning, from `benchmark` or your own `Task` objects.
+        draws: The number of networks that each prediction draws and averages.
+        score_each: Whether to score all tasks so far after every task, or only at the end. The
+            first takes time quadratic in the number of tasks.
+        unseen: Inputs unlike those of any task. At the end, each head's uncertainty is scored by
+            its AUROC at telling them from its task's test rows.
+        forward_transfer: Whether to also learn each task alone, and compare. It doubles the work.
+        callback: A function that is called during each fit, as for `VCL.observe`.
 
     Returns:
-        The keys of results.json, which `pyro_vcl.plots` can draw. For regression, `rmse` takes
-        the place of `accuracy` in them, and `coverage` that of the other scores.
+        A dict with the scores of results.json, which `pyro_vcl.plots` can draw. For regression,
+        `rmse` takes the place of `accuracy`, and `coverage` that of the other scores.
 
     Example:
         >>> tasks = vcl.benchmark("split-digits", order="0/1,2/3")
@@ -175,7 +177,8 @@ def run_tasks(
         >>> [len(row) for row in results["accuracy"]]
         [1, 2]
     """
-    if not (tasks := list(tasks)) or not all(isinstance(task, Task) for task in tasks):
+    tasks = list(tasks)
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise InputError(
             "tasks must list at least one Task, as in Task(train=(x, y), test=(x, y))."
         )

@@ -21,24 +21,21 @@ PREVIEW = "This is only a preview, on the small embedded digits. It does not rep
 MARKS = {"departures": "*", "stopped_early": "†", "not_learned": "‡"}
 
 
-def _spread(cell: Cell, key: str, scale: float, digits: int) -> str:
+def _mean_and_deviation(cell: Cell, key: str, scale: float = 100, digits: int = 2) -> str:
     values = [run[key] * scale for run in cell.runs if run[key] is not None]
     if not values:
         return "–"
-    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+    mean = f"{fmean(values):.{digits}f}"
+    return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
 
 
-def _marks(cell: Cell) -> str:
-    found = {key for key in MARKS for run in cell.runs if run.get(key)}
-    return "".join(f" {mark}" for key, mark in MARKS.items() if key in found)
-
-
-def _extra_rows(study: Study) -> Iterator[str]:
+def _optional_scores(study: Study) -> Iterator[str]:
     """The scores that only some runs ask for, as the mean over seeds."""
     for cell in study.cells:
         label, first = cell.label() or study.title, cell.runs[0]
         if "forward_transfer" in first:
-            yield f"{label}: forward transfer {_spread(cell, 'forward_transfer', 100, 2)} points."
+            gain = _mean_and_deviation(cell, "forward_transfer")
+            yield f"{label}: forward transfer {gain} points."
         for measure in first.get("unseen_auroc", ()):
             heads = zip(*(run["unseen_auroc"][measure] for run in cell.runs), strict=True)
             each = (f"{n} {fmean(a):.2f}" for n, a in zip(first["tasks"], heads, strict=True))
@@ -52,11 +49,13 @@ def summary_rows(study: Study) -> list[list[str]]:
     """For each setting, the mean ± standard deviation over seeds, under `COLUMNS`."""
     return [
         [
-            (cell.label() or study.title) + _marks(cell),
-            _spread(cell, "average_accuracy", 100, 2),
-            _spread(cell, "forgetting", 100, 2),
-            _spread(cell, "average_nll", 1, 3),
-            _spread(cell, "average_calibration_error", 100, 2),
+            " ".join(
+                [cell.label() or study.title, *(MARKS[key] for key in MARKS if cell.has(key))]
+            ),
+            _mean_and_deviation(cell, "average_accuracy"),
+            _mean_and_deviation(cell, "forgetting"),
+            _mean_and_deviation(cell, "average_nll", scale=1, digits=3),
+            _mean_and_deviation(cell, "average_calibration_error"),
             str(len(cell.runs)),
         ]
         for cell in study.cells
@@ -64,24 +63,25 @@ def summary_rows(study: Study) -> list[list[str]]:
 
 
 def notes(study: Study) -> list[str]:
+    """The sentences that go under a study's table."""
     found = ["Mean ± standard deviation over seeds, after the last task."]
-    if len(scenarios := {scenario_in(cell.runs[0]) for cell in study.cells}) == 1:
+    scenarios = {scenario_in(cell.runs[0]) for cell in study.cells}
+    if len(scenarios) == 1:
         found.append(f"Scenario: {scenarios.pop()}.")
     if any(cell.runs[0]["config"]["validation"] for cell in study.cells):
         found.append("Runs with `validation` are scored on held-out training rows.")
     departures = dict.fromkeys(", ".join(cell.runs[0]["departures"]) for cell in study.cells)
     if any(departures):
         found.append(f"* Not the exact VCL objective: {'; '.join(filter(None, departures))}.")
-    runs = [run for cell in study.cells for run in cell.runs]
-    if any(run.get("stopped_early") for run in runs):
+    if any(cell.has("stopped_early") for cell in study.cells):
         found.append("† A fit stopped early, far from convergence.")
-    if any(run.get("not_learned") for run in runs):
+    if any(cell.has("not_learned") for cell in study.cells):
         found.append("‡ A task was not learned.")
-    if any(map(predates_checks, runs)):
+    if any(predates_checks(run) for cell in study.cells for run in cell.runs):
         found.append(UNCHECKED)
     if study.missing:
         found.append(f"{study.missing} of its runs failed or are unfinished, and are left out.")
-    return [*found, *_extra_rows(study)]
+    return [*found, *_optional_scores(study)]
 
 
 def _figures(study: Study) -> Iterator[tuple[str, str, Figure]]:
@@ -98,13 +98,10 @@ def _figures(study: Study) -> Iterator[tuple[str, str, Figure]]:
 
 def _benchmark_figures(cells: list[Cell], benchmark: str) -> Iterator[tuple[str, str, Figure]]:
     runs = {cell.label("tasks") or benchmark: cell.runs for cell in cells}
-    swept = [
-        key
-        for key in dict.fromkeys(key for cell in cells for key in cell.settings)
-        if {type(cell.settings.get(key)) for cell in cells} <= {int, float, type(None)}
-        and len({cell.settings.get(key) for cell in cells} - {None}) > 1
-    ]
-    for key in swept:
+    for key in dict.fromkeys(key for cell in cells for key in cell.settings):
+        values = {cell.settings.get(key) for cell in cells} - {None}
+        if len(values) < 2 or any(type(value) not in (int, float) for value in values):
+            continue  # only a numeric setting that varies gets an axis
         lines: dict[str, list[Any]] = {}
         for cell in cells:
             lines.setdefault(cell.label("tasks", key) or benchmark, []).extend(cell.runs)
@@ -114,14 +111,20 @@ def _benchmark_figures(cells: list[Cell], benchmark: str) -> Iterator[tuple[str,
         yield "final", "Final accuracy. Small dots are single seeds.", plots.final_accuracy(runs)
     if len(cells) > MAX_LINES:
         return
-    if timed := {label: r for label, r in runs.items() if all(all(x["accuracy"]) for x in r)}:
+    timed = {label: seeds for label, seeds in runs.items() if all(map(_has_every_row, seeds))}
+    if timed:
         yield "tasks", "Each task's accuracy as later ones arrive.", plots.task_accuracy(timed)
         yield "average", "Accuracy over the tasks so far.", plots.average_accuracy(timed)
         yield "matrix", "Accuracy on each task, after each task.", plots.accuracy_matrix(timed)
     yield "reliability", "Accuracy against confidence, over all tasks.", plots.reliability(runs)
-    if fitted := {label: r for label, r in runs.items() if all(map(_has_an_elbo, r))}:
+    fitted = {label: seeds for label, seeds in runs.items() if all(map(_has_an_elbo, seeds))}
+    if fitted:
         caption = "Each fit's ELBO and its two terms, for the first seed."
         yield "learning", caption, plots.learning_curves(fitted)
+
+
+def _has_every_row(run: dict[str, Any]) -> bool:
+    return all(run["accuracy"])
 
 
 def _has_an_elbo(run: dict[str, Any]) -> bool:
@@ -134,8 +137,8 @@ def _tidy_rows(study: Study) -> Iterator[dict[str, Any]]:
     """One row for each run, task learned, and task scored."""
     for cell in study.cells:
         for run in cell.runs:
-            config, last = run["config"], len(run["accuracy"])
             for after, row in enumerate(run["accuracy"], 1):
+                is_last = after == len(run["accuracy"])
                 for task, accuracy in enumerate(row or []):
                     yield {
                         "study": study.name,
@@ -144,11 +147,9 @@ def _tidy_rows(study: Study) -> Iterator[dict[str, Any]]:
                         "task": task + 1,
                         "task_name": run["tasks"][task],
                         "accuracy": accuracy,
-                        "nll": run["nll"][task] if after == last else None,
-                        "calibration_error": run["calibration_error"][task]
-                        if after == last
-                        else None,
-                        **config,
+                        "nll": run["nll"][task] if is_last else None,
+                        "calibration_error": run["calibration_error"][task] if is_last else None,
+                        **run["config"],
                     }
 
 

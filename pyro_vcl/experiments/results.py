@@ -24,12 +24,18 @@ class Cell:
     settings: dict[str, Any]
     runs: list[dict[str, Any]] = field(default_factory=list)
 
+    def has(self, key: str) -> bool:
+        """Whether any run lists something under `key`."""
+        return any(run.get(key) for run in self.runs)
+
     def label(self, *without: str) -> str:
         return describe({k: v for k, v in self.settings.items() if k not in without})
 
 
 @dataclass
 class Study:
+    """The results of one sweep file. `missing` counts its runs that have not finished."""
+
     name: str
     title: str
     cells: list[Cell]
@@ -70,8 +76,9 @@ def finished_results(folder: Path) -> dict[str, Any] | None:
     results = read_json(folder / RESULTS, RESULTS_FORMAT)
     if not results.get("complete"):
         return None
-    if missing := [key for key in (*SCORES, *DETAILS) if key not in results]:
-        raise InputError(f"{folder / RESULTS} lacks {missing[0]}. Delete it, and resume the run.")
+    for key in (*SCORES, *DETAILS):
+        if key not in results:
+            raise InputError(f"{folder / RESULTS} lacks {key}. Delete it, and resume the run.")
     return results
 
 
@@ -80,7 +87,8 @@ def read_studies(folder: Path) -> list[Study]:
     if not (folder / MANIFEST).is_file():
         if not (folder / RESULTS).is_file():
             raise InputError(f"{folder} holds no run or sweep. Give the folder that --out named.")
-        if (results := finished_results(folder)) is None:
+        results = finished_results(folder)
+        if results is None:
             raise InputError(f"The run in {folder} is unfinished. Finish it with train --resume.")
         tasks = Path(results["config"]["tasks"]).name
         return [Study("run", tasks, [Cell({"tasks": tasks}, [results])])]
@@ -98,7 +106,8 @@ def _read_study(folder: Path, entry: dict[str, Any]) -> Study:
     cells: dict[str, Cell] = {}
     missing = 0
     for run in entry["runs"]:
-        if (results := finished_results(folder / RUNS / run["id"])) is None:
+        results = finished_results(folder / RUNS / run["id"])
+        if results is None:
             missing += 1
             continue
         settings = {key: value for key, value in run["settings"].items() if key != "seed"}
@@ -110,11 +119,14 @@ def _read_study(folder: Path, entry: dict[str, Any]) -> Study:
 def load_results(
     folder: str | PathLike[str], study: str | None = None
 ) -> dict[str, list[dict[str, Any]]]:
-    """Each setting's label and its seeds' results, as `pyro_vcl.plots` takes them.
+    """Read the finished runs of a run's or a sweep's folder.
 
     Args:
         folder: The `--out` of a run or a sweep.
-        study: Which one to read, if the folder holds several.
+        study: The name of the study to read, if the folder holds several.
+
+    Returns:
+        A dict from each setting's label to its seeds' results, as `pyro_vcl.plots` takes it.
     """
     studies = {found.name: found for found in read_studies(Path(folder))}
     if study is None and len(studies) == 1:

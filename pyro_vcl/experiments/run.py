@@ -14,10 +14,10 @@ from ..errors import DivergenceError, InputError, expecting_early_stop
 from ..files import locked
 from .benchmarks.tasks import Task
 from .folder import READER, RunFolder
-from .monitor import Monitor, Results
-from .protocol import fits, learn_tasks, score, with_matrix
+from .monitor import Monitor, Resources, Results
+from .protocol import fit_results, learn_tasks, score, with_matrix
 from .results import RESULTS_FORMAT
-from .setup import Resources, checked_learner, load_tasks, own_network, scoring_of
+from .setup import checked_learner, load_tasks, own_network, scoring_of
 
 
 def _with_config(results: Results, config: RunConfig) -> Results:
@@ -124,7 +124,7 @@ def rescore(
         scores |= {key: value for key, value in stored.items() if "forward_transfer" in key}
     else:
         earlier = [None] * len(earlier)  # those rows were scored another way
-    results = with_matrix(scores, earlier, len(tasks)) | fits(learner, scores["tasks"])
+    results = with_matrix(scores, earlier, len(tasks)) | fit_results(learner, scores["tasks"])
     results = _with_config(results, config)
     if out:
         out.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,5 @@
 """From a run's configuration to its tasks, and to a learner that is known to suit them."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,35 +15,21 @@ from ..networks.likelihoods.classes import CalibratedOneHot
 from .benchmarks.load import benchmark
 from .benchmarks.tasks import Task
 from .encoded import embedder_of, encoded
-from .monitor import Monitor
+from .monitor import Resources
 from .protocol import Scoring
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Where a run computes, finds its data and reports its progress. None is a setting."""
-
-    device: str = "cpu"
-    data_dir: Path | None = None
-    monitor: Monitor = field(default_factory=Monitor)
 
 
 def load_tasks(
     config: RunConfig, resources: Resources, as_released: bool = False, keeps_case: bool = True
 ) -> list[Task]:
-    """A run's tasks. `as_released` reads the user's own data by the first release's rules.
+    """A run's tasks. `as_released` encodes the user's own data as an older run folder did.
 
     Without `keeps_case`, `categorical` ignores letter case, as it did before version 0.2.0.
     """
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
-        return own_tasks(
-            config,
-            as_released,
-            embedder_of(config, resources.device, resources.monitor),
-            keeps_case,
-        )
+        return own_tasks(config, as_released, embedder_of(config, resources), keeps_case)
     defaults = RunConfig().group("columns")
     for key, value in config.group("columns").items():
         if value != defaults[key]:
@@ -59,9 +43,7 @@ def _benchmark(name: str, config: RunConfig, resources: Resources, **options: An
     images = config.wants_images or bool(config.encoder)
     options |= {"data_dir": resources.data_dir, "on_download": resources.monitor.downloading}
     tasks = benchmark(name, images=images, **options)
-    if config.encoder:
-        return encoded(tasks, embedder_of(config, resources.device, resources.monitor))
-    return tasks
+    return encoded(tasks, embedder_of(config, resources)) if config.encoder else tasks
 
 
 def task_key(config: RunConfig) -> tuple[object, ...]:

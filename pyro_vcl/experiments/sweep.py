@@ -27,16 +27,15 @@ SIZES = ("size", "budget")
 class Run:
     config: RunConfig
     settings: dict[str, Any]
-    """What sets it apart in its study."""
+    """The settings that vary in its study, at this run's values."""
 
     @cached_property
     def id(self) -> str:
-        """Follows from config and data, so that studies share the runs they have in common."""
+        """Its folder's name, from a hash of config and data, so that studies share equal runs."""
         text = json.dumps(self.config.model_dump(exclude_defaults=True), sort_keys=True)
         text += self.config.data_digest() or ""
-        return (
-            f"{slug(Path(self.config.tasks).stem)}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-        )
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        return f"{slug(Path(self.config.tasks).stem)}-{digest[:10]}"
 
     @property
     def label(self) -> str:
@@ -59,8 +58,8 @@ def slug(text: str) -> str:
 def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
     """Every run of a sweep file. `quick` applies its `[quick]` table, on the embedded digits."""
     base = recipes.read(source)
-    words = table(base.pop("report", {}), "report")
-    for key in words.keys() - {"title", "description"}:
+    report = table(base.pop("report", {}), "report")
+    for key in report.keys() - {"title", "description"}:
         raise unknown("key of [report]", key, ("title", "description"))
     grid = _grid(base.pop("grid", {}))
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
@@ -73,16 +72,18 @@ def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
     grids = {name: grid | _grid(own.pop("grid", {})) for name, own in variants.items()}
     networks = [own.get("network") for own in (base, *variants.values())]
     networks += [network for axes in grids.values() for network in axes.get("network", ())]
-    if is_own_network(named := flags.get("network", "")) and named in networks:
+    named = flags.get("network", "")
+    if is_own_network(named) and named in networks:
         # The flag then only says that the user trusts this code. Other networks stay as they are.
         flags = {key: value for key, value in flags.items() if key != "network"}
 
     runs: dict[str, Run] = {}
     for name, variant in variants.items():
-        axes = grids[name]
-        fixed = {*variant, *flags} | (set(SIZES) if {*variant, *flags} & set(SIZES) else set())
-        for point in _points({key: axes[key] for key in axes if key not in fixed}):
-            label = {"variant": name} if name else {}
+        fixed = {*variant, *flags}
+        if fixed & set(SIZES):  # a size takes the place of a budget, and the other way round
+            fixed.update(SIZES)
+        label = {"variant": name} if name else {}
+        for point in _points({key: axis for key, axis in grids[name].items() if key not in fixed}):
             try:
                 layers = [base, point, variant, flags]
                 config = recipes.resolve(layers, RunConfig, named=named)
@@ -94,14 +95,15 @@ def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
             run = Run(config, label | {key: getattr(config, key, point[key]) for key in point})
             runs.setdefault(name + run.id, run)
     stem = Path(source).stem
-    title, description = str(words.get("title", stem)), str(words.get("description", ""))
+    title, description = str(report.get("title", stem)), str(report.get("description", ""))
     return Sweep(slug(stem), title, description, quick, list(runs.values()))
 
 
 def _grid(value: Any) -> dict[str, list[Any]]:
     grid = normalised(table(value, "grid"))
+    keys = [*RunConfig.model_fields, "recipe"]
     for key, values in grid.items():
-        if key not in (keys := [*RunConfig.model_fields, "recipe"]):
+        if key not in keys:
             raise unknown("setting in [grid]", key, keys)
         if not isinstance(values, list) or not values:
             raise InputError(f"In [grid], {key} must be a list of values, such as [1, 2].")
@@ -109,7 +111,8 @@ def _grid(value: Any) -> dict[str, list[Any]]:
 
 
 def _points(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_RUNS:
         raise InputError(f"The grid has {count:,} runs, above the limit of {MAX_RUNS:,}. Split it.")
     for values in product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
