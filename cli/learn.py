@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from pyro_vcl.config import recipes
 from pyro_vcl.config.settings import ModelConfig
 from pyro_vcl.errors import listing
 
@@ -63,6 +62,8 @@ def learn(
     order of the batches. --config network gives a Bayesian network instead, and so does any option
     in the sections from Network to Coreset and refinement.
     """
+    from pyro_vcl.config import recipes
+
     layers = [recipes.read(config) if config else {}, flags.pop("settings")]
     if not model.exists():
         recipes.resolve_for_tables(layers)  # so that a mistake is reported before torch loads

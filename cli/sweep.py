@@ -8,7 +8,6 @@ import click
 
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.monitor import Resources
-from pyro_vcl.experiments.sweep import POSTER_STUDIES, Run, plan, unfinished
 
 from . import display, options
 from .help import Sectioned
@@ -52,6 +51,8 @@ def sweep(source: str, **arguments: Any) -> None:
 @shared_options
 def reproduce(quick: bool, **arguments: Any) -> None:
     """Run the VCL poster's five experiments, and write one report."""
+    from pyro_vcl.experiments.sweep import POSTER_STUDIES
+
     _run_studies(POSTER_STUDIES, quick, **arguments)
 
 
@@ -66,6 +67,8 @@ def _run_studies(
     data_dir: Path | None,
     settings: dict[str, Any],
 ) -> None:
+    from pyro_vcl.experiments.sweep import Run, plan, unfinished
+
     if out is None and not dry_run:
         raise click.UsageError("Give --out DIR for the results, or --dry-run to list the runs.")
     if jobs and scheduler:

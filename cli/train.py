@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from pyro_vcl.config import recipes
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.config.settings import flag
 from pyro_vcl.errors import InputError
@@ -43,6 +42,8 @@ def train(
     pyro-vcl train --tasks split-mnist --coreset kcenter --size 200
     pyro-vcl train --tasks split-cifar100 --scenario class --config best
     """
+    from pyro_vcl.config import recipes
+
     resume = flags["resume"]
     if resume and (flags["overwrite"] or out is None):
         raise click.UsageError("--resume needs the --out of the run, and no --overwrite.")
