@@ -10,7 +10,7 @@ import pytest
 
 import pyro_vcl as vcl
 from pyro_vcl.experiments.folder import RunFolder
-from pyro_vcl.experiments.setup import Resources
+from pyro_vcl.experiments.monitor import Resources
 
 pytestmark = pytest.mark.usefixtures("few_units")
 UNWARNED = pytest.mark.filterwarnings("error:.*letter case")
