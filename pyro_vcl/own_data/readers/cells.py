@@ -13,10 +13,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..pretrained.embedder import Embedder
-from .columns import TYPED, Column, Text, as_text, mask, matches, strings_of, written
+from .columns import (
+    TYPED,
+    Column,
+    Text,
+    as_text,
+    from_arrow_text,
+    matches,
+    normalized_cell,
+    strings_of,
+    to_mask,
+)
+from .conventions import DateOrders, DecimalMarks, usual_mark
 from .dates import EXAMPLES, Clock, Dates, dated_text, is_open_end
-from .marks import Marks, Orders, usual_mark
-from .numbers import SPELLINGS, Amounts, is_currency, tidy
+from .numbers import SPELLINGS, Amounts, is_currency
 from .request import MISSING, Dialect
 from .table import Table, name_key
 
@@ -54,71 +64,82 @@ class Cells:
         given, habits = given or Dialect(), habits or Habits()
         self.dialect, self.units = given.over(habits.dialect), dict(habits.units)
         self.given, self.missing = given, self.dialect.missing_words
-        self.codes = [float(word) for word in self.missing if _NUMBERS["."].fullmatch(word)]
-        self.marks = Marks(given.decimal, habits.dialect.decimal)
-        self.orders = Orders(given.dates, habits.dialect.dates)
+        self.missing_numbers = [
+            float(word) for word in self.missing if _NUMBERS["."].fullmatch(word)
+        ]
+        self.marks = DecimalMarks(given.decimal, habits.dialect.decimal)
+        self.orders = DateOrders(given.dates, habits.dialect.dates)
 
     @property
     def habits(self) -> Habits:
-        dialect = replace(self.dialect, decimal=self.marks.usual, dates=self.orders.usual)
+        dialect = replace(
+            self.dialect, decimal=self.marks.to_remember, dates=self.orders.to_remember
+        )
         return Habits(dialect, dict(self.units))
 
     def is_gap(self, cells: pa.Array) -> np.ndarray:
+        """Which cells mean a missing value in a column of numbers or dates."""
         cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-        return mask(pc.is_in(cells, strings_of([*GAPS, *self.missing])))
+        return to_mask(pc.is_in(cells, strings_of([*GAPS, *self.missing])))
 
     def without_codes(self, values: np.ndarray) -> np.ndarray:
         """With NaN for numbers that the user's words for missing name, such as -999."""
-        return np.where(np.isin(values, self.codes), np.nan, values) if self.codes else values
+        if not self.missing_numbers:
+            return values
+        return np.where(np.isin(values, self.missing_numbers), np.nan, values)
 
     def numbers(
         self, table: Table, columns: Mapping[str, Column], remedy: str, are_new: bool = False
     ) -> dict[str, np.ndarray]:
         """Doubles, with NaN where a value is missing. Columns that `are_new` set their units."""
         amounts = {name: Amounts(c) for name, c in columns.items() if isinstance(c, Text)}
-        self.marks.survey(table, list(columns), amounts)
+        self.marks.settle(table, list(columns), amounts)
         read = {}
         for name, column in columns.items():
             if isinstance(column, Text):
-                values, unit = self._amounts(table, name, amounts[name], remedy)
+                values, unit = self._parse_amounts(table, name, amounts[name], remedy)
             else:
                 values, unit = column.astype(np.float64, copy=False), ""
             values = self.without_codes(values)
-            if (beyond := np.abs(values) > MAX_MAGNITUDE).any():
-                [cell] = as_text(column[(index := int(beyond.argmax())) : index + 1]).tolist()
+            is_huge = np.abs(values) > MAX_MAGNITUDE
+            if is_huge.any():
+                index = int(is_huge.argmax())
+                cell = as_text(column[index : index + 1]).cell(0)
                 problem = f"{cell!r} is infinite, or beyond {MAX_MAGNITUDE:g}."
                 raise table.error(index, name, f"{problem} Correct it, or leave the cell empty.")
             self._check_unit(table, name, unit, values, are_new)
             read[name] = values
         return read
 
-    def _amounts(
+    def _parse_amounts(
         self, table: Table, name: str, amounts: Amounts, remedy: str
     ) -> tuple[np.ndarray, str]:
+        """Each row's number, and the column's unit. A column of true and false gives 1 and 0."""
         text, is_gap = amounts.text, self.is_gap(amounts.cells)
-        if (
-            not amounts.is_number.any()
-            and (is_gap | matches(amounts.cells, "(?i:true|false)")).all()
-        ):
+        if (is_gap | matches(amounts.cells, "(?i:true|false)")).all():
             return np.where(is_gap, np.nan, matches(amounts.cells, "(?i:true)"))[text.codes], ""
-        values = np.where(is_gap, np.nan, amounts.values(mark := self.marks.of(table, name)))
-        units, weights = amounts.units, text.counts * (np.nan_to_num(values) != 0)
-        unit, is_wrong = "", np.isnan(values) & ~is_gap
-        if (has_unit := (units != "") & ~is_gap).any():
-            found, codes = np.unique(units[has_unit], return_inverse=True)
-            unit = found[np.bincount(codes, text.counts[has_unit]).argmax()]
+        mark = self.marks.of(table, name)
+        values = np.where(is_gap, np.nan, amounts.values(mark))
+        is_wrong, has_unit = np.isnan(values) & ~is_gap, (amounts.units != "") & ~is_gap
+        unit = ""
+        if has_unit.any():
+            units, codes = np.unique(amounts.units[has_unit], return_inverse=True)
+            unit = units[np.bincount(codes, text.counts[has_unit]).argmax()]
+            is_nonzero = np.nan_to_num(values) != 0  # a zero needs no unit
+            is_rare = 2 * text.counts[has_unit & is_nonzero].sum() < text.counts[is_nonzero].sum()
             # A price may lack its sign, and a spreadsheet stores a bare number under any unit.
-            lacks_it = (weights > 0) & ~amounts.is_typed & (not is_currency(unit))
-            if 2 * weights[has_unit].sum() < weights.sum() and amounts.has_word.any():
+            needs_unit = is_nonzero & ~amounts.is_typed & (not is_currency(unit))
+            has_other_unit = (amounts.units != unit) & (has_unit | needs_unit)
+            if is_rare and amounts.has_word.any():  # a typo, such as 1.5o
                 is_wrong |= has_unit
-            elif (is_odd := ~is_gap & (units != unit) & (has_unit | lacks_it)).any():
-                index, cell = text.first(is_odd)
+            elif has_other_unit.any():
+                index, cell = text.first(has_other_unit)
                 problem = f"{cell[:40]!r} is not in {unit!r}, as the others are. {remedy}"
-                problem += _unless_names(unit, remedy)
-                raise table.error(index, name, problem)
+                raise table.error(index, name, problem + _advice_for_names(unit, remedy))
         if is_wrong.any():
             index, cell = text.first(is_wrong)
-            if amounts.is_number[text.codes[index]] and not amounts.fits[mark][text.codes[index]]:
+            has_other_mark = amounts.is_number & ~amounts.is_number_with[mark]
+            if has_other_mark[text.codes[index]]:
                 remedy = f"The others have the decimal mark {mark!r}. {remedy}"
             raise table.error(index, name, f"{cell[:40]!r} is not a number. {remedy}")
         return values[text.codes], unit
@@ -129,7 +150,7 @@ class Cells:
         known, where = self.units.get(name_key(name), ""), f"{table.path}, column {name!r}"
         if unit and known and unit != known:
             problem = f"it is in {unit!r}, and the model learned it in {known!r}. Convert it."
-            problem += _unless_names(known)
+            problem += _advice_for_names(known)
             raise table.error(int(np.isfinite(values).argmax()), name, problem)
         if unit and not known and not is_new and not is_currency(unit):
             taken = "12% is read as 0.12" if unit == "%" else "It is dropped"
@@ -147,17 +168,18 @@ class Cells:
         found = {
             name: Dates(dated_text(column), clock) for name, (column, clock) in columns.items()
         }
-        self.orders.survey(table, found)
+        self.orders.settle(table, found)
         read = {}
         for name, dates in found.items():
             is_gap = self.is_gap(dates.cells)
             days = np.where(is_gap, np.nan, dates.days(self.orders.of(name)))
-            if (is_wrong := np.isnan(days) & ~is_gap).any():
+            is_wrong, is_open = np.isnan(days) & ~is_gap, is_open_end(days)
+            if is_wrong.any():
                 index, cell = dates.text.first(is_wrong)
                 problem = f"{cell[:40]!r} is not a {dates.clock}"
                 remedy = f"Write it as {EXAMPLES[dates.clock]}, or empty it."
                 raise table.error(index, name, f"{problem}. {remedy}")
-            if (is_open := is_open_end(days)).any():
+            if is_open.any():
                 index, cell = dates.text.first(is_open)
                 message = f"{cell!r} stands for no date, so it counts as missing."
                 warnings.warn(f"{table.at(index, name)}: {message}", stacklevel=1)
@@ -175,13 +197,15 @@ class Cells:
         text, mark = as_text(column), self.given.decimal or usual_mark(table)
         cells = text.cells.to_pylist()
         keys = [
-            self._key(written(cell), "." if TYPED in cell else mark, verbatim) for cell in cells
+            self._key(from_arrow_text(cell), "." if TYPED in cell else mark, verbatim)
+            for cell in cells
         ]
-        return text.codes, keys, [written(cell).strip() for cell in cells]
+        return text.codes, keys, [from_arrow_text(cell).strip() for cell in cells]
 
     def _key(self, cell: str, mark: str, verbatim: bool) -> str:
-        text = unicodedata.normalize("NFC", " ".join(tidy(cell).split()))
-        if (folded := text.casefold()) in self.missing:
+        text = unicodedata.normalize("NFC", " ".join(normalized_cell(cell).split()))
+        folded = text.casefold()
+        if folded in self.missing:
             return ""
         if folded in ("true", "false"):
             return folded
@@ -192,15 +216,15 @@ class Cells:
         elif re.fullmatch(r"[+-]?\d+[.,]\d+", text, re.ASCII):
             number = text.replace(",", ".")  # a name may keep its point among decimal commas
         else:
-            return text.removesuffix(" 00:00:00" * verbatim)  # as a spreadsheet gives a date
+            return text.removesuffix(" 00:00:00") if verbatim else text  # a spreadsheet's date
         if verbatim:
             return re.sub(r"\.0+$", "", number)  # one gap turns whole numbers into floats
         # A longer one is beyond Decimal's precision.
         return f"{Decimal(number).normalize() + 0:f}" if len(number) < 28 else text
 
 
-def _unless_names(unit: str, said: str = "") -> str:
-    """A first batch whose cells were all "1 Low" took them for numbers with a unit."""
-    if unit == "%" or is_currency(unit) or "--categorical" in said:
+def _advice_for_names(unit: str, remedy: str = "") -> str:
+    """If a first batch had only cells such as "1 Low", they were read as numbers with a unit."""
+    if unit == "%" or is_currency(unit) or "--categorical" in remedy:
         return ""
     return " If they are names, start a new model with the column in --categorical."

@@ -1,6 +1,7 @@
 """A column is an array of numbers, or `Text`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,9 @@ TYPED = "\U0010fffd"
 # Arrow holds only valid UTF-8, so the stray bytes of a file's name travel as private characters.
 _TO_ARROW = {code: code - 0xD800 + 0x10F000 for code in range(0xD800, 0xE000)}
 _FROM_ARROW = {private: code for code, private in _TO_ARROW.items()} | {ord(TYPED): None}
+# Full-width characters, unbreakable spaces and the minus sign, and their twins in ASCII.
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TO_ASCII |= str.maketrans("\xa0\u202f\u2212", "  -")
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,10 @@ class Text:
         return index, self.cell(index)
 
     def cell(self, index: int) -> str:
-        return written(self.cells[self.codes[index]].as_py())
+        return from_arrow_text(self.cells[self.codes[index]].as_py())
 
     def distinct(self) -> list[str]:
-        return [written(cell) for cell in self.cells.to_pylist()]
+        return [from_arrow_text(cell) for cell in self.cells.to_pylist()]
 
     def tolist(self) -> list[str]:
         return np.array(self.distinct(), object)[self.codes].tolist()
@@ -67,14 +71,15 @@ class Text:
 Column = np.ndarray | Text
 
 
-def written(cell: str) -> str:
+def from_arrow_text(cell: str) -> str:
+    """A cell as the user wrote it, without this module's private characters."""
     return cell if cell.isascii() else cell.translate(_FROM_ARROW)
 
 
-def spelled(value: Any) -> str:
-    """A cell that a file or a DataFrame holds as a Python value."""
+def cell_text(value: Any) -> str:
+    """The text of a cell that a file or a DataFrame holds as a Python value."""
     if isinstance(value, float):
-        return "" if value != value else f"{float(value)!r}{TYPED}"
+        return "" if math.isnan(value) else f"{float(value)!r}{TYPED}"
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return "" if value is None else str(value)
@@ -88,7 +93,7 @@ def strings_of(cells: Sequence[str]) -> pa.Array:
 
 
 def text_of(values: Sequence[Any]) -> Text:
-    return Text.of(strings_of([spelled(value) for value in values]))
+    return Text.of(strings_of([cell_text(value) for value in values]))
 
 
 def blank_column(rows: int) -> np.ndarray:
@@ -101,7 +106,7 @@ def as_text(column: Column) -> Text:
     codes, values = pd.factorize(column, use_na_sentinel=False)
     cells = values.astype(str)
     if values.dtype.kind == "f":
-        cells = np.where(values != values, "", np.char.add(cells, TYPED))
+        cells = np.where(np.isnan(values), "", np.char.add(cells, TYPED))
     return Text(codes.astype(np.int32), strings_of(cells.tolist()))
 
 
@@ -117,13 +122,30 @@ def concatenated(pieces: Sequence[Column]) -> Column:
     return Text(np.concatenate(codes), merged.cells)
 
 
+def normalized_cell(cell: str) -> str:
+    return (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip()
+
+
+def normalized(cells: pa.Array) -> pa.Array:
+    if matches(cells, "(?s:.*[\xa0\u202f\u2212\uff01-\uff5e].*)").any():
+        return strings_of([normalized_cell(cell) for cell in cells.to_pylist()])
+    return pc.utf8_trim_whitespace(cells)
+
+
+def substituted(cells: pa.Array, replacements: Mapping[str, str]) -> pa.Array:
+    """With each regular expression replaced in turn."""
+    for pattern, replacement in replacements.items():
+        cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells
+
+
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    """Which cells are `pattern` as a whole."""
-    return mask(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
+    """Which cells match `pattern` from start to end."""
+    return to_mask(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
 
 
-def mask(flags: pa.Array) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
+def to_mask(flags: pa.Array) -> np.ndarray:
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
 def bytes_of(strings: pa.Array) -> bytes:

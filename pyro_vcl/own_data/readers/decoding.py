@@ -1,35 +1,38 @@
 """From a file's bytes to its text."""
 
-import codecs
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+from charset_normalizer import from_bytes
 
 from ...errors import InputError
 from .packing import Source
 
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-CODE_PAGES = ["cp1250", "cp1251", "koi8_r", "cp1253", "gb18030", "big5", "cp932", "euc_jp", "cp949"]
+WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 MAX_LINE_CHARACTERS = 50_000_000
-BLOCK_BYTES, SEARCHED_BLOCKS = 2**20, 256
-_WORD = re.compile(rb"(?<![A-Za-z\x80-\xff])[A-Za-z]{0,40}[\x80-\xff][A-Za-z\x80-\xff]{0,40}")
+BLOCK_BYTES, MAX_SEARCHED_BLOCKS = 2**20, 256
+END_OF_FILE = "\x1a"  # as DOS marks it
+_JAPANESE_ESCAPE = b"\x1b$B"  # ISO-2022-JP has only ASCII bytes, so only this gives it away
+# How UTF-8, another alphabet and ISO-2022-JP look when they are read as Windows-1252.
+_NOT_WESTERN = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÿ]{4}|\x1b\$B")
+_DOUBTFUL = re.compile(
+    r"[ÀÃÅÆÈÊÌÏÐÑÒÕØÙÛÞŠŒŽŸàãåæèêìïðñòõøùûþšœ]"  # these are other letters in other code pages
+    r"|[£¥³¹¿ˆ™‡‚][^\W\d]"  # a symbol inside a word
+    r"|(?<![A-Za-z])[^\x00-\xa0]{2}"  # a word of another alphabet
+)
 
 
 @contextmanager
 def open_text(source: Source, encoding: str | None) -> Iterator[TextIO]:
-    """`encoding` applies unless the file is clearly Unicode. Line ends stay as they are."""
-    encoding = _encoding(source, encoding)
-    with source.unpacked() as stream:
+    """Open as Unicode if the file is valid Unicode, and otherwise in `encoding` or Windows-1252."""
+    encoding = _choose_encoding(source, encoding)
+    with source.open() as stream:
         try:
             yield io.TextIOWrapper(stream, encoding, newline="")
         except UnicodeError:
@@ -40,96 +43,65 @@ def open_text(source: Source, encoding: str | None) -> Iterator[TextIO]:
 
 
 def read_line(file: TextIO, path: Path) -> str:
-    if len(line := file.readline(MAX_LINE_CHARACTERS)) == MAX_LINE_CHARACTERS:
+    line = file.readline(MAX_LINE_CHARACTERS)
+    if len(line) == MAX_LINE_CHARACTERS:
         raise InputError(
             f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, which is the limit. "
             "Shorten its cells, or check that it is a table."
         )
-    return line
+    return line.removesuffix(END_OF_FILE)
 
 
-def _encoding(source: Source, given: str | None) -> str:
-    with source.unpacked() as stream:
-        block = stream.read(BLOCK_BYTES)
-        if marked := next((name for mark, name in MARKS.items() if block.startswith(mark)), None):
-            return marked
-        is_wide = bool(given and len("aa".encode(given)) > 2)
-        if b"\0" in block[:4096]:
-            return given if given and is_wide else _utf_16(source.name, block[:4096])
-        given, decoder = None if is_wide else given, codecs.getincrementaldecoder("utf-8")()
-        if b"\x1b$B" in block:
-            return "iso2022_jp"
-        is_ascii = True
-        for _ in range(SEARCHED_BLOCKS):
-            try:
-                is_ascii &= decoder.decode(block, final=not block).isascii()
-            except UnicodeDecodeError:
-                return given or _code_page(source.name, block, is_ascii)
-            if not block:
-                break
-            block = stream.read(BLOCK_BYTES)
-    return given if given and is_ascii else "utf-8"
-
-
-def _utf_16(path: Path, start: bytes) -> str:
-    """With no mark, it has a zero in every other byte."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 > 8 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    raise InputError(
-        f"{path} is not text. Save it as CSV, TSV, JSON Lines, Parquet, xlsx or NPZ, or name its "
-        "encoding with --encoding."
+def _choose_encoding(source: Source, given: str | None) -> str:
+    sample = _first_block_beyond_ascii(source)
+    if not sample:
+        return given if given and "a".encode(given) == b"a" else "utf-8"
+    is_wide = b"\0" in sample[:4096]
+    if is_wide:  # the sample may end in the middle of a surrogate pair, so it gets none
+        sample = re.sub(rb"[\xd8-\xdf]", b" ", sample[:BLOCK_BYTES])
+    candidates = WIDE_ENCODINGS if is_wide else ["utf_8", "cp1252"]
+    # A table is not prose, so no reading is too messy, and no cell declares the encoding.
+    found = from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
+    readings = {name: str(match) for match in found for name in match.could_be_from_charset}
+    if is_wide:
+        for encoding, text in readings.items():
+            if re.search("[\r\n]", text) and "\0" not in text[:1000]:
+                return encoding
+        raise InputError(
+            f"{source.name} is not text. Save it as CSV, TSV, JSON Lines, Parquet, xlsx or NPZ."
+        )
+    if "utf_8" in readings and _JAPANESE_ESCAPE not in sample:
+        return "utf-8-sig"
+    if not given:
+        _require_western(source.name, readings.get("cp1252"))
+    return given or "cp1252"
 
 
-def _code_page(path: Path, block: bytes, follows_ascii: bool) -> str:
-    """Western European, if the words look so. A guess at any other is only offered."""
-    words = list(dict.fromkeys(_WORD.findall(block)))[:1000]
-    texts = [word.decode("cp1252", "replace") for word in words]
-    is_western = words and 3 * sum(map(_is_garbled, texts)) < len(texts)
-    valid = [word for word in words if word.decode(errors="ignore").encode() == word]
-    if not follows_ascii or 2 * len(valid) >= len(words):
+def _first_block_beyond_ascii(source: Source) -> bytes:
+    with source.open() as stream:
+        for _ in range(MAX_SEARCHED_BLOCKS):
+            block = stream.read(BLOCK_BYTES) + stream.readline(MAX_LINE_CHARACTERS)
+            is_ascii = block.isascii() and _JAPANESE_ESCAPE not in block[:65536]
+            if not block or not is_ascii or b"\0" in block[:4096]:
+                return block
+    return b""
+
+
+def _require_western(path: Path, text: str | None) -> None:
+    """Nothing in a file names its code page, so the user is shown any word that may be misread."""
+    if text is None or _NOT_WESTERN.search(text):
         raise InputError(
-            f"{path} mixes UTF-8 with another encoding. Save it as UTF-8, or name one encoding "
-            "with --encoding."
+            f"{path} is neither UTF-8 nor Western European text, or it mixes UTF-8 with another "
+            "encoding. Save it as UTF-8, or give --encoding a name such as cp1251 or cp1252."
         )
-    doubtful = [w for w, t in zip(words, texts, strict=True) if _is_doubtful(w, t)]
-    if not is_western or any("\ufffd" in text for text in texts):
-        raise InputError(
-            f"{path} is neither UTF-8 nor Western European text. Name its encoding with "
-            f"--encoding, which the model remembers. {_guess(block, max(words, key=len))}"
-        )
+    doubtful = _DOUBTFUL.search(text)
     if doubtful:
+        nearby = text[max(doubtful.start() - 10, 0) : doubtful.end() + 10]
         warnings.warn(
-            f"{path} is not UTF-8, so it is read as cp1252, which gives "
-            f"{doubtful[0].decode('cp1252')!r}. If that is wrong, start again with --encoding, "
+            f"{path} is not UTF-8, so it is read as Windows-1252, which gives {nearby!r}. To "
+            "confirm that, give --encoding cp1252. If it is wrong, start again with another, "
             "such as cp1250 for Central European text.",
             stacklevel=1,
         )
-    return "cp1252"
-
-
-def _is_garbled(word: str) -> bool:
-    """Western words have their accents among plain letters, and no symbols inside them."""
-    letters = [letter for letter in word if letter.isalpha()]
-    is_all_accents = len(word) > 1 and letters and not any(map(str.isascii, letters))
-    has_symbol = re.search(r"[£¥¦¨¯±³¸¹¼½¾†‡ˆ‰‚ƒ¤¢][^\W\d]", word)
-    return bool(is_all_accents or has_symbol or re.search(r"[^\0-\x7f]{4}", word))
-
-
-def _is_doubtful(word: bytes, text: str) -> bool:
-    has_letter = any(letter.isalpha() and not letter.isascii() for letter in text)
-    differs = text != word.decode("cp1250", "replace")
-    return _is_garbled(text) or (has_letter and (differs or len(text) == 1))
-
-
-def _guess(block: bytes, word: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    lines = b"\n".join([line for line in block.splitlines()[:-1] if not line.isascii()][:200])
-    ranked = [match.encoding for match in from_bytes(lines or word, cp_isolation=CODE_PAGES)]
-    readings = []
-    for name in dict.fromkeys([*ranked, *CODE_PAGES]):
-        with suppress(UnicodeError):
-            readings.append(f"{word.decode(name)[:12]!r} in {name}")
-    return f"One word reads {', '.join(readings[:5])}."

@@ -8,17 +8,19 @@ import pyarrow as pa
 
 from ...errors import InputError
 from .columns import Column, Text, text_of
-from .parquet import from_arrow
+from .parquet import column_from_arrow
 from .table import FRAME, Table, require_width
 
 
 def from_frame(frame: pd.DataFrame, flags_as_numbers: bool = False) -> Table:
     """Rows are numbered from 0, as `iloc` numbers them."""
     if not isinstance(frame, pd.DataFrame):
-        way = next((f"data.{m}()" for m in ("to_frame", "to_pandas") if hasattr(frame, m)), None)
-        way = (
-            way or f"pandas.DataFrame({'data.toarray()' if hasattr(frame, 'toarray') else 'data'})"
-        )
+        ways = {
+            "to_frame": "data.to_frame()",
+            "to_pandas": "data.to_pandas()",
+            "toarray": "pandas.DataFrame(data.toarray())",
+        }
+        way = next((ways[name] for name in ways if hasattr(frame, name)), "pandas.DataFrame(data)")
         raise InputError(
             f"Give a pandas DataFrame or a path, not a {type(frame).__name__}. Try {way}."
         )
@@ -42,10 +44,10 @@ def _column(column: pd.Series, flags_as_numbers: bool) -> Column:
     if kind.kind in "iuM" or getattr(kind, "storage", None) == "pyarrow":
         array = pa.array(column)
         array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-        return from_arrow(array, keeps_text=True)
+        return column_from_arrow(array, keeps_text=True)
     if isinstance(kind, pd.CategoricalDtype):
         names = text_of([*kind.categories, None])
-        return Text(names.codes[column.cat.codes.to_numpy()], names.cells)[:]
+        return Text(names.codes[column.cat.codes.to_numpy()], names.cells)[:]  # drops unused ones
     return text_of(column.astype(object).where(column.notna(), None).tolist())
 
 

@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .columns import written
+from .columns import from_arrow_text
 from .table import name_key
 
 HEADER_SEARCH_ROWS = 50
-_NUMBER = re.compile(r"\s*[-+$€£]?[.,]?\d[\d.,:/ -]*([eE][+-]?\d+)?%?\s*")
+_NUMERIC = re.compile(r"\s*[-+$€£]?[.,]?\d[\d.,:/ -]*([eE][+-]?\d+)?%?\s*")
 
 NumberedRow = tuple[int, Sequence[str]]
 
 
 class Header(NamedTuple):
-    """A row of the sample: the expected names that it has, its filled cells, and its place."""
+    """A row's count of expected names, its count of filled cells, and its index in the sample."""
 
     matches: int
     width: int
@@ -25,60 +25,50 @@ def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
-def is_figure(cell: str) -> bool:
+def looks_numeric(cell: str) -> bool:
     """Whether it looks like a number or a date."""
-    return len(cell) < 50 and bool(_NUMBER.fullmatch(written(cell)))
+    return len(cell) < 50 and bool(_NUMERIC.fullmatch(from_arrow_text(cell)))
+
+
+def _count_filled(cells: Sequence[str]) -> int:
+    """An index column often has no name, so the first cell counts if all the others are filled."""
+    is_filled = [bool(cell.strip()) for cell in cells]
+    return len(cells) if len(cells) > 2 and all(is_filled[1:]) else sum(is_filled)
 
 
 def find_header(sample: Sequence[NumberedRow], expected: Sequence[str]) -> Header:
-    """The first row with the most expected names, unless it is a title above a better one."""
-    keys, rows = set(map(name_key, expected)), list[Header]()
-    for place, (_, cells) in enumerate(sample):
-        found = keys & {name_key(written(cell)) for cell in cells if len(cell) < 1000}
-        width = sum(bool(cell.strip()) for cell in cells)
-        # Below a row as wide, one match beside numbers, or of one letter, is only a value.
-        if len(found) == 1 and any(earlier.width >= width for earlier in rows):
-            found = set() if any(map(is_figure, cells)) or len(min(found)) == 1 else found
-        rows.append(Header(len(found), width, place))
-    matches, widest, _ = max(rows)
-    # One short of the widest is enough: an index column often has no name.
-    least = max(widest - 1, min(widest, 2))
-    best = next(row for row in rows if row.matches == matches and row.width >= least)
-    for row in rows[best.place + 1 : -1]:
-        if _outranks(row, best, sample):
+    """The first row with the most of the `expected` names, unless it is only a title."""
+    keys = set(map(name_key, expected))
+    best, widest = Header(0, 0, 0), 0
+    for place, (number, cells) in enumerate(sample):
+        names = keys & {name_key(from_arrow_text(cell)) for cell in cells if len(cell) < 1000}
+        row = Header(len(names), _count_filled(cells), place)
+        is_widest, is_words = row.width > widest, not any(map(looks_numeric, cells))
+        # A match of one letter, or one that stands beside numbers, may well be a value.
+        has_names = is_words and any(len(name) > 1 for name in names)
+        if row.matches > best.matches:
+            is_better = row.matches > 1 or has_names or is_widest
+        elif row.matches < best.matches:
+            is_better = False
+        elif is_widest:
+            is_better = is_words or row.width >= 2 * widest
+        else:
+            follows_a_gap = number > sample[place - 1][0] + 1
+            is_repeat = cells == sample[best.place][1]
+            is_better = has_names and follows_a_gap and row.width == widest and not is_repeat
+        if is_better:
             best = row
+        widest = max(widest, row.width)
     return best
 
 
-def _outranks(row: Header, above: Header, sample: Sequence[NumberedRow]) -> bool:
-    (before, _), (number, cells), (_, below) = sample[row.place - 1 : row.place + 2]
-    if any(map(is_figure, cells)) or cells == sample[above.place][1]:
-        return False
-    is_set_apart, extra = number > before + 1, row.width - above.width
-    if row.matches >= max(above.matches, 1):
-        return extra + is_set_apart > 0
-    # Several matches are no accident. One may be, if a wider row of names has numbers below it.
-    is_first_so_wide = all(
-        sum(bool(cell.strip()) for cell in earlier) < row.width
-        for _, earlier in sample[above.place : row.place]
-    )
-    has_room = len(sample[above.place][1]) >= len(cells) and not is_set_apart
-    is_candidate = above.matches < 2 and is_first_so_wide and not has_room
-    return is_candidate and extra + is_set_apart > 1 and any(map(is_figure, below))
-
-
 def seems_to_be_data(
-    header: Header, sample: Sequence[NumberedRow], expected: Sequence[str]
+    cells: Sequence[str], below: Sequence[Sequence[str]], expected: Sequence[str]
 ) -> bool:
-    """Whether it has numbers wherever the rows below do, and no name that is not a value there."""
-    cells, below = sample[header.place][1], [row for _, row in sample[header.place + 1 :]]
-    if not below or not any(map(is_figure, cells)) or header.matches > 1:
+    """Whether a header has numbers and no expected name, and any words include a value below."""
+    if not below or not any(map(looks_numeric, cells)):
         return False
-    keys = set(map(name_key, expected))
-    for cell, *column in zip(cells, *below, strict=False):
-        if not is_figure(cell) and cell.strip() and all(map(is_figure, column)):
-            return False
-        if name_key(written(cell)) in keys and (is_figure(cell) or cell not in column):
-            return False
-    names = [cell for cell in cells if cell.strip() and not is_figure(cell)]
-    return not names or any(name in row for name in names for row in below)
+    words = {cell for cell in cells if cell.strip() and not looks_numeric(cell)}
+    values = {cell for cell, *column in zip(cells, *below, strict=False) if cell in column} & words
+    names = {name_key(from_arrow_text(cell)) for cell in cells if cell not in values}
+    return names.isdisjoint(map(name_key, expected)) and bool(values or not words)

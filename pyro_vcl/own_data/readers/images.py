@@ -18,12 +18,13 @@ from .table import Table, chunk_rows
 
 FILE_COLUMN, LABEL_COLUMN, IMAGE_COLUMN = "file", "label", "image"
 MAX_SIDE = 32  # a dense network gains little from more
+DRAFT_SIDE = 8 * MAX_SIDE  # a JPEG need not be decoded any larger
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".svg"}  # the last three only to count as skipped
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")  # the first that exists is used
 SAMPLE = 200
-PATHS_AS_CELLS = 500  # an embedding's size, so that predictions come as steadily as for pixels
+PATHS_AS_CELLS = 500  # for the size of a chunk, a path counts as the embedding that it becomes
 WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1, 2**32 - 1)
 LUMA = (0.299, 0.587, 0.114)
 
@@ -60,10 +61,13 @@ def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
     train, test = (
         [found[n] for n in names if n in found] for names in (TRAIN_FOLDERS, TEST_FOLDERS)
     )
-    if not train or len(train + test) < len(inner) or not any(map(Path.is_dir, train[0].iterdir())):
+    if not train or len(train + test) < len(inner) or not _has_subfolders(train[0]):
         return None
-    labelled = (path for path in test if any(map(Path.is_dir, path.iterdir())))
-    return train[0], next(labelled, None)
+    return train[0], next(filter(_has_subfolders, test), None)
+
+
+def _has_subfolders(folder: Path) -> bool:
+    return any(path.is_dir() for path in folder.iterdir())
 
 
 def require_one_split(folder: Path) -> None:
@@ -78,7 +82,7 @@ def is_image_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def _files(folder: Path) -> list[Path]:
+def _image_files(folder: Path) -> list[Path]:
     def is_hidden(path: Path) -> bool:
         return any(p.startswith(".") or p == "__MACOSX" for p in path.relative_to(folder).parts)
 
@@ -87,34 +91,32 @@ def _files(folder: Path) -> list[Path]:
     return sorted(p for p in found if p.suffix.lower() in SUFFIXES and not is_hidden(p))
 
 
-def _open(path: Path) -> Picture | None:
-    return open_picture(path, 8 * MAX_SIDE)
-
-
 def choose_shape(folder: Path, advice: str = "") -> ImageShape:
     """The commonest size, scaled down if it is large, and colour if any image has some.
 
     The `advice` is given as a warning, if they are scaled down to half their size or less.
     """
-    files, sizes = _files(folder), Counter[tuple[int, int]]()
-    colour, has_shallow, ends = False, False, []
-    for picture in filter(None, map(_open, files[:: len(files) // SAMPLE + 1])):
+    files, sizes = _image_files(folder), Counter[tuple[int, int]]()
+    sample = files[:: len(files) // SAMPLE + 1]
+    colour, has_8_bits, extremes = False, False, []
+    for picture in filter(None, (open_picture(path, DRAFT_SIDE) for path in sample)):
         sizes[picture[0].size] += 1
         small, white = _resized(picture, (16, 16)), 255
-        if is_deep(picture) and (known := small[np.isfinite(small)]).size:
-            ends += [known.min(), known.max()]
+        known = small[np.isfinite(small)]
+        if is_deep(picture) and known.size:
+            extremes += [known.min(), known.max()]
             white = np.ptp(known)
-        has_shallow |= not is_deep(picture)
+        has_8_bits |= not is_deep(picture)
         colour = colour or bool(np.ptp(small, axis=-1).max() > 8 / 255 * white)
     width, height = sizes.most_common(1)[0][0] if sizes else (1, 1)
     shrink, levels = min(MAX_SIDE / max(width, height), 1), None
     if advice and shrink <= 0.5:
         message = f"The images are shrunk to {MAX_SIDE} pixels, which loses much. {advice}"
         warnings.warn(message, stacklevel=2)
-    if ends:
-        low, high = float(min(ends)), float(max(ends))
+    if extremes:
+        low, high = float(min(extremes)), float(max(extremes))
         # Beside images of 8 bits, white must mean the same in both.
-        levels = (0.0, _white(high)) if has_shallow or low == high else (low, high)
+        levels = (0.0, _nearest_white(high)) if has_8_bits or low == high else (low, high)
     return ImageShape(max(round(width * shrink), 1), max(round(height * shrink), 1), colour, levels)
 
 
@@ -122,7 +124,7 @@ def _resized(picture: Picture, size: tuple[int, int], how: int | None = None) ->
     return np.dstack([np.asarray(plane.resize(size, how)) for plane in picture])
 
 
-def _white(brightest: float) -> float:
+def _nearest_white(brightest: float) -> float:
     return float(next((white for white in WHITES if white >= brightest), brightest))
 
 
@@ -135,8 +137,8 @@ def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
     if shape.levels is None:  # the model has met only 8 bits, so the full range is assumed
         is_fraction = all(np.nanmax(plane) <= 1 for plane in planes)
         grid = np.dstack(planes) * 255 if is_fraction else np.dstack(planes) // 257
-        shallow = np.nan_to_num(grid).clip(0, 255).astype(np.uint8)
-        return _pixels([Image.fromarray(shallow.repeat(3 // len(planes), 2))], shape)
+        as_8_bits = np.nan_to_num(grid).clip(0, 255).astype(np.uint8)
+        return _pixels([Image.fromarray(as_8_bits.repeat(3 // len(planes), 2))], shape)
     low, high = shape.levels
     scaled = (np.nan_to_num((p - low) * (255 / (high - low)), posinf=255, neginf=0) for p in planes)
     grid = _resized(list(map(Image.fromarray, scaled)), size, how)
@@ -147,8 +149,8 @@ def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
 
 def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
     """A folder, or one image."""
-    folder, paths = (source, _files(source)) if source.is_dir() else (source.parent, [source])
-    broken, odd = list[str](), list[str]()
+    folder, paths = (source, _image_files(source)) if source.is_dir() else (source.parent, [source])
+    broken, off_scale = list[str](), list[str]()
     if paths and all(len(path.relative_to(folder).parts) > 2 for path in paths):
         warnings.warn(
             f"The classes are the folders directly under {folder}, though every image lies deeper.",
@@ -158,7 +160,8 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
     def pictures() -> Iterator[tuple[Path, np.ndarray]]:
         for path in paths:
             name = path.relative_to(folder)
-            if (picture := open_picture(path, 1) if shape.column else _open(path)) is None:
+            picture = open_picture(path, 1 if shape.column else DRAFT_SIDE)
+            if picture is None:
                 broken.append(name.as_posix())
                 continue
             if shape.column:
@@ -166,12 +169,14 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
                 continue
             pixels = _pixels(picture, shape).ravel()
             if _is_off_scale(picture, pixels, shape):
-                odd.append(name.as_posix())
+                off_scale.append(name.as_posix())
             yield name, pixels
 
     count = shape.width * shape.height * (3 if shape.colour else 1)
     names = [FILE_COLUMN, LABEL_COLUMN, *(f"pixel{i}" for i in range(count))]
-    names, stream = [*names, *filter(None, [shape.column])], pictures()
+    if shape.column:
+        names.append(shape.column)
+    stream = pictures()
     while chunk := list(islice(stream, chunk_rows(count or PATHS_AS_CELLS))):
         files = [path.as_posix() for path, _ in chunk]
         labels = text_of([path.parts[0] if path.parts[1:] else "" for path, _ in chunk])
@@ -182,10 +187,11 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
         yield Table(source, names, columns, rows, pixel_row=pixel_row, has_images=True)
     if broken:
         warnings.warn(f"Skipped {len(broken)} unreadable images: {listing(broken)}.", stacklevel=2)
-    if odd:
+    if off_scale:
         warnings.warn(
-            f"{len(odd)} images seem to have another bit depth than the model's first batch, so "
-            f"their brightness is off its scale: {listing(odd)}. Convert them to that depth.",
+            f"{len(off_scale)} images seem to have another bit depth than the model's first batch, "
+            f"so their brightness is off its scale: {listing(off_scale)}. Convert them to that "
+            "depth.",
             stacklevel=2,
         )
 

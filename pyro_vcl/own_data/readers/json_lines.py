@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from ...errors import InputError
-from .columns import spelled
+from .columns import cell_text
 from .decoding import open_text, read_line
 from .layout import Layout
 from .packing import Source
@@ -21,13 +21,15 @@ def read_json_lines(source: Source, request: Request) -> Iterator[Table]:
         for count, (_, record) in enumerate(records, 1):
             names |= dict.fromkeys(record)
             require_width(source.name, len(names))
-            require_batch(source.name, count * len(names) * request.is_batch)
+            if request.is_batch:
+                require_batch(source.name, cells=count * len(names))
     rows = (
-        (number, [spelled(record.get(name)) for name in names])
+        (number, [cell_text(record.get(name)) for name in names])
         for number, record in _records(source, request)
     )
     if names:
-        yield from Layout(source.name, [name.strip() for name in names], request).tables(rows)
+        layout = Layout(source.name, [name.strip() for name in names], request)
+        yield from layout.tables_from_rows(rows)
 
 
 def _records(source: Source, request: Request) -> Iterator[tuple[int, dict[str, Any]]]:

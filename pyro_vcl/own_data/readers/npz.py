@@ -25,11 +25,18 @@ def read_npz(source: Source, request: Request) -> Iterator[Table]:
         names += [key] if flat.shape[1] == 1 else [f"{key}{i}" for i in range(flat.shape[1])]
         columns += map(_column, flat.T)
     if columns:
-        wide = [array for array in arrays.values() if array.ndim > 1 and array.size > len(array)]
-        shape = wide[0].shape if len(wide) == 1 else ()
-        has_colours_last = len(shape) > 3 and shape[-1] <= 4
-        pixel_row = math.prod(shape[-1 - has_colours_last :]) if len(shape) > 2 else 0
-        yield Table(path, names, columns, np.arange(len(columns[0])) + 1, pixel_row=pixel_row)
+        rows = np.arange(len(columns[0])) + 1
+        yield Table(path, names, columns, rows, pixel_row=_pixel_row(arrays))
+
+
+def _pixel_row(arrays: dict[str, np.ndarray]) -> int:
+    """How many numbers make a row of an image, or 0 unless one array alone holds images."""
+    shapes = [array.shape for array in arrays.values() if array.size > len(array)]
+    if len(shapes) != 1 or len(shapes[0]) < 3:
+        return 0
+    [shape] = shapes
+    has_colours_last = len(shape) > 3 and shape[-1] <= 4
+    return shape[-2] * shape[-1] if has_colours_last else shape[-1]
 
 
 def _column(values: np.ndarray) -> Column:
@@ -39,8 +46,10 @@ def _column(values: np.ndarray) -> Column:
 
 
 def _arrays(source: Source, request: Request) -> dict[str, np.ndarray]:
-    with source.explained("NPZ"):
-        require_batch(source.name, size=source.require_small_archive() * request.is_batch)
+    with source.reporting_damage("NPZ"):
+        size = source.archive_size()
+        if request.is_batch:
+            require_batch(source.name, size=size)
         with np.load(source.file, allow_pickle=False) as archive:
             try:
                 arrays = {key: np.asarray(archive[key]) for key in archive.files}

@@ -1,7 +1,6 @@
 """Opening a file that may be compressed or damaged."""
 
-import bz2
-import gzip
+import io
 import lzma
 import zipfile
 import zlib
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
@@ -21,13 +20,9 @@ DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException),
     *(EOFError, LookupError, SyntaxError, ValueError, OSError, NotImplementedError),
 )
-UNPACKERS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
-}
-ZIP = b"PK\x03\x04"
+# A pipe has no name to go by, so a format is known by its first three bytes.
+ARROW_CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f": "zstd"}
+XZ, ZIP = b"\xfd7z", b"PK\x03"  # Arrow unpacks neither
 
 
 @dataclass(frozen=True)
@@ -37,49 +32,51 @@ class Source:
     file: Path
     name: Path
 
-    def start(self) -> bytes:
+    def first_bytes(self, count: int) -> bytes:
         with self.file.open("rb") as file:
-            return file.read(8)
+            return file.read(count)
 
     @contextmanager
-    def explained(self, kind: str, *also: type[Exception]) -> Iterator[None]:
+    def reporting_damage(self, kind: str, *other_errors: type[Exception]) -> Iterator[None]:
         try:
             yield
         except (InputError, PermissionError):
             raise
-        except (*DAMAGE, *also) as error:
+        except (*DAMAGE, *other_errors) as error:
             raise InputError(
                 f"{self.name} is not a whole {kind} file ({error!s:.200}). Save it again."
             ) from None
 
     @contextmanager
-    def unpacked(self) -> Iterator[IO[bytes]]:
-        """The format of compression is known by its first bytes."""
-        start = self.start()
-        unpack = next((u for magic, u in UNPACKERS.items() if start.startswith(magic)), None)
+    def open(self) -> Iterator[IO[bytes]]:
+        """The bytes, unpacked if they are compressed."""
+        magic = self.first_bytes(3)
         with self.file.open("rb") as file:
-            if start.startswith(ZIP):
-                with self.explained("zip", RuntimeError), zipfile.ZipFile(file) as archive:
-                    yield archive.open(self._only_member(archive))
-            elif unpack:
-                with self.explained("compressed"), unpack(file) as stream:
-                    yield stream
-            else:
+            if magic not in (*ARROW_CODECS, XZ, ZIP):
                 yield file
+                return
+            with self.reporting_damage("compressed", RuntimeError):  # as for a zip's password
+                if magic == ZIP:
+                    yield self._open_only_member(zipfile.ZipFile(file))
+                elif magic == XZ:
+                    with lzma.open(file) as stream:
+                        yield stream
+                else:
+                    yield io.BufferedReader(pa.input_stream(file, compression=ARROW_CODECS[magic]))
 
-    def require_small_archive(self) -> int:
-        """The size of a zip archive's contents."""
+    def archive_size(self) -> int:
+        """The size of a zip archive's contents, which must be within the limit."""
         with zipfile.ZipFile(self.file) as archive:
             size = sum(member.file_size for member in archive.infolist())
         require_unpacked(self.name, size)
         return size
 
-    def _only_member(self, archive: zipfile.ZipFile) -> str:
+    def _open_only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         files = (name for name in archive.namelist() if not name.endswith("/"))
-        names = [n for n in files if not Path(n).name.startswith(".")]
+        names = [name for name in files if not Path(name).name.startswith(".")]
         if len(names) != 1:
             raise InputError(
                 f"{self.name} holds {len(names)} files, not one table: {listing(names)}. Unpack "
                 "it, or save a spreadsheet as xlsx or CSV."
             )
-        return names[0]
+        return archive.open(names[0])

@@ -7,10 +7,9 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...errors import InputError, listing
-from .columns import Column, Text, blank_column, text_of
+from .columns import Column, Text, blank_column, substituted, text_of
 from .packing import Source
 from .request import Request
 from .table import Table, chunk_rows, name_key, require_batch, require_unpacked, require_width
@@ -18,6 +17,12 @@ from .table import Table, chunk_rows, name_key, require_batch, require_unpacked,
 SUFFIXES = (".parquet", ".pq")
 UNNAMED_INDEX, INDEX = "__index_level_", "index"
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_AS_PYTHON_WRITES_DATES = {
+    r"^(<value out of range.*|-\d.*|\d{5,}-.*)$": "9999-12-31",  # which marks an open end
+    r"\.0+($|[Z+-])": r"\1",
+    r"Z$": "+0000",
+    r"(:\d\d(?:\.\d+)?[+-]\d\d)(\d\d)$": r"\1:\2",
+}
 
 
 def parquet_parts(folder: Path) -> list[Path]:
@@ -40,10 +45,11 @@ def read_parquet(source: Source, request: Request) -> Iterator[Table]:
             for key, value in keys.items():
                 cell = text_of(["" if value == NO_PARTITION else unquote(value)])
                 columns.setdefault(unquote(key), Text(np.zeros(rows, np.int32), cell.cells))
-            if odd := set(names := names or list(columns)) ^ set(columns):
+            names = names or list(columns)
+            if differing := set(names) ^ set(columns):
                 raise InputError(
                     f"{part.name} and the parts before it differ in the columns "
-                    f"{listing(sorted(odd))}. Give them as separate batches."
+                    f"{listing(sorted(differing))}. Give them as separate batches."
                 )
             numbers = np.arange(rows) + done + 1
             yield Table(source.name, names, [columns[name] for name in names], numbers)
@@ -53,17 +59,23 @@ def read_parquet(source: Source, request: Request) -> Iterator[Table]:
 def _chunks(source: Source, request: Request) -> Iterator[tuple[int, dict[str, Column]]]:
     from pyarrow.parquet import ParquetFile
 
-    with source.explained("Parquet"), source.file.open("rb") as stream, ParquetFile(stream) as file:
-        stored, wanted = file.schema_arrow.names, set(map(name_key, request.expected))
+    with (
+        source.reporting_damage("Parquet"),
+        source.file.open("rb") as stream,
+        ParquetFile(stream) as file,
+    ):
+        stored = file.schema_arrow.names
         if len(set(stored)) < len(stored):
             raise InputError(f"{source.name} has several columns of one name. Rename them.")
         names = {name: name for name in stored if not name.startswith(UNNAMED_INDEX)}
         require_width(source.name, len(names))
-        require_batch(source.name, file.metadata.num_rows * len(names) * request.is_batch)
+        if request.is_batch:
+            require_batch(source.name, cells=file.metadata.num_rows * len(names))
         for group in range(file.num_row_groups):
             require_unpacked(source.name, file.metadata.row_group(group).total_byte_size)
         # An index that pandas stored with no name, or only as a range, is a column on request.
-        wanted = (wanted | set(map(name_key, request.skipped))) - set(map(name_key, names))
+        wanted = set(map(name_key, [*request.expected, *request.skipped]))
+        wanted -= set(map(name_key, names))
         if INDEX in wanted and f"{UNNAMED_INDEX}0__" in stored:
             names[f"{UNNAMED_INDEX}0__"] = INDEX
         ranges = {name: r for name, r in _ranges(file.schema_arrow) if name_key(name) in wanted}
@@ -72,7 +84,9 @@ def _chunks(source: Source, request: Request) -> Iterator[tuple[int, dict[str, C
         for batch in file.iter_batches(chunk_rows(len(names)), columns=needed):
             columns: dict[str, Column] = dict.fromkeys(names.values(), blank_column(len(batch)))
             for name in needed:
-                columns[names[name]] = from_arrow(batch[name], request.keeps_text(names[name]))
+                columns[names[name]] = column_from_arrow(
+                    batch[name], request.keeps_text(names[name])
+                )
             for name, index in ranges.items():
                 columns[name] = index["start"] + index["step"] * (np.arange(len(batch)) + done)
             yield len(batch), columns
@@ -80,12 +94,13 @@ def _chunks(source: Source, request: Request) -> Iterator[tuple[int, dict[str, C
 
 
 def _ranges(schema: pa.Schema) -> Iterator[tuple[str, Any]]:
+    """Each RangeIndex of pandas, which is stored as a start and a step, with its name."""
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict):
             yield str(index["name"] or INDEX), index
 
 
-def from_arrow(array: pa.Array, keeps_text: bool) -> Column:
+def column_from_arrow(array: pa.Array, keeps_text: bool) -> Column:
     """Dates become text, as Python writes them, so that they read as a CSV file's do."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
@@ -99,19 +114,7 @@ def from_arrow(array: pa.Array, keeps_text: bool) -> Column:
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return Text.of(array)
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind) or pa.types.is_time(kind):
-        return _dates(array)
+        return Text.of(substituted(array.cast(pa.string()), _AS_PYTHON_WRITES_DATES))
     if pa.types.is_duration(kind):  # Python's own type has a narrower range
         return text_of(array.to_pandas().astype(object).where(array.is_valid(), None).tolist())
     return text_of(array.to_pylist())
-
-
-def _dates(array: pa.Array) -> Text:
-    cells = array.cast(pa.string())
-    for pattern, replacement in (
-        (r"^(<value out of range.*|-\d.*|\d{5,}-.*)$", "9999-12-31"),  # which marks an open end
-        (r"\.0+($|[Z+-])", r"\1"),
-        (r"Z$", "+0000"),
-        (r"(:\d\d(?:\.\d+)?[+-]\d\d)(\d\d)$", r"\1:\2"),
-    ):
-        cells = pc.replace_substring_regex(cells, pattern, replacement)
-    return Text.of(cells)

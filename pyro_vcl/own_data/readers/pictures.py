@@ -6,21 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from ...errors import InputError
 from .table import MAX_IMAGE_PIXELS
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # none runs another program
-_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270")
-UPRIGHT = dict(enumerate((*_TURNS, "TRANSVERSE", "ROTATE_90"), 2))  # for each EXIF orientation
 
 Picture = list[Image.Image]
 """One RGB image, or for more than 8 bits a plane of floats for each colour, as they were stored."""
 
 
 def open_picture(path: Path, side: int) -> Picture | None:
-    """On white where it is transparent; or `None` if it is broken. `side` pixels are enough."""
+    """`None` if it is broken. Transparency becomes white. It may be reduced to `side` pixels."""
     too_large = InputError(f"{path} has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
@@ -30,8 +28,8 @@ def open_picture(path: Path, side: int) -> Picture | None:
                 raise too_large
             file.draft(None, (side, side))  # decodes a large JPEG far faster
             planes = _planes(path, file)
-            turn = _turn(file)
-            return [plane.transpose(Image.Transpose[turn]) for plane in planes] if turn else planes
+            _turn_upright(planes, file)
+            return planes
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -41,6 +39,7 @@ def open_picture(path: Path, side: int) -> Picture | None:
 
 
 def is_deep(picture: Picture) -> bool:
+    """Whether it has more than 8 bits for each colour."""
     return picture[0].mode == "F"
 
 
@@ -58,7 +57,8 @@ def as_photo(picture: Picture) -> Image.Image:
 def _planes(path: Path, file: Image.Image) -> Picture:
     if file.mode.startswith(("I", "F")):
         return [Image.fromarray(np.asarray(file).astype(np.float32))]
-    if (low := _low_bytes(path, file)) is not None:
+    low = _low_bytes(path, file)
+    if low is not None:
         colours = 256 * np.asarray(file, np.float32)[..., :3] + low[..., :3]
         return [Image.fromarray(np.ascontiguousarray(colours[..., at])) for at in range(3)]
     if file.mode in ("RGB", "L") and "transparency" not in file.info:
@@ -84,8 +84,11 @@ def _low_bytes(path: Path, file: Image.Image) -> np.ndarray | None:
         return np.asarray(again)
 
 
-def _turn(file: Image.Image) -> str | None:
-    """Pillow's own exif_transpose rewrites every tag, and so fails on any malformed one."""
+def _turn_upright(planes: Picture, file: Image.Image) -> None:
+    """Pillow fails on any malformed tag, so each plane is given the orientation alone."""
     with suppress(Exception):
-        return UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+        orientation = file.getexif()[ExifTags.Base.Orientation]
+        for plane in planes:
+            plane.info.clear()
+            plane.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(plane, in_place=True)

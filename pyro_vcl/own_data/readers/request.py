@@ -1,11 +1,13 @@
 """What a reader is told before it opens a file."""
 
-import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
+import pyarrow as pa
+
 from ...errors import InputError, unknown
+from .columns import strings_of
 from .table import name_key
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
@@ -34,8 +36,7 @@ class Dialect:
             raise unknown("order of dates", self.dates, DATE_ORDERS)
         if self.encoding is not None:
             try:
-                codecs.lookup(self.encoding)
-                "a".encode(self.encoding)  # refuses a codec that is not for text
+                "a".encode(self.encoding)
             except (LookupError, ValueError):
                 raise InputError(
                     f"Unknown encoding {self.encoding!r}. Give --encoding a name such as cp1251, "
@@ -44,8 +45,8 @@ class Dialect:
 
     def over(self, other: "Dialect") -> "Dialect":
         """With `other`'s answers where this has none."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Dialect(*(theirs if mine is None else mine for mine, theirs in pairs))
+        answers = {name: value for name, value in asdict(self).items() if value is not None}
+        return replace(other, **answers)
 
     @property
     def missing_words(self) -> frozenset[str]:
@@ -76,6 +77,12 @@ class Request:
 
     def skips(self, name: str) -> bool:
         return name_key(name) in self._skipped
+
+    @cached_property
+    def missing_cells(self) -> pa.Array:
+        """The words for a missing value, in their usual letter cases."""
+        words = self.dialect.missing_words
+        return strings_of([case(w) for w in words for case in (str.lower, str.upper, str.title)])
 
     @cached_property
     def _verbatim(self) -> set[str]:

@@ -29,6 +29,7 @@ STDIN = Path("-")
 
 
 def shown(path: Path) -> Path:
+    """What messages call `path`."""
     return Path("standard input") if path == STDIN else path
 
 
@@ -40,12 +41,15 @@ def read_chunks(path: Path, request: Request, images: ImageShape | None) -> Iter
     """The rows of a file, a pipe, or a folder of images or of Parquet parts."""
     if path != STDIN and not path.exists():
         raise InputError(f"There is no file or folder at {path}. Check the path.")
-    if not (path.is_dir() or is_image_file(path)) if images else holds_images(path):
-        kind = "a folder of images" if images else "a table"
-        raise InputError(f"This model learned from {kind}, and {shown(path)} is not one.")
+    if images and not (path.is_dir() or is_image_file(path)):
+        raise InputError(
+            f"This model learned from a folder of images, and {shown(path)} is not one."
+        )
+    if not images and holds_images(path):
+        raise InputError(f"This model learned from a table, and {path} is not one.")
     is_empty = True
     with _on_disk(path) as source:
-        chunks = read_images(path, images) if images else _reader(source)(source, request)
+        chunks = read_images(path, images) if images else _choose_reader(source)(source, request)
         for chunk in filter(len, chunks):
             is_empty = False
             yield chunk
@@ -63,31 +67,33 @@ def _on_disk(path: Path) -> Iterator[Source]:
     if path != STDIN and (path.is_file() or path.is_dir()):
         yield Source(path, path)
         return
-    if not sys.stdin or sys.stdin.isatty() if path == STDIN else not path.is_fifo():
+    is_pipe = (sys.stdin and not sys.stdin.isatty()) if path == STDIN else path.is_fifo()
+    if not is_pipe:
         raise InputError(f"{shown(path)} is a terminal or a device. Give a file, or pipe one in.")
     with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "data")
         stream = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
-        with stream as pipe, (copy := Path(folder, "data")).open("wb") as file:
+        with stream as pipe, copy.open("wb") as file:
             while block := pipe.read(2**20):
                 require_unpacked(shown(path), file.tell())
                 file.write(block)
         yield Source(copy, shown(path))
 
 
-def _reader(source: Source) -> Reader:
+def _choose_reader(source: Source) -> Reader:
     """By the name's ending, or else by the first bytes."""
     if source.file.is_dir():
         return read_parquet
     if reader := READERS.get(source.file.suffix.lower()):
         return reader
-    if (start := source.start()).startswith(b"PAR1\x15"):
+    if source.first_bytes(5) == b"PAR1\x15":
         return read_parquet
-    if start.startswith(ZIP):
+    if source.first_bytes(3) == ZIP:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(source.file) as archive:
             if "xl/workbook.xml" in archive.namelist():
                 return read_xlsx
             if all(name.endswith(".npy") for name in archive.namelist()):
                 return read_npz
-    with source.unpacked() as stream:
+    with source.open() as stream:
         start = b"".join(stream.read(64).split()).removeprefix(b"\xef\xbb\xbf")
     return read_json_lines if start.startswith((b'{"', b'[{"')) else read_delimited

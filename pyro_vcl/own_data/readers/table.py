@@ -41,8 +41,8 @@ class Table:
     Attributes:
         rows: Each row's number, as an editor or a spreadsheet shows it.
         delimiter: Of a text file. It hints at the decimal mark.
+        with_points: The keys of the columns that were parsed from text with decimal points.
         pixel_row: If the numeric columns are one image, how many of them make a row of it.
-        points: The numeric columns that were parsed from text with decimal points.
         has_images: Whether the rows are the files of a folder.
         is_ordered: Whether the columns' order counts, as it does in scikit-learn.
     """
@@ -52,8 +52,8 @@ class Table:
     columns: list[Column]
     rows: np.ndarray
     delimiter: str | None = None
+    with_points: frozenset[str] = frozenset()
     pixel_row: int = 0
-    points: frozenset[str] = frozenset()
     has_images: bool = False
     is_ordered: bool = False
 
@@ -77,6 +77,7 @@ class Table:
         return [self.columns[at[0]] for at in found]
 
     def at(self, index: int, column: str) -> str:
+        """Where a cell is, for a message."""
         return f"{self.path}, row {self.rows[index]}, column {column!r}"
 
     def error(self, index: int, column: str, problem: str) -> InputError:
@@ -92,7 +93,9 @@ class Table:
         return replace(self, names=names, columns=columns)
 
     def split(self) -> Iterator["Table"]:
-        if len(self) <= (size := chunk_rows(len(self.names))):
+        """The same rows, in chunks of a bounded size."""
+        size = chunk_rows(len(self.names))
+        if len(self) <= size:
             yield self
         else:
             yield from (self.take(slice(at, at + size)) for at in range(0, len(self), size))
@@ -127,6 +130,7 @@ def require_unpacked(path: Path, size: int) -> None:
 
 
 def joined(chunks: Iterable[Table]) -> Table:
+    """All the chunks as one table, which must be within the limits on a batch."""
     parts, cells, size = [], 0, 0
     for chunk in chunks:
         cells += len(chunk) * len(chunk.names)
@@ -136,5 +140,5 @@ def joined(chunks: Iterable[Table]) -> Table:
     # Each column's pieces are let go as it is joined, so the table is never held twice.
     columns = [concatenated([part.columns.pop() for part in parts]) for _ in parts[0].names]
     rows = np.concatenate([part.rows for part in parts])
-    points = frozenset[str]().union(*(part.points for part in parts))
-    return replace(parts[0], columns=columns, rows=rows, points=points)
+    with_points = frozenset(key for part in parts for key in part.with_points)
+    return replace(parts[0], columns=columns, rows=rows, with_points=with_points)

@@ -9,7 +9,7 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 from ...errors import InputError
-from .columns import spelled
+from .columns import cell_text
 from .header import HEADER_SEARCH_ROWS, find_header, is_blank
 from .layout import Layout
 from .packing import Source
@@ -22,7 +22,7 @@ _UNCALCULATED = re.compile(
 )
 
 
-class _WithoutLooks(zipfile.ZipFile):
+class _ArchiveWithoutStyles(zipfile.ZipFile):
     """Of the styles only number formats matter, which mark dates. openpyxl rejects many others."""
 
     def read(self, name: Any, pwd: bytes | None = None) -> bytes:
@@ -40,14 +40,15 @@ class _WithoutLooks(zipfile.ZipFile):
 
 def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
     """The first visible sheet that has the expected columns, with formulas' last values."""
-    with source.explained("xlsx", TypeError, AttributeError), source.file.open("rb") as file:
-        source.require_small_archive()
+    with source.reporting_damage("xlsx", TypeError, AttributeError), source.file.open("rb") as file:
+        source.archive_size()  # refuses one that is too large
         sheets = []
         for sheet in _workbook(source, file).worksheets:
             sheet.reset_dimensions()  # some programs record a wrong size
-            texts = enumerate(([spelled(value) for value in row] for row in sheet.values), 1)
+            texts = enumerate(([cell_text(value) for value in row] for row in sheet.values), 1)
             rows = (row for row in texts if not is_blank(row[1]))
-            if sheet.sheet_state == "visible" and (top := list(islice(rows, HEADER_SEARCH_ROWS))):
+            top = list(islice(rows, HEADER_SEARCH_ROWS)) if sheet.sheet_state == "visible" else []
+            if top:
                 sheets.append((find_header(top, request.expected).matches, sheet, top, rows))
         if not sheets:
             return
@@ -55,8 +56,8 @@ def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
         if matches and sum(found[0] == matches for found in sheets) > 1:
             warnings.warn(f"Only the sheet {sheet.title!r} of {source.name} is read.", stacklevel=1)
         _warn_of_uncalculated(source, sheet)
-        layout = Layout.found(source.name, top, request, None)
-        yield from layout.tables(chain(top[layout.first :], rows))
+        layout = Layout.from_sample(source.name, top, request, None)
+        yield from layout.tables_from_rows(chain(top[layout.data_start :], rows))
 
 
 def _workbook(source: Source, file: IO[bytes]) -> Any:
@@ -67,7 +68,7 @@ def _workbook(source: Source, file: IO[bytes]) -> Any:
             f"Reading {source.name} needs pyro-vcl's extra `xlsx`. Install it."
         ) from None
     reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
-    reader.archive = _WithoutLooks(file)
+    reader.archive = _ArchiveWithoutStyles(file)
     with warnings.catch_warnings(action="ignore"):  # about styles
         reader.read()
     return reader.wb
@@ -78,7 +79,8 @@ def _warn_of_uncalculated(source: Source, sheet: Any) -> None:
     with sheet._get_source() as xml:  # noqa: SLF001
         block = b""
         while more := xml.read(2**20):
-            if found := _UNCALCULATED.search(block := block[-10_000:] + more):
+            block = block[-10_000:] + more  # a cell may straddle two blocks
+            if found := _UNCALCULATED.search(block):
                 warnings.warn(
                     f"{source.name} has formulas with no saved value, from cell "
                     f"{found[1].decode()}. They count as empty. To calculate them, open the file "

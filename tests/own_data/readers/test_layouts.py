@@ -25,10 +25,19 @@ def assert_whole(batch):
         "Class,Year 5,\nYear,2024,\n",
         "Label,Room,Teacher\n\n",
         "Target: b\n\n",
+        "input,input,output\n",
+        ",Inputs,,Output\n",
     ],
 )
 def test_a_title_that_holds_a_columns_name_is_not_the_header(title):
     assert_whole(read(save(title + as_csv([HEADER, *BODY])), None))
+
+
+@pytest.mark.parametrize("value", ["y", "class"])
+def test_a_row_of_words_does_not_replace_a_header_with_an_unnamed_index(value):
+    path = save(f",kind,label\nr1,{value},cat\nr2,other,dog\n")
+    with pytest.warns(UserWarning, match="has no name"):
+        assert labels_of(read(path, None)) == ["cat", "dog"]
 
 
 @pytest.mark.parametrize("label", [None, "species", "a"])
@@ -101,6 +110,8 @@ def test_a_column_may_change_its_spelling_from_block_to_block(monkeypatch):
         ("big5", ["台北", "高雄"]),
         ("shift_jis", ["ねこ", "犬"]),
         ("euc_jp", ["東京", "大阪"]),
+        ("iso2022_jp", ["東京", "大阪"]),
+        ("mac_roman", ["côte", "nord"]),
     ],
 )
 def test_a_code_page_gets_a_message_that_names_the_flag(encoding, names):
@@ -117,3 +128,19 @@ def test_western_text_needs_no_flag():
     names = ["Müller", "café", "£5", "5 m³", "été"]
     path = save(as_csv([["v", "label"], *enumerate(names)]).encode("cp1252"))
     assert labels_of(read(path, None)) == names
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_unicode_is_read_wherever_its_sample_ends(monkeypatch, encoding):
+    names = ["a", "😊😊😊😊😊😊", "東京", "é"]
+    path = save(as_csv([["v", "label"], *enumerate(names)]).encode(encoding))
+    for size in range(36, 64, 4):
+        monkeypatch.setattr("pyro_vcl.own_data.readers.decoding.BLOCK_BYTES", size)
+        assert labels_of(read(path, None)) == names
+
+
+def test_a_cell_that_names_an_encoding_is_only_text():
+    names = ["<meta charset=windows-1252>", "a café in the old town"]
+    assert labels_of(read(save(as_csv([["v", "label"], *enumerate(names)])), None)) == names
