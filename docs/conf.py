@@ -30,6 +30,7 @@ autodoc_typehints = "none"  # `Args:` says what each argument takes
 autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 add_module_names = False
+napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
