@@ -10,6 +10,7 @@ from .encoders.batches import Batch, Data, Reading, input_among, to_batch
 from .encoders.fingerprints import have_same_rows
 from .encoders.labels import labelled
 from .encoders.merging import merged_schema
+from .encoders.targets import Target
 from .journal import Update, described, identity, now, standing
 from .model import TableModel
 from .readers.table import Table, name_key
@@ -28,7 +29,9 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             f"{batch.source} is {described(number, update)}, which came through {cause} and "
             "cannot be taken back exactly. Learn the other batches into a new model."
         )
-    remaining_tasks = [other["task"] for at, other in standing(model.updates) if at != number]
+    updates = list(model.updates)
+    updates[number - 1] = {**update, "unlearned": now()}
+    remaining_tasks = {other["task"] for _, other in standing(updates)}
     if not remaining_tasks:
         raise InputError(f"{batch.source} is the model's only batch. Delete the model instead.")
     targets = dict(model.targets)
@@ -44,8 +47,6 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             "were wrong, and not only its labels, learn the other batches into a new model.",
             stacklevel=3,
         )
-    updates = list(model.updates)
-    updates[number - 1] = {**update, "unlearned": now()}
     return replace(model, learner=learner, targets=targets, updates=updates)
 
 
@@ -91,15 +92,14 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     if len(named) < 2:
         raise InputError("A merge takes at least two copies of the base.")
     copies = [copy for _, copy in named]
-    learner = base.learner.as_exact("be merged")
-    learners = [(copy.learner.as_exact("be merged"), copy.targets) for copy in copies]
+    learners = [(model.learner.as_exact("be merged"), model.targets) for model in (base, *copies)]
     own = [
         (name, number, update)
         for name, copy in named
         for number, update in _updates_since(base, name, copy)
     ]
     _require_each_batch_once(own)
-    _require_one_start_for_each_task(base, named)
+    targets = _merged_targets(base, named)
     schema, conflicts = merged_schema([model.schema for model in (base, *copies)])
     if conflicts and not approximate:
         raise InputError(
@@ -107,16 +107,13 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
             "settled how. For an exact merge, start from a base that has learned such values. "
             "Or add --approximate, which takes the first copy's way for all."
         )
-    targets = dict(base.targets)
-    for copy in copies:
-        for task, target in copy.targets.items():
-            targets[task] = targets.get(task, target).with_classes(target.classes)
-    if name := input_among((name for each in targets.values() for name in each.columns), schema):
+    if name := input_among(targets.values(), schema):
         raise InputError(
             f"{name!r} is an input in one copy, and a label or a weight in another. Learn one "
             "copy's batches again without it."
         )
-    learner = learner.merged(base.targets, learners, targets)
+    base_learner, _ = learners[0]
+    learner = base_learner.merged(learners, targets)
     marks = {"approximate": True} if conflicts else {}
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
     return TableModel(learner, schema, targets, [*base.updates, *updates])
@@ -166,13 +163,18 @@ def _require_each_batch_once(own: Sequence[tuple[str, int, Update]]) -> None:
         by_digest[update["fingerprint"]].append((name, number, update))
 
 
-def _require_one_start_for_each_task(base: TableModel, named: Sequence[Copy]) -> None:
+def _merged_targets(base: TableModel, named: Sequence[Copy]) -> dict[str, Target]:
+    """Every task, with every copy's classes. One copy alone may start a task."""
+    targets = dict(base.targets)
     starters: dict[str, str] = {}
     for name, copy in named:
-        for task in copy.targets.keys() - base.targets.keys():
+        for task, target in copy.targets.items():
             if task in starters:
                 raise InputError(
                     f"{starters[task]} and {name} each started the task {task!r}, so their heads "
                     "share no features. Let the base learn a batch of it first."
                 )
-            starters[task] = name
+            if task not in targets:
+                starters[task], targets[task] = name, target
+            targets[task] = targets[task].with_classes(target.classes)
+    return targets

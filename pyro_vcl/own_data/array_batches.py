@@ -81,7 +81,8 @@ class GivenLabels:
     classes: Sequence[Any] = ()
 
     def __call__(self, table: Table, target: Target, cells: Cells, regression: bool) -> Labelled:
-        y, weights = self.y[is_used := self.weights > 0], self.weights[is_used]
+        is_used = self.weights > 0
+        y, weights = self.y[is_used], self.weights[is_used]
         table = table if is_used.all() else table.take(is_used)
         if regression:
             return Labelled(table, target.scaled_to(y), y, y, weights)
@@ -90,9 +91,9 @@ class GivenLabels:
         codes, keys, _ = cells.names(table, text_of(new))
         for label, code in zip(new, codes, strict=True):
             key = keys[code]
-            while not key or key in target.classes:
+            while not key or key in target.classes:  # such as 'NA', or '1.0' beside '1'
                 key += f"'{label}'"
             target = target.with_classes({key: str(label)})
-        places = {label: place for place, label in enumerate(self.classes)}
-        y = np.array([places[label] for label in y.tolist()])
+        numbers = {label: number for number, label in enumerate(self.classes)}
+        y = np.array([numbers[label] for label in y.tolist()])
         return Labelled(table, target, y, (y, list(target.classes)), weights)

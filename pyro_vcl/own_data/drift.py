@@ -84,6 +84,7 @@ def warn_of_surprise(bins: Bins, regression: bool, forget: Forget) -> None:
 
 
 def require_score(scores: Mapping[str, Any], least: float | None) -> None:
+    """Refuse a batch whose accuracy, or R², is below `least`."""
     if "accuracy" in scores:
         name, score = "accuracy", scores["accuracy"]
     elif spread := scores["baseline"]["rmse"]:

@@ -98,9 +98,17 @@ class _VCLEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def _reset(self) -> None:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Forget everything, learn one batch, and return this estimator.
+
+        Args:
+            X: The rows, as an array or a DataFrame.
+            y: Each row's class or target.
+            sample_weight: Each row's weight, relative to the others'.
+        """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def _table(self, x: Any) -> Table:
         if not self.__sklearn_is_fitted__():
@@ -182,15 +190,7 @@ class VCLClassifier(ClassifierMixin, _VCLEstimator):
     class_weight: dict[Any, float] | str | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Forget everything, learn one batch, and return this estimator.
-
-        Args:
-            X: The rows, as an array or a DataFrame.
-            y: Each row's class.
-            sample_weight: Each row's weight, relative to the others'.
-        """
-        self._reset()
-        self.partial_fit(X, y, sample_weight=sample_weight)
+        super().fit(X, y, sample_weight)
         named = self.class_weight if isinstance(self.class_weight, dict) else {}
         if absent := named.keys() - self.classes_.tolist():
             warnings.warn(f"class_weight names {listing(absent)}, which y lacks.", stacklevel=2)
@@ -271,17 +271,6 @@ class VCLRegressor(RegressorMixin, _VCLEstimator):
         """The offset and the scale that standardise the targets."""
         scaling = self.model_._learned.targets[DEFAULT_HEAD].scaling
         return tuple(np.array([value]) for value in scaling or ())
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Forget everything, learn one batch, and return this estimator.
-
-        Args:
-            X: The rows, as an array or a DataFrame.
-            y: Each row's target.
-            sample_weight: Each row's weight, relative to the others'.
-        """
-        self._reset()
-        return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn one more batch, and return this estimator. Rows passed twice count twice.

@@ -148,7 +148,7 @@ class TableModel:
     ) -> tuple[str, Batch]:
         """The task that `table` is for, and its rows as a batch."""
         task, target = self._task_and_target(reading)
-        if name := batches.input_among(target.columns, self.schema):
+        if name := batches.input_among([target], self.schema):
             raise InputError(
                 f"{name!r} is one of the model's inputs, so it cannot be a label or a weight. "
                 "Start a new model that lists it in --ignore."

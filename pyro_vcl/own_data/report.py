@@ -55,14 +55,13 @@ def _events(updates: Numbered, regression: bool) -> Iterator[tuple[int, dict[str
     forget = 1
     for number, update in updates:
         found = {}
-        if classes := update["new_classes"]:
-            found["arrival"] = f"New classes: {listing(classes, 12)}."
+        if update["new_classes"]:
+            found["classes"] = f"New classes: {listing(update['new_classes'], 12)}."
         if new := [name for name in update.get("late_columns", ()) if name not in columns]:
-            found["arrival"] = (
-                f"{found.get('arrival', '')} New columns: {listing(new, 12)}.".strip()
-            )
+            found["columns"] = f"New columns: {listing(new, 12)}."
             columns.update(new)
-        if forget != (forget := update.get("forget", 1)):
+        if update.get("forget", 1) != forget:
+            forget = update.get("forget", 1)
             found["forget"] = f"Forgetting set to {forget}."
         if update.get("calibration") and is_surprising(update["calibration"], regression):
             found["surprise"] = "Far worse than expected."
@@ -85,7 +84,8 @@ def _section(
         return [number, when, update["file"], what, f"{update['rows']:,}", *pair]
 
     table = pages.table(COLUMNS, (row(*pair) for pair in reversed(updates)), text_columns=4)
-    if not (scored := [pair for pair in updates if pair[1]["score_before"]]):
+    scored = [(number, update) for number, update in updates if update["score_before"]]
+    if not scored:
         return [pages.element("p", "Scores start with the second batch.", "note"), table]
     figure = Figure((9.8, 3.9), layout="constrained")
     life, calibration = figure.subplots(1, 2, width_ratios=(2.1, 1))
@@ -123,8 +123,9 @@ def _draw_scores(
         if at := [number for number in scores if kind in events[number]]:
             style: Any = {"color": colour, "fillstyle": "none", "markersize": 9, "zorder": 4}
             panel.plot(at, [scores[number] for number in at], marker, label=label, **style)
-    for count, number in enumerate(number for number in scores if "arrival" in events[number]):
-        label = "_" if count else "New classes or columns"
+    arrivals = [number for number in scores if events[number].keys() & {"classes", "columns"}]
+    for number in arrivals:
+        label = "New classes or columns" if number == arrivals[0] else ""
         panel.axvline(number, color=GREEN, alpha=0.5, linewidth=1.2, label=label)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.set(xlabel="Update", ylabel="RMSE" if regression else plots.ACCURACY)

@@ -13,7 +13,7 @@ from .versions import only_writer, previous_version, replace_model
 
 
 def opened(path: Path, may_create: bool = False, **options: Any) -> Model:
-    """`options` are those of `Model`."""
+    """The model at `path`, or with `may_create` a new one. `options` are those of `Model`."""
     try:
         return Model(**options) if may_create and not path.exists() else Model.load(path, **options)
     except DamagedModelError as error:
@@ -27,12 +27,13 @@ def opened(path: Path, may_create: bool = False, **options: Any) -> Model:
 def updating(path: Path, may_create: bool = False, **options: Any) -> Iterator[Model]:
     """The model at `path`, which is written back if the block succeeds."""
     with only_writer(path):
-        yield (model := opened(path, may_create, **options))
+        model = opened(path, may_create, **options)
+        yield model
         replace_model(path, bytes(model))
 
 
 def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = False) -> list[Update]:
-    """`out` may be one of the others, or any model whose batches are among those returned."""
+    """Merge model files into `out`, and return its updates. No batch of an old `out` is lost."""
     with only_writer(out):
         copies = [Model.load(path) for path in paths]
         model = Model.merge(copies, base=Model.load(base), approximate=approximate)

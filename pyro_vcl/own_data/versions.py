@@ -21,7 +21,7 @@ def stamp(path: Path) -> tuple[object, ...] | None:
     """A file's full path, and then what changes whenever it is written."""
     if not path.is_file():
         return None
-    return path.resolve(), (status := path.stat()).st_mtime_ns, status.st_size
+    return path.resolve(), path.stat().st_mtime_ns, path.stat().st_size
 
 
 @contextmanager
@@ -56,8 +56,8 @@ def restore(path: Path) -> TableModel:
     with locked(path):
         model = TableModel.load(previous, "cpu")
         with suppress(DamagedModelError):
-            first = TableModel.load(path, "cpu").updates[0] if path.exists() else model.updates[0]
-            if identity(first) != identity(model.updates[0]):
+            current = TableModel.load(path, "cpu") if path.exists() else model
+            if identity(current.updates[0]) != identity(model.updates[0]):
                 raise InputError(
                     f"{previous} belongs to an earlier model of the same name. Rename it to use it."
                 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-5" / "pickles"
 SECOND, EXPECTED = pd.read_csv(FIXTURES / "second.csv"), pd.read_csv(FIXTURES / "expected.csv")
@@ -33,6 +34,11 @@ def test_an_estimator_predicts_as_it_did_and_learns_on(pickled, name):
     assert predictions(estimator) != pytest.approx(EXPECTED[name], rel=1e-3)
     again = pickle.loads(pickle.dumps(estimator))
     assert predictions(again) == pytest.approx(predictions(estimator), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", EXPECTED.columns.drop("model"))
+def test_an_estimator_has_the_defaults_of_newer_arguments(pickled, name):
+    assert clone(pickled[name]).get_params()["categorical"] is None
 
 
 def test_a_model_predicts_as_it_did_and_still_ignores_letter_case(pickled):

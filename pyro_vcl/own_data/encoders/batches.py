@@ -142,7 +142,7 @@ def read_later(
         require_one_split(path)
     labels = [label] if label else []
     texts = [feature.name for feature in schema.features if not feature.is_numeric]
-    texts += [*ids, *(() if schema.regression else labels)]
+    texts += ids if schema.regression else [*ids, *labels]
     request = reading.request([*(f.name for f in schema.features), *labels, *ids], texts)
     request = replace(
         request,
@@ -167,15 +167,15 @@ def _with_table_names(folder: Table, label: str, images: ImageShape) -> Table:
 def find_label(table: Table, label: str | None, images: ImageShape | None) -> str:
     if images:
         return LABEL_COLUMN
-    if label is None:
-        usual = [name for name in table.names if name_key(name) in USUAL_LABELS]
-        if len(usual) != 1:
-            raise InputError(
-                f"Name the label column of {table.path} with --label: {listing(table.names, 12)}."
-            )
-        [label] = usual
-    table.require([label])
-    return next(name for name in table.names if name_key(name) == name_key(label))
+    if label is not None:
+        table.require([label])
+        return next(name for name in table.names if name_key(name) == name_key(label))
+    usual = [name for name in table.names if name_key(name) in USUAL_LABELS]
+    if len(usual) != 1:
+        raise InputError(
+            f"Name the label column of {table.path} with --label: {listing(table.names, 12)}."
+        )
+    return usual[0]
 
 
 def first_schema(
@@ -215,7 +215,7 @@ def later_schema(
             )
     columns = schema.read(table, cells, reading.allow_missing)
     schema = schema.grown(columns)
-    if newly_ignored:
+    if newly_ignored:  # a copy would have to describe its inputs again
         schema = replace(schema, ignored=schema.ignored + newly_ignored)
     usable = set(map(name_key, table.names)) - set(map(name_key, (*not_inputs, *ignore)))
     new = [name for name in schema.awaited if name_key(name) in usable]
@@ -258,9 +258,10 @@ def _requested_features(
     return {name: feature(name, flag) for name, flag in flags.items()}
 
 
-def input_among(names: Iterable[str], schema: Schema) -> str | None:
-    """The first of these labels or weights that is also one of the inputs."""
+def input_among(targets: Iterable[Target], schema: Schema) -> str | None:
+    """The first label or weight of these `targets` that is also one of the inputs."""
     inputs = {name_key(feature.name) for feature in schema.features}
+    names = (name for target in targets for name in target.columns)
     return next((name for name in names if name_key(name) in inputs), None)
 
 

@@ -34,6 +34,8 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True)
 class Vectors:
+    """A column's vectors, which are looked up for some rows at a time."""
+
     codes: np.ndarray
     lookup: Lookup
 
@@ -79,14 +81,8 @@ class Embedded(Feature):
 
         return Contents(text.codes, keys, encode)
 
-    def fitted(self, values: Any) -> Self:
-        return self
-
     def grown(self, values: Any) -> Self:
         return self
-
-    def has_unknown_categories(self, values: Any) -> bool:
-        return False
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
         key, kind = name_key(self.name), "embedding" if self.encoder else "n-gram"
@@ -112,15 +108,16 @@ class Photos:
         return [self._hash(code) if cell else "" for code, cell in enumerate(self.written)]
 
     def open(self, code: int) -> Any:
-        if (picture := open_picture(self._path(code), DECODED_SIDE)) is None:
+        picture = open_picture(self._path(code), DECODED_SIDE)
+        if picture is None:
             raise self._error(code, "is damaged, or is no image")
         return as_photo(picture)
 
     def _hash(self, code: int) -> str:
         try:
-            if not (path := self._path(code)).is_file():
+            if not self._path(code).is_file():
                 raise self._error(code, "is not a file")
-            with path.open("rb") as file:
+            with self._path(code).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise self._error(code, f"cannot be read ({error.strerror})") from None
@@ -129,10 +126,9 @@ class Photos:
         return self.table.path.parent / self.written[code]
 
     def _error(self, code: int, problem: str) -> Exception:
-        problem = (
-            f"{str(self._path(code))[-200:]!r} {problem}. Correct the path, or empty the cell."
-        )
-        return self.table.error(int((self.text.codes == code).argmax()), self.name, problem)
+        row, path = int((self.text.codes == code).argmax()), str(self._path(code))[-200:]
+        problem = f"{path!r} {problem}. Correct the path, or empty the cell."
+        return self.table.error(row, self.name, problem)
 
 
 def _tidy(text: str) -> str:

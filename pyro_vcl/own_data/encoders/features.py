@@ -115,9 +115,9 @@ class Feature:
 
     def has_unknown_categories(self, values: Values) -> bool:
         """Whether there are categories that would be encoded as all zeros."""
-        if not isinstance(values, tuple) or self.buckets:
+        if self.categories is None or self.buckets:
             return False
-        return bool(set(values[1]) - {"", *(self.categories or ())})
+        return bool(set(values[1]) - {"", *self.categories})
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
         """Describe each input that `encode` fills. A pixel has a `place` in its image."""

@@ -35,14 +35,14 @@ class Fingerprint:
             for at, feature in enumerate(schema.features)
             if schema.is_in_fingerprint(columns[feature.name])
         }
-        self._columns = [*used.values(), (Feature(""), labels)]
+        self._columns: list[tuple[Feature, Any]] = [*used.values(), (Feature(""), labels)]
         self._places, self._weights, self._rows = list(used), weights, len(weights)
 
     def matches(self, update: Mapping[str, Any]) -> bool:
         """Whether `update` learned these rows."""
         if "residue" not in update:
             return update["rows"] == self._rows and update["fingerprint"] in self._older_digests
-        return have_same_rows(self.to_json(), update)
+        return have_same_rows(self._parts, update)
 
     def has_weights_of(self, update: Mapping[str, Any]) -> bool:
         """Whether each row has the weight that it had in `update`."""

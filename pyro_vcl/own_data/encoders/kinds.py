@@ -13,24 +13,28 @@ from .features import Feature
 
 TYPE_SAMPLE = 1000
 FEW_NAMES = 20
+MAY_BE_A_NUMBER = r"(?is:.*(?:[\d０-９∞-]|inf).*)"
 COMPACT_DATES = (1900_01_01, 2099_12_31)
 
 
 def blank_feature(table: Table, name: str, column: Column, cells: Cells) -> Feature | None:
-    """One of the kind that most cells are, so that a typo is an error and not a change of kind.
+    """An unfitted feature for a new column, or `None` if the column has no value.
 
-    `None` if the column has no value.
+    Most of the cells decide its kind, so that a typo is an error and not a change of kind.
     """
     if not isinstance(column, Text):
         values = cells.without_codes(column)
-        if not len(values := values[values == values]):
+        values = values[~np.isnan(values)]
+        if not len(values):
             return None
         return Feature(name, clock="date" if _are_compact_dates(values) else None)
+    # A sample decides, unless it is empty.
     for sample in (column[:: len(column) // TYPE_SAMPLE + 1], column):
         amounts = Amounts(sample)
-        if not (counts := sample.counts * ~cells.is_gap(amounts.cells)).any():
+        counts = np.where(cells.is_gap(amounts.cells), 0, sample.counts)
+        if not counts.any():
             continue
-        if not matches(sample.cells, r"(?is:.*(?:[\d０-９∞-]|inf).*)").any():  # spares the parsers
+        if not matches(sample.cells, MAY_BE_A_NUMBER).any():  # spares the parsers
             return Feature(name, [])
         is_plain = amounts.is_number & ~amounts.has_word | matches(amounts.cells, INFINITE)
         if 2 * counts[is_plain].sum() >= counts.sum():
@@ -59,7 +63,8 @@ def _has_one_unit(table: Table, name: str, column: Text, cells: Cells) -> bool:
     is_given = ~cells.is_gap(amounts.cells) & ~matches(amounts.cells, "0")
     unit = amounts.units[is_given & amounts.has_word & amounts.is_number][0]
     is_few = is_given.sum() <= FEW_NAMES
-    if not (is_odd := is_given & (amounts.units != unit)).any():
+    is_odd = is_given & (amounts.units != unit)
+    if not is_odd.any():
         return not (is_few and matches(amounts.cells, r"\d+[A-Z]")[is_given].all())
     if not is_few:
         index, cell = column.first(is_odd)

@@ -17,7 +17,7 @@ from .features import Values, is_nearly_unique
 from .parsing import merged_numbers
 from .targets import Target
 
-MIN_ROWS_TO_SPOT_AN_OUTLIER, WILD = 30, 100
+MIN_ROWS_TO_SPOT_AN_OUTLIER, OUTLIER_FACTOR = 30, 100
 LEAST_WEIGHT = 1e-100  # below it, a square would underflow
 
 
@@ -45,6 +45,7 @@ Labeller = Callable[[Table, Target, Cells, bool], Labelled]
 def labelled(
     table: Table, target: Target, cells: Cells, regression: bool, keeps_totals: bool = False
 ) -> Labelled:
+    """Parse the labels and weights of `table`, and leave out the rows that teach nothing."""
     table.require([target.label])
     table = table if keeps_totals else without_totals(table)
     [column] = table.select([target.label])
@@ -61,10 +62,12 @@ def labelled(
     if is_missing.any():
         _report_missing(table, target, is_missing)
         table, y = table.take(~is_missing), y[~is_missing]
-    if not (weights := _weights(table, target, cells)).all():
+    weights = _weights(table, target, cells)
+    if not weights.all():
         table, y, weights = table.take(weights > 0), y[weights > 0], weights[weights > 0]
     if regression:
-        _check_numbers(table, target, y := y.copy())  # torch wants it writable
+        y = y.copy()  # torch wants it writable
+        _check_numbers(table, target, y)
         return Labelled(table, target.scaled_to(y), y, y, weights)
 
     codes, used = pd.factorize(y)
@@ -94,14 +97,16 @@ def _report_missing(table: Table, target: Target, is_missing: np.ndarray) -> Non
 
 
 def _weights(table: Table, target: Target, cells: Cells) -> np.ndarray:
-    if (name := target.weight) is None:
+    name = target.weight
+    if name is None:
         return np.ones(len(table))
     table.require([name], " The model takes its weights from it, so add it.")
     if name_key(name) == name_key(target.label):
         raise InputError(f"{target.label!r} is the label. Give --weight another column.")
     [column] = table.select([name])
     [weights] = cells.numbers(table, {name: column}, "Correct it.", are_new=True).values()
-    if (is_wrong := ~(weights >= 0)).any():
+    is_wrong = np.isnan(weights) | (weights < 0)
+    if is_wrong.any():
         problem = "a weight must be a number, zero or above. Correct it, or delete the row."
         raise table.error(int(is_wrong.argmax()), name, problem)
     if not (weights > LEAST_WEIGHT).any():
@@ -112,19 +117,19 @@ def _weights(table: Table, target: Target, cells: Cells) -> np.ndarray:
 def _with_classes(
     table: Table, target: Target, codes: np.ndarray, keys: list[str], spellings: list[str]
 ) -> Target:
-    first = dict(zip(keys[::-1], spellings[::-1], strict=True))
+    first = dict(zip(keys[::-1], spellings[::-1], strict=True))  # each class's first spelling
     new = {key: first[key] for key in sorted(first, key=_natural) if key not in target.classes}
     grown = target.with_classes(new)
     if is_nearly_unique(len(new), len(table)) or len(grown.classes) > MAX_CLASSES:
         raise _too_many(table, target, len(new))
     are_numbers = all(_natural(key)[0] == 0 for key in grown.classes)
-    is_infinite = matches(strings_of([key * (key in new) for key in keys]), INFINITE)
+    is_infinite = matches(strings_of(keys), INFINITE) & np.isin(keys, list(new))
     if are_numbers and is_infinite.any():
         index = int(is_infinite[codes].argmax())
         problem = f"{spellings[codes[index]]!r} is infinite. Correct it, or leave the cell empty."
         raise table.error(index, target.label, problem)
-    if ways := merged_numbers(keys, spellings):
-        warnings.warn(f"The labels {listing(ways)} count as one number.", stacklevel=2)
+    if merged := merged_numbers(keys, spellings):
+        warnings.warn(f"The labels {listing(merged)} count as one number.", stacklevel=2)
     if not target.classes and are_numbers and len(new) > max(10, len(table) / 4):
         warnings.warn(
             f"{target.label!r} has {len(new)} different numbers, each learned as a class. "
@@ -143,12 +148,13 @@ def _too_many(table: Table, target: Target, count: int) -> InputError:
 
 
 def _check_numbers(table: Table, target: Target, values: np.ndarray) -> None:
-    if target.is_count and (is_wrong := (values < 0) | (values != values.round())).any():
+    is_wrong = (values < 0) | (values != values.round())
+    if target.is_count and is_wrong.any():
         problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
         raise table.error(int(is_wrong.argmax()), target.label, problem)
     gaps = np.abs(values - np.median(values))
     usual = np.quantile(gaps, 0.99, method="lower")
-    if len(values) >= MIN_ROWS_TO_SPOT_AN_OUTLIER and 0 < WILD * usual < gaps.max():
+    if len(values) >= MIN_ROWS_TO_SPOT_AN_OUTLIER and 0 < OUTLIER_FACTOR * usual < gaps.max():
         row, label = table.rows[gaps.argmax()], values[gaps.argmax()]
         warnings.warn(
             f"{table.path}, row {row}: the label {label:g} is far from all the rest, and will "

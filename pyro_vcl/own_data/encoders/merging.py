@@ -20,13 +20,15 @@ def merged_schema(schemas: Sequence[Schema]) -> tuple[Schema, list[str]]:
     A column is disputed if the union encodes it otherwise than some copy did.
     """
     versions: dict[str, list[Feature]] = defaultdict(list)
-    for feature in (feature for schema in schemas for feature in schema.features):
-        versions[name_key(feature.name)].append(feature)
-    features = [_merged_feature(each) for each in versions.values()]
-    pairs = zip(features, versions.values(), strict=True)
-    conflicts = [
-        merged.name for merged, each in pairs if not all(_encodes_alike(f, merged) for f in each)
-    ]
+    for schema in schemas:
+        for feature in schema.features:
+            versions[name_key(feature.name)].append(feature)
+    features, conflicts = [], []
+    for each in versions.values():
+        merged = _merged_feature(each)
+        features.append(merged)
+        if not all(_encodes_alike(own, merged) for own in each):
+            conflicts.append(merged.name)
 
     def unused(names: list[str]) -> list[str]:
         return list({name_key(n): n for n in names if name_key(n) not in versions}.values())

@@ -45,8 +45,8 @@ def released_schema(
         features[name] = feature.fitted(values)
         if not isinstance(values, tuple):
             numbers[name] = values
-        elif len(categories := sorted(set(values[1]))) <= MAX_CATEGORIES:
-            features[name] = Feature(name, categories)
+        elif len(set(values[1])) <= MAX_CATEGORIES:
+            features[name] = Feature(name, sorted(set(values[1])))
     if numbers:  # many non-negative columns that reach one maximum share a scale
         low = float(min(map(np.nanmin, numbers.values())))
         highs = np.array([np.nanmax(values) for values in numbers.values()])

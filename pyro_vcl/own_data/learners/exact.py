@@ -76,7 +76,8 @@ class ExactLearner:
             batch.x, inputs, y, forget, weights=weights, source=update["id"], **classes
         )
         rates = zip(RATES if forget == "auto" else [forget], blend.weights, strict=True)
-        return self._with(task, blend), [(rate, round(weight, 4)) for rate, weight in rates]
+        learner = replace(self, blends={**self.blends, task: blend})
+        return learner, [(rate, round(weight, 4)) for rate, weight in rates]
 
     def unlearn(self, batch: Batch, update: Update, target: Target) -> tuple[Self, Target]:
         """Take back the batch that `update` learned. Classes that only it had go with it."""
@@ -93,20 +94,19 @@ class ExactLearner:
         if kept != target.classes:
             heads = [_reordered(head, list(target.classes), list(kept)) for head in blend.heads]
             blend = replace(blend, heads=[head.fitted().calibrated() for head in heads])
-        return self._with(task, blend), replace(target, classes=kept)
+        return replace(self, blends={**self.blends, task: blend}), replace(target, classes=kept)
 
     def merged(
         self,
-        own_targets: Mapping[str, Target],
-        copies: Sequence[tuple["ExactLearner", Mapping[str, Target]]],
+        learners: Sequence[tuple["ExactLearner", Mapping[str, Target]]],
         targets: Mapping[str, Target],
     ) -> Self:
-        """Merge `copies` of this base, each with its own classes, into heads for `targets`."""
+        """Merge this base and its copies, each with its own classes, into heads for `targets`."""
         blends = {}
         for task, target in targets.items():
             heads = [
                 _reordered(learner.heads[task], list(own[task].classes), list(target.classes))
-                for learner, own in [(self, own_targets), *copies]
+                for learner, own in learners
                 if task in own
             ]
             # A task that the base lacks was started by one copy alone.
@@ -115,9 +115,6 @@ class ExactLearner:
 
     def without(self, task: str) -> Self:
         return replace(self, blends={k: blend for k, blend in self.blends.items() if k != task})
-
-    def _with(self, task: str, blend: Blend) -> Self:
-        return replace(self, blends={**self.blends, task: blend})
 
     def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         return self.blends[task].predict(x, x.schema.inputs)

@@ -79,4 +79,5 @@ def _head(values: dict[str, Any], file: ModelFile, prefix: str) -> ClassHead | Q
 
 
 def _upper(size: int) -> torch.Tensor:
+    """A mask of the upper triangle, which is all that is stored of the symmetric Gram matrix."""
     return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_()

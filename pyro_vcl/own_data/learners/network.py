@@ -26,8 +26,8 @@ from ..encoders.schema import Schema
 from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
 
-TRIAL_RATES = (1.0, 0.4, 0.05)
-HELD_OUT_SHARE, MIN_HELD_OUT_ROWS, LEAST_DEVIATIONS = 0.2, 10, 2
+TRIAL_RATES = (1.0, 0.4, 0.05)  # the shares of old evidence that `forget="auto"` tries
+HELD_OUT_SHARE, MIN_HELD_OUT_ROWS, MIN_STANDARD_ERRORS = 0.2, 10, 2
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class NetworkLearner:
                 losses[rate] = (guess.mean.cpu() - truth).square()
         best = min(losses, key=lambda rate: float(losses[rate].mean()))
         gains = losses[1.0] - losses[best]
-        return best if gains.mean() > LEAST_DEVIATIONS * gains.std() / math.sqrt(held) else 1.0
+        return best if gains.mean() > MIN_STANDARD_ERRORS * gains.std() / math.sqrt(held) else 1.0
 
     def _warn_of_forgetting(self, batch: Batch, new_classes: list[str]) -> None:
         present = set(batch.y.tolist())
