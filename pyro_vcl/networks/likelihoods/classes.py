@@ -113,7 +113,13 @@ class CalibratedOneHot(OneHot):
             require_count("classes_per_task", self.classes_per_task, least=2)
 
     def numbered_after(self, outputs: int, y: Tensor, classes: int) -> tuple[Tensor, int]:
-        """A new task's labels, after the `outputs` that its head has, and the outputs it needs."""
+        """Number a new task's labels after its head's outputs, and count the outputs it then needs.
+
+        Args:
+            outputs: How many outputs the head has so far.
+            y: The task's labels, from 0.
+            classes: How many classes the task has.
+        """
         assert self.classes_per_task
         if classes > self.classes_per_task:
             raise InputError(
