@@ -75,8 +75,9 @@ def labelled(
     suffix = "" if isinstance(column, Text) else ".0"
     keys, spellings = [keys[at] for at in used], [spellings[at].removesuffix(suffix) for at in used]
     target = _with_classes(table, target, codes, keys, spellings)
-    numbers = pd.Index(list(target.classes)).get_indexer(keys)
-    return Labelled(table, target, numbers[codes], (codes, keys), weights)
+    numbers = {key: number for number, key in enumerate(target.classes)}
+    y = np.array([numbers[key] for key in keys])[codes]
+    return Labelled(table, target, y, (codes, keys), weights)
 
 
 def _report_missing(table: Table, target: Target, is_missing: np.ndarray) -> None:
