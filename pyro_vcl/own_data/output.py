@@ -57,10 +57,15 @@ def predictions(
     task, cells = model.known_task(reading.task), model.cells(reading)
     model.warn_of_one_label(task)
     tables, ids = read_in_parts(model, data, reading, id_column)
+    last_row = None
     for table in tables:
         prediction = model.predict(model.encoded(table, cells, reading.allow_missing), task)
-        if not ids and not table.has_images and table.rows[-1] - table.rows[0] >= len(table):
-            warnings.warn("Blank rows get no prediction. Use --id to match rows up.", stacklevel=1)
+        if not ids and not table.has_images:
+            first_row = table.rows[0] if last_row is None else last_row + 1
+            last_row = table.rows[-1]
+            if last_row - first_row >= len(table):
+                message = "Blank rows get no prediction. Use --id to match rows up."
+                warnings.warn(message, stacklevel=1)
         columns = prediction_columns(prediction, model.targets[task].classes.values(), options)
         if not model.schema.embedded and options.max_novelty is None:
             columns.pop("novelty", None)
