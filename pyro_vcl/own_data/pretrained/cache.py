@@ -9,8 +9,8 @@ import numpy as np
 
 from ...errors import InputError
 
-FILE_NAME = "vectors-1.sqlite"  # another layout would take another number
-PATIENCE = 60  # seconds to wait for another writer
+FILE_NAME = "vectors-1.sqlite"  # the number is the version of its layout
+LOCK_WAIT_SECONDS = 60
 
 
 class Cache:
@@ -18,11 +18,12 @@ class Cache:
         self.connection = connection
 
     def get(self, key: bytes, width: int) -> np.ndarray | None:
+        """The stored vector, unless its size or its length shows that it is damaged."""
         row = self.connection.execute("SELECT vector FROM vectors WHERE key = ?", [key]).fetchone()
         if row is None or len(row[0]) != 4 * width:
             return None
         vector = np.frombuffer(row[0], "<f4")
-        return vector if abs(np.linalg.norm(vector) - 1) < 1e-3 else None  # or it is damaged
+        return vector if abs(np.linalg.norm(vector) - 1) < 1e-3 else None
 
     def put(self, keys: Sequence[bytes], vectors: np.ndarray) -> None:
         """Each batch is committed, so an interrupted run keeps its work."""
@@ -37,13 +38,13 @@ def opened(folder: Path | None) -> Iterator[Cache | None]:
         yield None
         return
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # a vector can give its text away
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # private: a vector can reveal its text
     except OSError as error:
         raise InputError(
             f"Cannot make the cache {folder}: {error.strerror}. Check --cache."
         ) from None
     try:
-        with closing(sqlite3.connect(folder / FILE_NAME, PATIENCE)) as connection:
+        with closing(sqlite3.connect(folder / FILE_NAME, LOCK_WAIT_SECONDS)) as connection:
             connection.execute(
                 "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
             )

@@ -24,7 +24,11 @@ MAX_IMAGE_SIZE = 1024
 
 @dataclass(frozen=True)
 class Encoder:
-    """It holds no weights. Their `digest` identifies them, wherever they are kept."""
+    """What a model stores of its encoder: no weights, but hashes that identify it anywhere.
+
+    `digest` is the hash of its weights, and `settings` that of its pooling, prompts, casing and
+    preprocessing. Models of format 5 and older have no `settings`, and keep their way of encoding.
+    """
 
     kind: Kind
     name: str = field(compare=False)
@@ -32,16 +36,29 @@ class Encoder:
     digest: str
     width: int
     image_size: int | None = None
+    settings: str | None = None
+
+    def is_in(self, files: Files) -> bool:
+        return files.digest == self.digest and self.settings in (None, files.settings_digest)
+
+    def cache_key(self, key: str) -> bytes:
+        identity = self.digest + (self.settings or "")
+        text = f"{identity} {self.image_size} {self.kind} {key}"
+        return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
 def layer_gain(width: int) -> float:
-    """What gives a vector of unit length entries of about 1, as a network's layers expect."""
+    """The factor that scales a unit vector to entries of about 1, as dense layers expect."""
     return width**0.5
 
 
 @dataclass
 class Embedder:
-    """`names` are the encoders that the user gave: for new columns, or a new place for old ones."""
+    """Loads and runs the encoders of one model. Pickled estimators hold these fields by name.
+
+    `names` are the encoders that the user gave, either for new columns or because a stored
+    encoder has moved.
+    """
 
     names: Sequence[str] = ()
     image_size: int | None = None
@@ -61,23 +78,27 @@ class Embedder:
         return [Files.find(name) for name in self.names]
 
     def chosen(self, kind: Kind) -> Encoder | None:
-        """For a new column. One that reads only this kind comes before one that reads both."""
-        suited = sorted((f for f in self._given if kind in f.kinds), key=lambda f: len(f.kinds))
+        """The given encoder for a new column, preferring one that reads only this kind."""
+        suited = [files for files in self._given if kind in files.kinds]
         if not suited:
             return None
-        files, side = suited[0], self.image_size if kind == "image" else None
+        files = min(suited, key=lambda files: len(files.kinds))
+        side = self.image_size if kind == "image" else None
         network, width = load(files, kind, resolve_device(self.device), side)
-        encoder = Encoder(kind, files.name, files.revision, files.digest, width, side)
+        encoder = Encoder(
+            kind, files.name, files.revision, files.digest, width, side, files.settings_digest
+        )
         self._networks[encoder] = network
         return encoder
 
     def require_in_use(self, encoders: Sequence[Encoder]) -> None:
-        """An option that would have no effect is a mistake."""
+        """Refuse an --encoder or an --image-size that would have no effect on these encoders."""
         for files in self._given:
-            if any(encoder.digest == files.digest for encoder in encoders):
+            if any(encoder.is_in(files) for encoder in encoders):
                 continue
-            if rivals := [encoder for encoder in encoders if encoder.kind in files.kinds]:
-                raise _other_weights(files, rivals[0])
+            for encoder in encoders:
+                if encoder.kind in files.kinds:
+                    raise _other_encoder(files, encoder)
             flags = " or ".join(f"--{kind}" for kind in files.kinds) or "--text or --image"
             raise InputError(
                 f"No column is read by the encoder {files.name!r}. Name one with {flags}, in a "
@@ -89,65 +110,70 @@ class Embedder:
     def vectors(
         self, encoder: Encoder, keys: Sequence[str], item: Callable[[int], Any]
     ) -> np.ndarray:
-        """One for each key, which is a text or an image's hash. An empty key gets zeros.
+        """A vector for each key, which is a text or an image's hash. An empty key gets zeros.
 
-        `item` gives what to encode for the key at some place.
+        `item(row)` gives the text or image of `keys[row]`, and is called only if it is not cached.
         """
-        vectors, salt = _zeros(len(keys), encoder.width), f"{encoder.digest} {encoder.image_size} "
-
-        def cache_key(at: int) -> bytes:
-            return hashlib.sha256(
-                f"{salt}{encoder.kind} {keys[at]}".encode(errors="replace")
-            ).digest()
-
+        vectors = _zeros(len(keys), encoder.width)
         with cache.opened(self.cache) as store:
             needed = []
-            for at in (at for at, key in enumerate(keys) if key):
-                if store and (known := store.get(cache_key(at), encoder.width)) is not None:
-                    vectors[at] = known
+            for row, key in enumerate(keys):
+                if not key:
+                    continue
+                known = store.get(encoder.cache_key(key), encoder.width) if store else None
+                if known is None:
+                    needed.append(row)
                 else:
-                    needed.append(at)
-            needed.sort(key=lambda at: len(keys[at]))  # so that a batch of texts has little padding
-            size = self._network(encoder).batch_size if needed else 1
-            for done in range(0, len(needed), size):
-                places = needed[done : done + size]
-                vectors[places] = found = self._network(encoder)([*map(item, places)]).numpy()
+                    vectors[row] = known
+            if not needed:
+                return vectors
+            needed.sort(key=lambda row: len(keys[row]))  # so that a batch has little padding
+            network = self._network(encoder)
+            for done in range(0, len(needed), network.batch_size):
+                rows = needed[done : done + network.batch_size]
+                found = network([item(row) for row in rows]).numpy()
                 if not np.isfinite(found).all():
                     raise InputError(
                         f"{encoder.name!r} gives NaN or infinity. Choose another encoder."
                     )
+                vectors[rows] = found
                 if store:
-                    store.put([*map(cache_key, places)], found)
+                    store.put([encoder.cache_key(keys[row]) for row in rows], found)
                 if self.progress:
-                    self.progress("encode", done + len(places), len(needed), math.nan)
+                    self.progress("encode", done + len(rows), len(needed), math.nan)
         return vectors
 
     def _network(self, encoder: Encoder) -> Network:
         if encoder not in self._networks:
-            moved = (files for files in self._given if files.digest == encoder.digest)
-            files = next(moved, None) or Files.find(encoder.name, encoder.revision)
-            if files.digest != encoder.digest:
-                raise _other_weights(files, encoder)
+            given = [files for files in self._given if encoder.is_in(files)]
+            files = given[0] if given else Files.find(encoder.name, encoder.revision)
+            if not encoder.is_in(files):
+                raise _other_encoder(files, encoder)
             device = resolve_device(self.device)
-            self._networks[encoder], _ = load(files, encoder.kind, device, encoder.image_size)
+            self._networks[encoder], _ = load(
+                files, encoder.kind, device, encoder.image_size, encoder.settings is None
+            )
         return self._networks[encoder]
 
 
-def _other_weights(files: Files, encoder: Encoder) -> InputError:
+def _other_encoder(files: Files, encoder: Encoder) -> InputError:
+    what = "weights"
+    if files.digest == encoder.digest:
+        what = "settings (pooling, prompts, casing or preprocessing)"
     revision = f" at revision {encoder.revision[:12]}" if encoder.revision else " as it was then"
     remedy = "Drop --encoder" if encoder.revision else "Give a folder with those as --encoder"
     return InputError(
-        f"{files.name!r} has other weights than the model learned with, which are those of "
+        f"{files.name!r} has other {what} than the model learned with, which are those of "
         f"{encoder.name!r}{revision}. {remedy}, or start a new model."
     )
 
 
 def _zeros(rows: int, width: int) -> np.ndarray:
-    """A large array lies in a temporary file, so that memory need not hold it."""
+    """An array of zeros. A large one is kept in a temporary file, not in memory."""
     if 4 * rows * width <= MOST_BYTES_IN_MEMORY:
         return np.zeros((rows, width), np.float32)
     with tempfile.TemporaryFile() as file:
-        for _ in range(rows):  # written out, so that a full disk is an error and not a crash
+        for _ in range(rows):  # a sparse file would crash the process when the disk filled
             file.write(bytes(4 * width))
         file.flush()
         return np.memmap(file, np.float32, "r+", shape=(rows, width))

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,15 +15,27 @@ from ...errors import InputError
 
 Kind = Literal["text", "image"]
 RECOMMENDED = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
-# No code and no pickles are ever fetched.
-WEIGHTS, SETTINGS = ["model*.safetensors"], ["*.json", "*.txt", "*.model"]
+# Only these are fetched, so no code and no pickle ever is.
+WEIGHTS = "model*.safetensors"
+FETCHED = [WEIGHTS, "*_Dense/model.safetensors", "*.json", "*.txt", "*.model"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+# What shapes a vector besides the weights. Models store a hash of these, so the list is fixed.
+SETTINGS = (
+    "config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "sentence_*_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+VERSION_STAMPS = ("__version__", "transformers_version")
 
 
 @dataclass(frozen=True)
 class Files:
-    """`name` is a model's on the hub, with the `revision` that it had, or a folder's full path."""
+    """An encoder's files. `name` is its name on the hub, with a `revision`, or a folder's path."""
 
     name: str
     revision: str | None
@@ -31,19 +43,20 @@ class Files:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
-        if not all(map(find_spec, ("transformers", "huggingface_hub"))):
+        if not find_spec("sentence_transformers"):
             raise InputError(
                 f"The encoder {name!r} needs the extra `pretrained`. Run: "
                 'pip install "pyro-vcl[pretrained]"'
             )
-        if not revision and (folder := Path(name).expanduser()).is_dir():
+        folder = Path(name).expanduser()
+        if not revision and folder.is_dir():
             files = cls(str(folder.resolve()), None, folder.resolve())
-        elif Path(name).is_absolute() or name.startswith((".", "~")) or not name:
+        elif folder.is_absolute() or name.startswith((".", "~")) or not name:
             raise InputError(f"There is no encoder's folder at {name}. Give its path as --encoder.")
         else:
             folder = _downloaded(name, revision)
             files = cls(name, folder.name, folder)
-        if not files._matching(WEIGHTS) or not files.settings("config.json"):
+        if not files._has_safetensors():
             raise InputError(
                 f"The encoder {name!r} has no model.safetensors with a config.json. Other weights "
                 "are pickles, which can run code. Choose another, or convert it."
@@ -52,41 +65,70 @@ class Files:
 
     @cached_property
     def digest(self) -> str:
-        """Of the weights."""
-        return _digest(self._matching(WEIGHTS))
+        """The hash of the network's weights."""
+        shards = [_file_hash(path) for path in sorted(self.folder.glob(WEIGHTS))]
+        return shards[0] if len(shards) == 1 else _text_hash("".join(shards))
+
+    @cached_property
+    def settings_digest(self) -> str:
+        """The hash of its pooling, prompts, casing and preprocessing, and of any later layers."""
+        modules = [self.folder / module["path"] for module in self.modules[1:]]
+        paths = [path for pattern in SETTINGS for path in sorted(self.folder.glob(pattern))]
+        settings = [self.json(path) for path in paths + [m / "config.json" for m in modules]]
+        for document in settings:
+            if isinstance(document, dict):
+                for stamp in VERSION_STAMPS:
+                    document.pop(stamp, None)
+        layers = [_file_hash(path) for module in modules for path in module.glob(WEIGHTS)]
+        return _text_hash(json.dumps([settings, layers], sort_keys=True))
+
+    @cached_property
+    def modules(self) -> list[dict[str, str]]:
+        """The steps of a sentence encoder, each with a `type` and a `path`. Others have none."""
+        try:
+            listed = self.json("modules.json")
+            return [{key: str(module[key]) for key in ("type", "path")} for module in listed]
+        except (KeyError, TypeError):
+            raise InputError(f"{self.folder}/modules.json is damaged. Fetch it again.") from None
 
     @cached_property
     def kinds(self) -> list[Kind]:
-        is_timm = "pretrained_cfg" in self.settings("config.json")
-        reads: dict[Kind, bool] = {
-            "text": any((self.folder / name).is_file() for name in TOKENIZERS),
-            "image": is_timm or bool(self.settings("preprocessor_config.json")),
-        }
-        return [kind for kind, does in reads.items() if does]
+        """What it can encode."""
+        kinds: list[Kind] = []
+        if any((self.folder / name).is_file() for name in TOKENIZERS):
+            kinds.append("text")
+        is_timm = "pretrained_cfg" in self.json("config.json")
+        if is_timm or self.json("preprocessor_config.json"):
+            kinds.append("image")
+        return kinds
 
-    def settings(self, name: str) -> Any:
-        """A JSON file's contents, which are empty if there is none."""
+    def json(self, name: str | Path) -> Any:
+        """A JSON file's contents, which are empty if there is no such file."""
+        path = self.folder / name
         try:
-            return json.loads((self.folder / name).read_bytes())
+            return json.loads(path.read_bytes())
         except FileNotFoundError:
             return {}
         except ValueError as error:
-            raise InputError(
-                f"{self.folder / name} is damaged ({error}). Fetch it again."
-            ) from None
+            raise InputError(f"{path} is damaged ({error}). Fetch it again.") from None
 
-    def _matching(self, patterns: Iterable[str]) -> list[Path]:
-        return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+    def _has_safetensors(self) -> bool:
+        config = self.json("config.json")
+        if not config or not any(self.folder.glob(WEIGHTS)):
+            return False
+        # transformers opens any file that the config or an index names, even a pickle.
+        named = [*self.json("model.safetensors.index.json").get("weight_map", {}).values()]
+        named.append(config.get("transformers_weights") or WEIGHTS)
+        return all(name.endswith(".safetensors") for name in named)
 
 
-def _digest(paths: Iterable[Path]) -> str:
-    digests = []
-    for path in paths:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return (
-        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    )
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @contextmanager
@@ -103,25 +145,25 @@ def _bars_shown(are_wanted: bool) -> Iterator[None]:
         utils.enable_progress_bars()
 
 
-def _local_copy(name: str, revision: str | None, patterns: dict[str, Any]) -> Path | None:
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **patterns))
-    except (OSError, ValueError):
-        return None
-    return folder if any(folder.glob(WEIGHTS[0])) else None
-
-
 def _downloaded(name: str, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    patterns: Any = {"allow_patterns": WEIGHTS + SETTINGS, "ignore_patterns": OTHER_RUNTIMES}
-    if (copy := _local_copy(name, revision, patterns)) and revision:  # which never changes
+    snapshot = partial(
+        snapshot_download,
+        name,
+        revision=revision,
+        allow_patterns=FETCHED,
+        ignore_patterns=OTHER_RUNTIMES,
+    )
+    copy = None
+    with suppress(OSError, ValueError):
+        copy = Path(snapshot(local_files_only=True))
+    is_here = copy is not None and any(copy.glob(WEIGHTS))
+    if copy and is_here and revision:  # a revision never changes, so the hub need not be asked
         return copy
     try:
-        with _bars_shown(not copy and sys.stderr.isatty()):
-            return Path(snapshot_download(name, revision=revision, **patterns))
+        with _bars_shown(not is_here and sys.stderr.isatty()):
+            return Path(snapshot())
     except Exception as error:  # the hub's client and its HTTP library share no base class
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         is_unknown = getattr(response, "status_code", 0) in (401, 403, 404)
