@@ -52,7 +52,13 @@ class Habits:
 
 
 class Cells:
-    """Reads one file's cells. What one chunk shows about a column holds for the later chunks."""
+    """Reads one file's cells. What one chunk shows about a column holds for the later chunks.
+
+    Args:
+        given: The user's flags.
+        habits: What the model remembers of its earlier files.
+        embedder: Runs the pretrained encoders of text and image columns.
+    """
 
     def __init__(
         self,
@@ -91,7 +97,7 @@ class Cells:
     def numbers(
         self, table: Table, columns: Mapping[str, Column], remedy: str, are_new: bool = False
     ) -> dict[str, np.ndarray]:
-        """Doubles, with NaN where a value is missing. Columns that `are_new` set their units."""
+        """Floats, with NaN for gaps. `remedy` ends an error. Columns that `are_new` set units."""
         amounts = {name: Amounts(c) for name, c in columns.items() if isinstance(c, Text)}
         self.marks.settle(table, list(columns), amounts)
         read = {}
@@ -116,7 +122,8 @@ class Cells:
     ) -> tuple[np.ndarray, str]:
         """Each row's number, and the column's unit. A column of true and false gives 1 and 0."""
         text, is_gap = amounts.text, self.is_gap(amounts.cells)
-        if (is_gap | matches(amounts.cells, "(?i:true|false)")).all():
+        is_boolean = matches(amounts.cells, "(?i:true|false)")
+        if (is_gap | is_boolean).all():
             return np.where(is_gap, np.nan, matches(amounts.cells, "(?i:true)"))[text.codes], ""
         mark = self.marks.of(table, name)
         values = np.where(is_gap, np.nan, amounts.values(mark))

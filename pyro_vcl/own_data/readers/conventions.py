@@ -105,7 +105,8 @@ class DecimalMarks(_Convention):
 
     def _infer(self, table: Table, name: str, amounts: Amounts) -> str:
         index, cell = amounts.text.first(amounts.is_ambiguous)
-        written, proved, usual = "," if "," in cell else ".", set(self.proved), usual_mark(table)
+        written = "," if "," in cell else "."
+        proved, usual = set(self.proved), usual_mark(table)
         # Another column's commas may be those of lists, so they never make a point mean thousands.
         if proved == {written} or proved == {"."} == {usual}:
             return proved.pop()

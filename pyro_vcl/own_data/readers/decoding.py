@@ -20,7 +20,7 @@ BLOCK_BYTES, MAX_SEARCHED_BLOCKS = 2**20, 256
 END_OF_FILE = "\x1a"  # as DOS marks it
 _JAPANESE_ESCAPE = b"\x1b$B"  # ISO-2022-JP has only ASCII bytes, so only this gives it away
 # How UTF-8, another alphabet and ISO-2022-JP look when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÿ]{4}|\x1b\$B")
+_NOT_WESTERN = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÿ]{4}|\b[À-ÿ]{3}\b|\x1b\$B")
 _DOUBTFUL = re.compile(
     r"[ÀÃÅÆÈÊÌÏÐÑÒÕØÙÛÞŠŒŽŸàãåæèêìïðñòõøùûþšœ]"  # these are other letters in other code pages
     r"|[£¥³¹¿ˆ™‡‚][^\W\d]"  # a symbol inside a word
@@ -54,10 +54,10 @@ def read_line(file: TextIO, path: Path) -> str:
 
 def _choose_encoding(source: Source, given: str | None) -> str:
     sample = _first_block_beyond_ascii(source)
-    if not sample:
+    if not sample:  # the file is ASCII, even if the model's earlier files were UTF-16
         return given if given and "a".encode(given) == b"a" else "utf-8"
     is_wide = b"\0" in sample[:4096]
-    if is_wide:  # the sample may end in the middle of a surrogate pair, so it gets none
+    if is_wide:  # blank out surrogate pairs, since the sample may end in the middle of one
         sample = re.sub(rb"[\xd8-\xdf]", b" ", sample[:BLOCK_BYTES])
     candidates = WIDE_ENCODINGS if is_wide else ["utf_8", "cp1252"]
     # A table is not prose, so no reading is too messy, and no cell declares the encoding.
@@ -80,6 +80,7 @@ def _choose_encoding(source: Source, given: str | None) -> str:
 
 
 def _first_block_beyond_ascii(source: Source) -> bytes:
+    """Whole lines, or nothing if the file is all ASCII."""
     with source.open() as stream:
         for _ in range(MAX_SEARCHED_BLOCKS):
             block = stream.read(BLOCK_BYTES) + stream.readline(MAX_LINE_CHARACTERS)

@@ -117,7 +117,7 @@ class Layout:
 
 
 def _may_label_a_total(column: pa.Array) -> bool:
-    """That label often stands in a column of ids, which is otherwise skipped."""
+    """The word "Total" often stands in a column of ids, which is otherwise skipped."""
     return any(map(TOTAL.fullmatch, column[:1].to_pylist() + column[-1:].to_pylist()))
 
 
@@ -131,7 +131,7 @@ def _find_rows(columns: Sequence[pa.Array], cells: Sequence[str]) -> np.ndarray:
     found = np.arange(len(columns[0]))
     for column, cell in zip(columns, strings_of(cells), strict=True):
         candidates = column.take(found) if len(found) < len(column) else column
-        if column.type == pa.float64():
+        if column.type == pa.float64():  # a number can only match an empty cell, by being null
             found = found[to_mask(candidates.is_null())] if not cell.as_py() else found[:0]
         else:
             found = found[to_mask(pc.equal(pc.utf8_trim_whitespace(candidates), cell))]

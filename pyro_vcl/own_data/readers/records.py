@@ -25,7 +25,10 @@ def allowing_long_cells() -> Iterator[None]:
 
 
 class Records:
-    """The lines below a header. `head` was already read from `file`, and gave the `first_rows`."""
+    """The lines below a header.
+
+    `head` holds the lines that were already read from `file`, and `first_rows` the data in them.
+    """
 
     def __init__(
         self, file: TextIO, head: list[str], first_rows: Sequence[NumberedRow], layout: Layout

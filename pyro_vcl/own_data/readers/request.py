@@ -19,8 +19,11 @@ class Dialect:
     """What a file may fail to show about how it is written. `None` leaves it to be inferred.
 
     Attributes:
-        dates: The order of the day, the month and the year.
+        decimal: The decimal mark, a point or a comma.
+        dates: The order of the day, the month and the year: `dmy`, `mdy` or `ymd`.
         missing: The words for a missing value, separated by commas.
+        encoding: The encoding of text that is not Unicode, such as `cp1250`.
+        header: Whether the file has a row of column names.
     """
 
     decimal: str | None = None
@@ -44,7 +47,7 @@ class Dialect:
                 ) from None
 
     def over(self, other: "Dialect") -> "Dialect":
-        """With `other`'s answers where this has none."""
+        """This dialect, with each `None` filled in from `other`."""
         answers = {name: value for name, value in asdict(self).items() if value is not None}
         return replace(other, **answers)
 
@@ -63,6 +66,7 @@ class Request:
         expected: Names that help to find the header.
         verbatim: Columns that stay text even if every cell is a number, such as labels and ids.
         skipped: Columns whose cells are not needed. They arrive empty.
+        dialect: What the user's flags, or the model, say about how the file is written.
         is_batch: Whether every row will be held at once, so that the limits on a batch apply.
     """
 

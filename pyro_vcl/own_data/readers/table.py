@@ -40,7 +40,7 @@ class Table:
 
     Attributes:
         rows: Each row's number, as an editor or a spreadsheet shows it.
-        delimiter: Of a text file. It hints at the decimal mark.
+        delimiter: A text file's separator. It hints at the decimal mark.
         with_points: The keys of the columns that were parsed from text with decimal points.
         pixel_row: If the numeric columns are one image, how many of them make a row of it.
         has_images: Whether the rows are the files of a folder.

@@ -60,7 +60,8 @@ def _adds_up(table: Table, index: int) -> bool:
 
 def _is_sum(values: np.ndarray, index: int) -> bool:
     others = values[1:] if index == 0 else values[:-1]
-    return bool(np.isclose(values[index], np.nansum(others, dtype=np.float64), 1e-12, 1e-9))
+    total = np.nansum(others, dtype=np.float64)
+    return bool(np.isclose(values[index], total, rtol=1e-12, atol=1e-9))
 
 
 def _readings(column: Column, index: int) -> list[np.ndarray]:
