@@ -39,12 +39,14 @@ class Calibration:
 
     Attributes:
         rows: How many rows it has learned.
-        mean_leverage: Over those rows.
+        mean_leverage: The mean over those rows.
+        has_biases: As for `Link`.
     """
 
     solution: Solution
     rows: float
     mean_leverage: float
+    has_biases: bool = True
 
     @property
     def shares(self) -> Tensor:
@@ -54,7 +56,7 @@ class Calibration:
     @cached_property
     def link(self) -> Link:
         _, spread = self.class_moments
-        return Link(self.shares, spread, floor=1 / (self.rows + 2))
+        return Link(self.shares, spread, 1 / (self.rows + 2), self.has_biases)
 
     @cached_property
     def class_moments(self) -> tuple[Tensor, float]:
@@ -82,7 +84,7 @@ class Calibration:
         means, spread = self.class_moments
         return torch.column_stack([worth, y, outputs, (outputs - means[y]) / spread])
 
-    def fit(self, records: Tensor, with_biases: bool = True) -> list[float]:
+    def fit(self, records: Tensor) -> list[float]:
         """The parameters of the `link`."""
         classes = len(self.shares)
         weights, y, outputs, errors = records.split([1, 1, classes, classes], 1)
@@ -98,9 +100,7 @@ class Calibration:
         effective_rows = 1 / weights.square().sum()
         all_outputs, all_y, all_weights = zip(*forms, strict=True)
         trusted = [effective_rows * t * w for t, w in zip(trusts, all_weights, strict=True)]
-        return self.link.fit(
-            torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted), with_biases
-        )
+        return self.link.fit(torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted))
 
     def _around_class_means(self, errors: Tensor, y: Tensor, weights: Tensor) -> Examples:
         """The errors around today's means, with today's shares of the classes.

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The prior's means and deviations: for the three slopes, and then for each class's bias.
-SLOPE_MEANS, SLOPE_SPREADS, BIAS_SPREAD = (1.0, 0.0, 0.0), (1.0, 5.0, 1.0), 0.3
+# The prior's means and deviations: for the slopes a, b, c and d, and for each class's bias.
+SLOPE_MEANS, SLOPE_SPREADS, BIAS_SPREAD = (1.0, 0.0, 0.0, 0.0), (1.0, 5.0, 1.0, 1.0), 0.3
 
 
 def moderated(outputs: Tensor, leverage: Tensor, shares: Tensor) -> Tensor:
@@ -30,25 +30,28 @@ class Link:
         spread: The outputs' deviation within a class, which sets how smooth f⁺ is.
         floor: The chance of a class at random. With it no class is impossible, and one freak row
             cannot flatten every probability.
+        has_biases: If not, d zₖ takes the place of biasₖ, where z is f − π standardised within its
+            row. That suits many classes that arrive apart: biases would favour the newest ones,
+            and z holds while the outputs shrink.
     """
 
     shares: Tensor
     spread: float
     floor: float
+    has_biases: bool = True
 
     def probabilities(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
         logits = self._logits(self._terms(outputs), outputs.new_tensor(parameters))
         return self._floored(logits.softmax(1))
 
-    def fit(
-        self, outputs: Tensor, y: Tensor, weights: Tensor, with_biases: bool = True
-    ) -> list[float]:
-        """The most probable parameters: a, b and c, and then each class's bias."""
+    def fit(self, outputs: Tensor, y: Tensor, weights: Tensor) -> list[float]:
+        """The most probable parameters: a, b and c, and then d or each class's bias."""
         from scipy.optimize import minimize  # slow to import
 
         classes, terms = len(self.shares), self._terms(outputs)
-        centre = np.array([*SLOPE_MEANS, *[0.0] * classes])
-        precision = np.array([*SLOPE_SPREADS, *[BIAS_SPREAD] * classes]) ** -2
+        slopes, biases = len(terms), classes if self.has_biases else 0
+        centre = np.array([*SLOPE_MEANS[:slopes], *[0.0] * biases])
+        precision = np.array([*SLOPE_SPREADS[:slopes], *[BIAS_SPREAD] * biases]) ** -2
         targets = F.one_hot(y, classes)
 
         def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
@@ -56,13 +59,14 @@ class Link:
             true = probs.gather(1, y[:, None])[:, 0]
             floored = self._floored(true)
             errors = (probs - targets) * (weights * (1 - self.floor) * true / floored)[:, None]
-            gradient = torch.cat([terms.flatten(1) @ errors.flatten(), errors.sum(0)]).numpy()
+            gradient = torch.cat(
+                [terms.flatten(1) @ errors.flatten(), errors.sum(0)[:biases]]
+            ).numpy()
             prior_gradient = precision * (parameters - centre)
             penalty = prior_gradient @ (parameters - centre) / 2
             return penalty - float(weights @ floored.log()), gradient + prior_gradient
 
-        bias_bounds = (None, None) if with_biases else (0, 0)
-        bounds = [(0, None), (0, None), (None, None), *[bias_bounds] * classes]
+        bounds = [(0, None), (0, None), (None, None), (0, None)][:slopes] + [(None, None)] * biases
         return minimize(loss, centre, jac=True, bounds=bounds, method="L-BFGS-B").x.tolist()
 
     @property
@@ -76,7 +80,14 @@ class Link:
         softness = max(self.spread / 2, 1e-3)
         positive = F.softplus((outputs / softness).clamp_min(-30)) * softness
         shares = self._log_shares.expand_as(outputs)
-        return torch.stack([positive.log() - shares, outputs - self.shares, shares])
+        centred = outputs - self.shares
+        terms = [positive.log() - shares, centred, shares]
+        if not self.has_biases:
+            variance = centred.square().mean(1, keepdim=True)
+            terms.append(centred / (variance + softness**2).sqrt())
+        return torch.stack(terms)
 
     def _logits(self, terms: Tensor, parameters: Tensor) -> Tensor:
-        return self._log_shares + torch.tensordot(parameters[:3], terms, 1) + parameters[3:]
+        slopes, biases = parameters.tensor_split([len(terms)])
+        logits = self._log_shares + torch.tensordot(slopes, terms, 1)
+        return logits + biases if self.has_biases else logits

@@ -128,10 +128,11 @@ class CalibratedOneHot(OneHot):
             )
         return y + outputs, outputs + self.classes_per_task
 
-    def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
+    def _summed_over_tasks(self, probs: Tensor) -> Tensor:
         if self.classes_per_task is None:
-            return super().average(draws)
-        by_task = (
-            draw.logits.softmax(1).unflatten(1, (-1, self.classes_per_task)) for draw in draws
-        )
-        return ClassPrediction.average(probs.sum(1) for probs in by_task)
+            return probs
+        return probs.unflatten(1, (-1, self.classes_per_task)).sum(1)
+
+    def average(self, draws: Iterable[dist.Distribution]) -> ClassPrediction:
+        probs = (draw.logits.softmax(1) for draw in draws)
+        return ClassPrediction.average(map(self._summed_over_tasks, probs))

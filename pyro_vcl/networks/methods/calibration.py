@@ -38,7 +38,7 @@ class CalibrationRows:
         old_classes = 0 if old_records is None else (old_records.shape[1] - 2) // 2
         classes = max(int(seen.max()) + 1, int(self.y.max()) + 1, old_classes)
         solution = solution.of_targets(slice(classes))
-        calibration = Calibration(solution, rows, solution.mean_leverage(rows))
+        calibration = Calibration(solution, rows, solution.mean_leverage(rows), has_biases=False)
 
         learned_with = torch.full_like(self.weights, row_weight)
         worth = self.weights * rows  # as in the exact head, later records count for more
@@ -49,7 +49,5 @@ class CalibrationRows:
             records = torch.cat([with_classes_moved(old, move), records])
         sample = sample_by_class(records[:, 0], records[:, 1].long(), classes, self.seed)
         records = sampled_records(records, sample)
-
-        # A bias for each class would favour the newest ones, and cost a point of accuracy.
-        slopes = calibration.fit(records, with_biases=False)[:3]
-        return {RECORDS: records, LINK: packed_link(calibration.link, slopes)}
+        link = packed_link(calibration.link, calibration.fit(records), row_weight)
+        return {RECORDS: records, LINK: link}

@@ -1,4 +1,4 @@
-"""The exact guide's calibration. tests/exact checks the parts that it shares with the exact head."""
+"""The exact guide's calibration. tests/exact checks what it shares with the exact head."""
 
 import pyro.distributions as dist
 import pytest

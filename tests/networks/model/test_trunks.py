@@ -147,7 +147,7 @@ def test_extra_outputs_of_training_mode_are_not_asked_for():
             return (super().forward(x), x) if self.training else super().forward(x)
 
     learner = quick_learner(Auxiliary(nn.Linear(4, 3), nn.Dropout())).observe(X, Y)
-    assert learner._state.architecture.traits.trained == ["1"]
+    assert learner._state.architecture.traits.training_modules == ["1"]
 
 
 def test_a_torchvision_resnet_trains_from_scratch(digits):
