@@ -81,7 +81,7 @@ class SentenceNetwork(Network):
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def _pooled(self, items: Sequence[str]) -> Tensor:
-        limit = MAX_CHARACTERS_IN_A_TOKEN * self.model.max_seq_length
+        limit = MAX_CHARACTERS_IN_A_TOKEN * (self.model.max_seq_length or MAX_TOKENS)
         # A bare string that looks like the address of an image could be fetched as one.
         texts: Any = [{"text": text[:limit]} for text in items]
         return self.model.encode(texts, convert_to_tensor=True, show_progress_bar=False)
