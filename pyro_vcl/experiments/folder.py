@@ -18,7 +18,7 @@ from ..networks import vcl_file
 from ..networks.learner import VCL, from_file, serialise
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
-from .encoded import digest_of
+from .encoded import digest_of, settings_digest_of
 from .monitor import Resources, Results
 from .results import RESULTS, RESULTS_FORMAT, read_json
 from .setup import load_tasks
@@ -84,11 +84,15 @@ class RunFolder:
                 f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
                 "data back, or train a new run."
             )
-        if encoder_digest and encoder_digest != digest_of(config):
-            raise InputError(
-                f"{config.encoder} has other weights than when {self.path} was trained. Put the "
-                "old ones back, or train a new run."
-            )
+        for what, stored, current in (
+            ("weights", encoder_digest, digest_of),
+            ("settings", versions.get("encoder_settings"), settings_digest_of),
+        ):
+            if stored and stored != current(config):
+                raise InputError(
+                    f"{config.encoder} has other {what} than when {self.path} was trained. Put "
+                    "the old ones back, or train a new run."
+                )
         return load_tasks(
             config, resources, as_released=self.reader < 2, keeps_case=self.reader > 2
         )
@@ -125,6 +129,7 @@ class RunFolder:
             "data_dir": data_dir and str(data_dir.resolve()),
             "data_digest": config.data_digest(),
             "encoder_digest": digest_of(config),
+            "encoder_settings": settings_digest_of(config),
             "reader": reader,
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")

@@ -24,12 +24,14 @@ def load_tasks(
 ) -> list[Task]:
     """A run's tasks. `as_released` encodes the user's own data as an older run folder did.
 
-    Without `keeps_case`, `categorical` ignores letter case, as it did before version 0.2.0.
+    Without `keeps_case`, `categorical` ignores letter case and a sentence encoder ignores most of
+    its settings, as they did before version 0.2.0.
     """
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
-        return own_tasks(config, as_released, embedder_of(config, resources), keeps_case)
+        embedder = embedder_of(config, resources, as_format_5=not keeps_case)
+        return own_tasks(config, as_released, embedder, keeps_case)
     defaults = RunConfig().group("columns")
     for key, value in config.group("columns").items():
         if value != defaults[key]:

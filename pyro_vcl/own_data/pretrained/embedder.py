@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -66,6 +66,7 @@ class Embedder:
     device: str = "cpu"
     progress: Progress | None = None
     _networks: dict[Encoder, Network] = field(default_factory=dict, init=False)
+    as_format_5: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.image_size is not None:
@@ -84,10 +85,9 @@ class Embedder:
             return None
         files = min(suited, key=lambda files: len(files.kinds))
         side = self.image_size if kind == "image" else None
-        network, width = load(files, kind, resolve_device(self.device), side)
-        encoder = Encoder(
-            kind, files.name, files.revision, files.digest, width, side, files.settings_digest
-        )
+        network, width = load(files, kind, resolve_device(self.device), side, self.as_format_5)
+        settings = None if self.as_format_5 else files.settings_digest
+        encoder = Encoder(kind, files.name, files.revision, files.digest, width, side, settings)
         self._networks[encoder] = network
         return encoder
 
@@ -154,6 +154,12 @@ class Embedder:
                 files, encoder.kind, device, encoder.image_size, encoder.settings is None
             )
         return self._networks[encoder]
+
+
+class Format5Embedder(Embedder):
+    """For a run folder of version 0.1.0, which ignored most of a sentence encoder's settings."""
+
+    as_format_5 = True
 
 
 def _other_encoder(files: Files, encoder: Encoder) -> InputError:

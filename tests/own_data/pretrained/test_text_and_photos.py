@@ -507,3 +507,20 @@ def test_train_encodes_the_users_photos_and_text(cli, encoders):
     ):
         output = cli("train --guide exact --width 200 --json", *flags).stdout
         assert json.loads(output)["average_accuracy"] > 0.8
+
+
+def test_a_run_folder_keeps_the_encoding_that_it_was_trained_with(cli, encoders):
+    folder = sentence_encoder(encoders, "mine")
+    tickets(0).to_csv("tickets.csv", index=False)
+    cli(
+        "train --tasks tickets.csv --text message --encoder mine --guide exact --width 50 --out run"
+    )
+    expected = json.loads(cli("evaluate run --json").stdout)["nll"]
+    shutil.rmtree(folder)
+    sentence_encoder(encoders, "mine", pooling="max")
+    cli("evaluate run", fails="other settings")
+    # Version 0.1.0 stored no settings, and took the mean in place of the maximum.
+    versions = json.loads(Path("run/versions.json").read_text())
+    del versions["encoder_settings"]
+    Path("run/versions.json").write_text(json.dumps(versions | {"reader": 2}))
+    assert json.loads(cli("evaluate run --json").stdout)["nll"] == pytest.approx(expected, rel=1e-3)
