@@ -1,6 +1,7 @@
-"""Every guide, likelihood and benchmark that has a name. Importing this does not import torch.
+"""Every guide, method, likelihood and benchmark that has a name.
 
 One entry here makes a new one known to Python, the command line, configs and saved models.
+Importing this does not import torch.
 """
 
 from collections.abc import Mapping
@@ -16,6 +17,14 @@ the class's place in its task, which is not given; or the class among all."""
 SCENARIOS = get_args(Scenario)
 NETWORKS = ("mlp", "cnn", "patches")
 DEFAULT_HEAD = "default"
+
+# The settings that say how a model learns, in the groups that guides and methods declare.
+STEPS = frozenset({"epochs", "init_epochs", "batch_size", "lr", "lr_decay", "start", "loss"})
+VARIANCES = frozenset({"variances", "start_log_variance"})
+OBJECTIVE = frozenset({"objective", "kl_weight"})
+PRIOR = frozenset({"prior", "prior_scale", "centre_prior"})
+REFINEMENT = frozenset({"refine_epochs", "refine_lr", "refine_batch_size", "refine_kl_weight"})
+SVI_SETTINGS = STEPS | VARIANCES | OBJECTIVE | PRIOR | REFINEMENT | {"draws"}
 
 
 @dataclass(frozen=True)
@@ -34,28 +43,56 @@ class Guide(Entry):
 
     Attributes:
         options: Its keyword arguments that are settings of the same name.
+        uses: The other settings of learning that have an effect on it.
+        defaults: Its own defaults for the optimiser's settings, in place of `Schedule`'s.
         departure: How it differs from the exact VCL objective. It may quote `options`.
-        fixed_features: Whether it fits a linear head on a frozen layer, and so never forgets.
         dense_network: A function from the settings and the number of inputs to its network,
             for a model that names no other.
         requires: The settings that it needs at one value, with that value.
-        ignores: The settings that have no effect on it.
         refused_networks: The networks that it cannot train, each with the reason and the remedy.
         labels: Whether it can learn `classes`, `numbers` or both.
         is_mean_field: Whether it is an `AutoNormal`, whose variances can take natural steps.
+        is_point: Whether it fits one value for each weight.
         is_offered: Whether `--guide` takes it.
     """
 
     options: tuple[str, ...] = ()
+    uses: frozenset[str] = SVI_SETTINGS
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     departure: str = ""
-    fixed_features: bool = False
     dense_network: Entry = Entry(".config.build:learned_layers")
     requires: Mapping[str, Any] = field(default_factory=dict)
-    ignores: tuple[str, ...] = ()
     refused_networks: Mapping[str, str] = field(default_factory=dict)
     labels: tuple[str, ...] = ("classes", "numbers")
     is_mean_field: bool = False
+    is_point: bool = False
     is_offered: bool = True
+
+    @property
+    def declared_defaults(self) -> dict[str, Any]:
+        """`defaults`, and Adam for the variances of a guide that cannot take natural steps."""
+        return {**({} if self.is_mean_field else {"variances": "adam"}), **self.defaults}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A method that VCL is compared with. It trains a plain network, and predicts with that alone.
+
+    Attributes:
+        guide: The name in `GUIDES` of what fits it.
+        uses: The settings of learning that have an effect on it.
+        defaults: Its own defaults for those, which were tuned on Split MNIST.
+        needs_coreset: Whether it trains on a coreset. The other baselines take none.
+    """
+
+    guide: str
+    uses: frozenset[str]
+    defaults: Mapping[str, Any]
+    needs_coreset: bool = False
+
+    @property
+    def uses_prior(self) -> bool:
+        return "prior" in self.uses
 
 
 @dataclass(frozen=True)
@@ -89,29 +126,43 @@ class Benchmark(Entry):
 
 GUIDES = {
     "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
-    "softplus-normal": Guide("pyro.infer.autoguide:AutoNormal", is_offered=False),
+    "softplus-normal": Guide(
+        "pyro.infer.autoguide:AutoNormal", is_mean_field=True, is_offered=False
+    ),
     "diagonal": Guide("pyro.infer.autoguide:AutoDiagonalNormal"),
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
-    "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates"),
+    "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight", "temperature"),
-        "curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
+        # Its fit finds only the means. The variances come from the curvature afterwards.
+        defaults={"variances": "adam", "init_epochs": 0, "lr": 4e-3, "start": "capped"},
+        departure="curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
         is_mean_field=True,
     ),
     "exact": Guide(
         ".networks.methods.conjugate:Conjugate",
+        uses=OBJECTIVE | {"prior", "prior_scale", "refine_kl_weight", "draws"},
         departure="exact linear regression on one-hot targets, over fixed features",
-        fixed_features=True,
         dense_network=Entry(".config.build:random_layer"),
         requires={"shared_layers": 1, "head_layers": 1},
-        ignores=("epochs", "batch_size", "lr", "centre_prior"),
-        refused_networks={"cnn": "It learns no features, so use --network patches."},
+        refused_networks={
+            "cnn": "It learns no features, so use --network patches, or --config kronecker."
+        },
         labels=("classes",),
     ),
-    "ewc": Guide(".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_offered=False),
-    "replay": Guide(".networks.methods.replay:Replay", is_offered=False),
+    "ewc": Guide(
+        ".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_point=True, is_offered=False
+    ),
+    "replay": Guide(".networks.methods.replay:Replay", is_point=True, is_offered=False),
+}
+
+BASELINES = {
+    "finetune": Baseline("delta", STEPS, {"init_epochs": 0, "lr": 3e-4}),
+    "ewc": Baseline("ewc", STEPS | OBJECTIVE | PRIOR, {"init_epochs": 0, "curvature_weight": 1e4}),
+    "coreset-only": Baseline("replay", STEPS, {"init_epochs": 0}, needs_coreset=True),
+    "joint": Baseline("replay", STEPS, {"init_epochs": 0}),
 }
 
 LIKELIHOODS = {
@@ -166,3 +217,13 @@ def named_guide(guide: Any) -> Any:
     if not isinstance(guide, str) or guide not in GUIDES:
         raise unknown("guide", guide, GUIDES)
     return GUIDES[guide].load()
+
+
+def guide_entry(guide: Any) -> Guide:
+    """The entry of a guide, given its name or its class.
+
+    A user's own guide may be mean-field. Its fit will tell, and takes Adam's steps if it is not.
+    """
+    kind = getattr(guide, "func", guide)  # the class inside a `functools.partial`
+    name = kind if isinstance(kind, str) else name_of(kind, GUIDES)
+    return GUIDES.get(str(name)) or Guide(str(guide), is_mean_field=True)

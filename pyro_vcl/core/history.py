@@ -22,6 +22,7 @@ class History:
             prior ties together, and point estimates, are summed under `"other"`.
         converged: False if the fit ended far from the optimum. `None` if that is not known.
         learned: False if the model predicts the task's own rows little better than their mean.
+        variances: How the fit updated the variances: by `"natural"` steps, or by `"adam"`.
     """
 
     epochs: tuple[int, ...] = ()
@@ -29,6 +30,7 @@ class History:
     kl_by_layer: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     converged: bool | None = None
     learned: bool | None = None
+    variances: str | None = None
 
     @property
     def kl(self) -> tuple[float, ...]:
@@ -58,4 +60,5 @@ def to_json(history: History) -> dict[str, Any]:
         "kl_by_layer": {site: list(kl) for site, kl in history.kl_by_layer.items()},
         "converged": history.converged,
         "learned": history.learned,
+        "variances": history.variances,
     }

@@ -70,7 +70,8 @@ class NaturalAdam(FusedAdam):
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
         super().follow(schedule, step, steps)
-        self.rate = schedule.natural_rate_at(step, steps) / schedule.kl_weight
+        _, kl_weight = schedule.weights
+        self.rate = schedule.natural_rate_at(step, steps) / (kl_weight or 1.0)
 
     @torch.no_grad()
     def __call__(self, params: Iterable[Tensor]) -> None:

@@ -1,8 +1,9 @@
-"""How one projection is optimised."""
+"""How one projection is optimised. The command line's defaults come from here too."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from ..errors import InputError, require_count, require_positive, unknown
 
@@ -11,8 +12,10 @@ CHOICES = {
     "objective": ("elbo", "likelihood", "kl"),
     "start": ("restart", "posterior", "capped", "random"),
 }
+LEARNING_RATES = {"natural": 5e-3, "adam": 2e-3}
 AUTOMATIC_STEPS = {"natural": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
+ADAM_REFINEMENT_EPOCHS = 100
 TOTAL_NATURAL_RATE = 20  # the sum of the natural steps' rates over a fit
 MAX_NATURAL_RATE = 0.1
 MAX_NATURAL_GAP = 3  # small natural steps are merged into one in every so many steps
@@ -21,6 +24,9 @@ MAX_NATURAL_GAP = 3  # small natural steps are merged into one in every so many 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     """The objective of a projection, and the steps that maximise it.
+
+    A guide may declare its own defaults for `lr`, `start` and `variances`. A learner fills those
+    in where you left them out, and its `schedule` shows the result.
 
     Args:
         epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
@@ -32,12 +38,13 @@ class Schedule:
         kl_weight: Multiplies the KL. Anything but 1 is not the exact VCL objective.
         start: Where the guide starts: at the last `"posterior"`; there, with its variances
             `"capped"` at the starting variance; or at `"random"` means of deviation 0.1.
-            `"restart"` caps only the variances that take natural steps, which can grow back.
+            `"restart"`, the default, caps only the variances that take natural steps, which can
+            grow back.
         start_log_variance: The starting variance of weights that have no posterior yet.
         variances: How the guide's variances are updated: by `"natural"` gradient steps, which
             converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
             guide, with no `optim` of your own, and Adam updates all other variances. The default
-            is natural steps, unless you choose another `start`.
+            is natural steps.
 
     Example:
         >>> vcl.Schedule(epochs=20, batch_size=None).passes(rows=1000)
@@ -50,15 +57,18 @@ class Schedule:
     lr_decay: bool = True
     objective: Literal["elbo", "likelihood", "kl"] = "elbo"
     kl_weight: float = 1.0
-    start: Literal["restart", "posterior", "capped", "random"] = "restart"
+    start: Literal["restart", "posterior", "capped", "random"] = None  # type: ignore[assignment]
     start_log_variance: float = -8.0
     variances: Literal["natural", "adam"] | None = None
 
+    # The arguments that took their default, which a guide's may replace.
+    left_out: ClassVar[frozenset[str]] = frozenset()
+
     def __post_init__(self) -> None:
-        if self.variances is None:
-            vars(self)["variances"] = "natural" if self.start == "restart" else "adam"
-        if self.lr is None:
-            vars(self)["lr"] = 5e-3 if self.variances == "natural" else 2e-3
+        variances = self.variances or "natural"
+        defaults = {"variances": variances, "start": "restart", "lr": LEARNING_RATES.get(variances)}
+        filled = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        vars(self).update(filled, left_out=frozenset(filled))  # the dataclass is frozen
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise unknown(name, getattr(self, name), allowed)
@@ -100,3 +110,16 @@ class Schedule:
         rate = min(TOTAL_NATURAL_RATE / steps, MAX_NATURAL_RATE)
         gap = min(int(MAX_NATURAL_RATE / rate), MAX_NATURAL_GAP)
         return rate * gap if step % gap == 0 else 0.0
+
+
+def with_defaults(schedule: Schedule, defaults: Mapping[str, Any]) -> Schedule:
+    """`schedule`, with a guide's `defaults` for the arguments that were left out of it."""
+    return Schedule(**asdict(schedule) | {name: defaults.get(name) for name in schedule.left_out})
+
+
+def default_refinement(schedule: Schedule) -> Schedule:
+    """The task's objective at half its rate, from the posterior rather than from new means."""
+    if schedule.variances == "natural":
+        return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
+    start = "posterior" if schedule.start in ("random", "restart") else schedule.start
+    return replace(schedule, epochs=ADAM_REFINEMENT_EPOCHS, lr=schedule.lr / 2, start=start)

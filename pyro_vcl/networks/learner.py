@@ -22,7 +22,7 @@ from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.priors import moments
 from ..core.projection import Loss, exclusive, isolated
-from ..core.schedule import Schedule
+from ..core.schedule import Schedule, default_refinement
 from ..core.tempering import tempered
 from ..devices import derive_seed, resolve_device
 from ..errors import DivergenceError, InputError, listing, require_count, unknown
@@ -44,7 +44,7 @@ from .model.priors import Prior
 from .recursion import Progress
 from .rows.arrays import checked_inputs, checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .schedules import START_EPOCHS, default_schedules
+from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -73,12 +73,12 @@ class VCL:
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
-        schedule: How each task is fitted. By default as on the command line: `Schedule()`, or
-            `Schedule(variances="adam")` with another guide or an `optim`.
+        schedule: How each task is fitted. What it leaves out takes the guide's default, as on the
+            command line. The learner's `schedule` then says what really runs.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
             least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
-            By default 3, but none before natural steps.
+            By default 3, but none before natural steps or under the Kronecker guide.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
@@ -122,17 +122,17 @@ class VCL:
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        defaults = default_schedules(guide, loss, optim, schedule)
+        schedule = as_run(schedule or Schedule(), guide, loss, optim)
         if init_epochs is None:
-            init_epochs = START_EPOCHS if centre_prior else defaults.init_epochs
+            init_epochs = default_init_epochs(schedule, guide, centre_prior)
         self._spec = Spec(
             network=network if isinstance(network, Network) else Network(network),
             prior=prior,
             guide=guide,
             likelihood=likelihood,
             coreset=coreset,
-            schedule=defaults.schedule,
-            refinement=refinement or defaults.refinement,
+            schedule=schedule,
+            refinement=refinement or default_refinement(schedule),
             init_epochs=init_epochs,
             centre_prior=centre_prior,
             point_scale=point_scale,
@@ -212,6 +212,10 @@ class VCL:
             if self._state is not before:
                 raise InputError("A callback taught this learner. Teach a deepcopy of it.")
             self._state, self._refined = after, {}
+            if self.schedule.variances == "natural" and after.history[-1].variances == "adam":
+                # Only a fit can tell that a user's own guide takes no natural steps.
+                self.schedule = replace(self.schedule, variances="adam")
+                self.refinement = replace(self.refinement, variances="adam")
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:

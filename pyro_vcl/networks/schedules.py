@@ -1,14 +1,12 @@
-"""The schedules of a learner's fits, where its user chose none."""
+"""The schedules of a learner's fits, as they really run."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from pyro.infer.autoguide import AutoNormal
-
-from ..core.mean_field import AutoMeanField
-from ..core.schedule import Schedule
+from ..catalogue import guide_entry
+from ..core.schedule import Schedule, with_defaults
 from .coresets import TaskRows
 from .methods.projection import PLAIN_ELBOS
 
@@ -16,30 +14,22 @@ START_EPOCHS = 3
 REFINEMENT_EPOCHS, SHARED_REFINEMENT_STEPS = 20, 300
 
 
-class Defaults(NamedTuple):
-    schedule: Schedule
-    refinement: Schedule
-    init_epochs: int
-
-
-def default_schedules(guide: Any, loss: Any, optim: Any, schedule: Schedule | None) -> Defaults:
-    """Natural steps where the guide, the loss and the optimizer allow them, and else Adam's."""
-    is_mean_field = getattr(guide, "func", guide) in (AutoMeanField, AutoNormal, "normal")
+def as_run(schedule: Schedule, guide: Any, loss: Any, optim: Any) -> Schedule:
+    """`schedule` with the guide's defaults, and with Adam where natural steps cannot apply."""
+    entry = guide_entry(guide)
     is_plain_elbo = loss is None or isinstance(loss, PLAIN_ELBOS)
-    allows_natural = is_mean_field and is_plain_elbo and optim is None
-    schedule = schedule or Schedule(variances="natural" if allows_natural else "adam")
-    if allows_natural and schedule.variances == "natural" and schedule.objective == "elbo":
-        return Defaults(schedule, default_refinement(schedule), init_epochs=0)
-    refinement = default_refinement(replace(schedule, variances="adam"))
-    return Defaults(schedule, refinement, START_EPOCHS)
+    if entry.is_mean_field and is_plain_elbo and optim is None:
+        return with_defaults(schedule, entry.defaults)
+    adam = {"variances": "adam"}
+    return replace(with_defaults(schedule, {**entry.defaults, **adam}), **adam)
 
 
-def default_refinement(schedule: Schedule) -> Schedule:
-    """The task's objective, from the posterior rather than from new means."""
-    if schedule.variances == "natural":
-        return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
-    start = "posterior" if schedule.start in ("random", "restart") else schedule.start
-    return replace(schedule, epochs=100, lr=schedule.lr / 2, start=start)
+def default_init_epochs(schedule: Schedule, guide: Any, centre_prior: bool) -> int:
+    """Adam needs the maximum-likelihood means to start from, and so does a centred prior."""
+    if centre_prior:
+        return START_EPOCHS
+    usual = 0 if schedule.variances == "natural" else START_EPOCHS
+    return guide_entry(guide).defaults.get("init_epochs", usual)
 
 
 def refinement_for(schedule: Schedule, kept: Sequence[TaskRows]) -> Schedule:

@@ -23,6 +23,7 @@ from .model.architecture import Architecture
 from .model.network import Network
 from .model.priors import NamedPrior, Prior
 from .model.trunk import Trunk
+from .schedules import as_run
 
 UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior")
 """The parts of a `Spec` that a refinement does not depend on."""
@@ -63,6 +64,8 @@ class Spec:
         normalised = {
             "prior": NamedPrior(self.prior) if isinstance(self.prior, str) else self.prior,
             "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
+            "schedule": as_run(self.schedule, self.guide, self.loss, self.optim),
+            "refinement": as_run(self.refinement, self.guide, self.loss, self.optim),
             "init_epochs": int(self.init_epochs),
             "seed": int(self.seed),
         }

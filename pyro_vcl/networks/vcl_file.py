@@ -92,13 +92,14 @@ def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> d
         curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
         tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
     verdicts = {"converged": history.converged, "learned": history.learned}
-    return {"layers": list(history.kl_by_layer), **verdicts}
+    return {"layers": list(history.kl_by_layer), "variances": history.variances, **verdicts}
 
 
 def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
     epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
     by_layer = dict(zip(stored["layers"], kl, strict=True))
-    return History(tuple(map(int, epochs)), fit, by_layer, stored["converged"], stored["learned"])
+    verdicts = stored["converged"], stored["learned"]
+    return History(tuple(map(int, epochs)), fit, by_layer, *verdicts, stored.get("variances"))
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

@@ -3,14 +3,16 @@
 from typing import Any
 
 # Format 4 added the exact head, 5 a checksum, and 6 the settings of a pretrained encoder.
-# None of them needs a migration: what a file lacks has a default.
+# What a file lacks of those has a default.
 FORMAT = 6
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:
     if document["format"] == 1:
         document = _from_format_1(document)
-    return _from_format_2(document) if document["format"] == 2 else document
+    if document["format"] == 2:
+        document = _from_format_2(document)
+    return _from_format_5(document) if document["format"] <= 5 else document
 
 
 def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:
@@ -34,3 +36,14 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
     unknown: dict[str, Any] = {"layers": [], "converged": None, "learned": None}
     history = [unknown] * len(document["tasks"])
     return document | {"format": 3, "settings": settings, "history": history}
+
+
+def _from_format_5(document: dict[str, Any]) -> dict[str, Any]:
+    """Adam updated the variances under one term of the ELBO, whatever the schedule said."""
+    if document["kind"] != "VCL":
+        return document
+    settings = dict(document["settings"])
+    for name in ("schedule", "refinement"):
+        if settings[name]["objective"] != "elbo":
+            settings[name] = settings[name] | {"variances": "adam"}
+    return document | {"settings": settings}

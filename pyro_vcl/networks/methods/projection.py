@@ -59,8 +59,7 @@ class NetworkProjection(Projection):
         if isinstance(self.loss, PLAIN_ELBOS):
             local = [name for name in mean_field if model.active[name].is_weight]
         natural = []  # those of them whose variances take natural steps
-        allows_natural = inference.optim is None and schedule.objective == "elbo"
-        if schedule.variances == "natural" and allows_natural:
+        if schedule.variances == "natural" and inference.optim is None:
             reused = model.architecture.traits.reused
             natural = [name for name in local if model.active[name].is_dense and name not in reused]
         self.schedule = schedule if natural else replace(schedule, variances="adam")
@@ -113,7 +112,8 @@ class NetworkProjection(Projection):
         steps = passes * self.schedule.batches(self.rows)
         self.optimise(self._epochs(passes, on_record), steps, self.schedule, on_step)
         posterior = self.posterior()
-        return posterior, replace(self.history, converged=self._has_converged())
+        converged, variances = self._has_converged(), self.schedule.variances
+        return posterior, replace(self.history, converged=converged, variances=variances)
 
     def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
