@@ -19,6 +19,7 @@ from .help import Sectioned
     "--refine/--no-refine", default=True, help="Refine on the coreset first, as by default."
 )
 @options.gathered("settings", {"unseen": options.setting("unseen"), "network": options.network})
+@options.imports
 @options.task
 @options.allow_missing
 @options.loading
@@ -28,8 +29,9 @@ def evaluate(source: Path, data: Path | None, as_json: bool, **flags: Any) -> No
     """Score a run on its benchmark, or a model on labelled DATA."""
     loading = options.for_loading(flags)
     settings, data_dir = flags.pop("settings"), flags.pop("data_dir")
+    imports = flags.pop("imports")
     if data is not None:
-        for key in settings:
+        for key in [*settings, "import"] if imports else settings:
             raise click.UsageError(f"--{key} is for a run folder. Drop it, or DATA.")
         with display.Bars() as bars:
             scores = vcl.Model.load(source, **loading, progress=bars.step).evaluate(data, **flags)
@@ -43,5 +45,5 @@ def evaluate(source: Path, data: Path | None, as_json: bool, **flags: Any) -> No
 
     with display.Bars() as bars:
         resources = Resources(loading["device"], data_dir, bars)
-        results = rescore(source, settings, resources, refine=flags["refine"])
+        results = rescore(source, settings, resources, refine=flags["refine"], imports=imports)
     display.print_results(results, as_json)

@@ -15,12 +15,12 @@ SECTIONS = {
     "outputs_by_task",
     "Posterior and prior": "guide rank curvature_weight temperature draws prior prior_scale "
     "centre_prior",
-    "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight variances start "
-    "start_log_variance",
+    "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight loss variances "
+    "start start_log_variance",
     "Coreset and refinement": "coreset size budget refine_epochs refine_lr refine_batch_size "
     "refine_kl_weight",
     "Scoring": "score validation forward_transfer unseen",
-    "Running": "seed jobs scheduler device data_dir as_json",
+    "Running": "seed imports jobs scheduler device data_dir as_json",
 }
 """Each section's title, and the names of its options."""
 

@@ -1,5 +1,6 @@
 """`pyro-vcl learn`"""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -62,11 +63,13 @@ def learn(
     order of the batches. --config network gives a Bayesian network instead, and so does any option
     in the sections from Network to Coreset and refinement.
     """
-    from pyro_vcl.config import recipes
+    from pyro_vcl.config import documents, recipes
 
-    layers = [recipes.read(config) if config else {}, flags.pop("settings")]
+    layers = [documents.read(config) if config else {}, flags.pop("settings")]
     if not model.exists():
-        recipes.resolve_for_tables(layers)  # so that a mistake is reported before torch loads
+        # So that a mistake is reported before torch loads. Learning gives the warnings.
+        with warnings.catch_warnings(action="ignore"):
+            recipes.resolve_for_tables(layers)
 
     from pyro_vcl.own_data.update import opened, updating
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pyro_vcl.config.run import RunConfig
+from pyro_vcl.config.run import OwnCode, RunConfig
 from pyro_vcl.config.settings import ModelConfig, flag
 
 Decorator = Callable[[Any], Any]
@@ -18,6 +18,8 @@ METAVARS = {"label": "COLUMN", "encoder": "NAME|FOLDER", "tasks": "NAME|PATH", "
 
 
 def _metavar(annotation: Any) -> str:
+    if annotation == OwnCode:
+        return "MODULE:FUNCTION"
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
     if parts := get_args(annotation):
@@ -25,9 +27,11 @@ def _metavar(annotation: Any) -> str:
     return {int: "N", float: "X", str: "TEXT"}.get(annotation, "") if callable(annotation) else ""
 
 
-def setting(key: str, *aliases: str, **options: Any) -> Decorator:
+def setting(
+    key: str, *aliases: str, kind: type[ModelConfig] = RunConfig, **options: Any
+) -> Decorator:
     """The flag of one setting. Its value stays text here: the config converts and checks it."""
-    annotation, text = RunConfig.model_fields[key].annotation, RunConfig.describe(key)
+    annotation, text = kind.model_fields[key].annotation, kind.describe(key)
     if annotation is bool:
         return click.option(f"{flag(key)}/{flag('no_' + key)}", default=None, help=text)
     metavar = "COLUMNS" if key in LISTS_OF_COLUMNS else METAVARS.get(key) or _metavar(annotation)
@@ -65,7 +69,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def settings(kind: type[ModelConfig]) -> Decorator:
     """A flag for each field of `kind`, gathered as `settings`."""
-    flags = {key: setting(key) for key in kind.model_fields}
+    flags = {key: setting(key, kind=kind) for key in kind.model_fields}
     for key in flags.keys() & LISTS_OF_COLUMNS:  # these may be repeated
         flags[key] = setting(key, multiple=True, callback=lambda _, __, v: ",".join(v) or None)
     return gathered("settings", flags)
@@ -95,8 +99,8 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 config = click.option(
     "--config",
     metavar="NAME|FILE",
-    help="Take settings from a TOML file, or from a recipe: best, kronecker, early-stop, paper, "
-    "poster, improved, new-classes or network. Flags override them.",
+    help="Take settings from a TOML file, or from a recipe: best, kronecker, patches, early-stop, "
+    "paper, poster, improved, new-classes or network. Flags override them.",
 )
 allow_missing = click.option(
     "--allow-missing", is_flag=True, help="Treat a column that DATA lacks as empty."
@@ -108,6 +112,14 @@ network = click.option(
     "--network",
     metavar="MODULE:FUNCTION",
     help="Allow the import of your own network, for a run that was trained with it.",
+)
+imports = click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Allow a config or a saved run to name code in this module, as module:function. "
+    "It may be repeated.",
 )
 task = click.option("--task", metavar="NAME", help="The task to use, if the model has several.")
 

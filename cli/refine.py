@@ -23,6 +23,7 @@ from .help import Sectioned
     "--out", type=options.PATH, metavar="DIR", help="Save the result as a new run in DIR."
 )
 @options.network
+@options.imports
 @options.device
 @options.data_dir
 @options.as_json
@@ -39,7 +40,9 @@ def refine(
     config = RunFolder(run).config()
     if config.coreset == "none" or config.method != "vcl":
         raise InputError(f"{run} has no coreset to refine on. Train VCL with --coreset and --size.")
+    imports = flags.pop("imports")
     with display.Bars() as bars:
-        results = rescore(run, options.given(flags), Resources(device, data_dir, bars), out=out)
+        resources = Resources(device, data_dir, bars)
+        results = rescore(run, options.given(flags), resources, out=out, imports=imports)
     display.print_results(results, as_json)
     bars.say(f"Saved in {out}." if out else f"{run} is unchanged. To keep this, add --out DIR.")

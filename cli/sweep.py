@@ -28,6 +28,8 @@ shared_options = options.stacked(
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Send the runs to this Dask scheduler."),
     click.option("--dry-run", is_flag=True, help="List the runs, but start none of them."),
+    click.option("--quick", is_flag=True, help="Run only a preview, on the small embedded digits."),
+    options.imports,
     options.device,
     options.data_dir,
     options.settings(RunConfig),
@@ -43,17 +45,16 @@ def sweep(source: str, **arguments: Any) -> None:
     FILE is a train config with a [grid] table, [variants], or both. NAME is plasticity,
     coreset-size, task-accuracy, ordering, architecture or baselines. Flags override the file.
     """
-    _run_studies([source], quick=False, **arguments)
+    _run_studies([source], **arguments)
 
 
 @click.command(cls=Sectioned, first=["method"])
-@click.option("--quick", is_flag=True, help="Run only a preview, on the small embedded digits.")
 @shared_options
-def reproduce(quick: bool, **arguments: Any) -> None:
+def reproduce(**arguments: Any) -> None:
     """Run the VCL poster's five experiments, and write one report."""
     from pyro_vcl.experiments.sweep import POSTER_STUDIES
 
-    _run_studies(POSTER_STUDIES, quick, **arguments)
+    _run_studies(POSTER_STUDIES, **arguments)
 
 
 def _run_studies(
@@ -63,6 +64,7 @@ def _run_studies(
     jobs: int | None,
     scheduler: str | None,
     dry_run: bool,
+    imports: Sequence[str],
     device: str,
     data_dir: Path | None,
     settings: dict[str, Any],
@@ -73,7 +75,7 @@ def _run_studies(
         raise click.UsageError("Give --out DIR for the results, or --dry-run to list the runs.")
     if jobs and scheduler:
         raise click.UsageError("Give --jobs or --scheduler, not both.")
-    sweeps = [plan(source, settings, quick) for source in sources]
+    sweeps = [plan(source, settings, quick, imports) for source in sources]
 
     waiting = {run.id for run in unfinished(sweeps, out)}
     everything = {run.id for study in sweeps for run in study.runs}

@@ -211,7 +211,7 @@ def name_of(value: object, entries: Mapping[str, Entry]) -> str | None:
     return next((name for name, entry in entries.items() if entry.load() is value), None)
 
 
-def named_guide(guide: Any) -> Any:
+def guide_factory(guide: Any) -> Any:
     if callable(guide):
         return guide
     if not isinstance(guide, str) or guide not in GUIDES:
@@ -219,11 +219,12 @@ def named_guide(guide: Any) -> Any:
     return GUIDES[guide].load()
 
 
-def guide_entry(guide: Any) -> Guide:
-    """The entry of a guide, given its name or its class.
+def guide_named(name: str) -> Guide:
+    """A user's own guide may be mean-field. Its fit will tell, and use Adam if it is not."""
+    return GUIDES.get(name) or Guide(name, is_mean_field=True)
 
-    A user's own guide may be mean-field. Its fit will tell, and takes Adam's steps if it is not.
-    """
+
+def guide_entry(guide: Any) -> Guide:
+    """The entry of the `guide` argument of a learner."""
     kind = getattr(guide, "func", guide)  # the class inside a `functools.partial`
-    name = kind if isinstance(kind, str) else name_of(kind, GUIDES)
-    return GUIDES.get(str(name)) or Guide(str(guide), is_mean_field=True)
+    return guide_named(kind if isinstance(kind, str) else name_of(kind, GUIDES) or "")

@@ -9,7 +9,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import PyroOptim
 
-from ..catalogue import named_guide
+from ..catalogue import guide_factory
 from ..core import codecs
 from ..core.guides import GuideFactory
 from ..core.posterior import Posterior
@@ -81,7 +81,7 @@ class Continual:
     ) -> None:
         if not callable(model) or isinstance(model, type):
             raise InputError("model must be a Pyro model: a function, or a PyroModule's instance.")
-        factory = named_guide(guide)
+        factory = guide_factory(guide)
         if getattr(factory, "needs_network", False):
             raise InputError(
                 f"The guide {guide!r} works on a VCL network only. For a linear-Gaussian model, "

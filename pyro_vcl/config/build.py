@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..catalogue import GUIDES, LIKELIHOODS
-from ..core.schedule import Schedule
+from ..catalogue import LIKELIHOODS
+from ..core.schedule import Schedule, default_refinement
 from ..errors import InputError
 from ..networks.coresets import Coreset
 from ..networks.learner import VCL
 from ..networks.model.images import FlipsAndCrops
 from ..networks.model.network import Network, mlp, random_features
 from ..networks.model.priors import NamedPrior
-from ..networks.schedules import default_refinement
+from .own_code import is_own_code, part
 from .settings import ModelConfig
 
 # On a few dozen rows, the exact objective prunes a network until it predicts little. So the KL
@@ -32,19 +32,37 @@ def build_learner(
     likelihood: Any = None,
 ) -> VCL:
     """A new learner. With no `network`, it gets the dense one that its guide declares."""
-    entry = GUIDES[config.guide_name]
+    entry = config.guide_entry
     options = {key: getattr(config, key) for key in entry.options}
-    return VCL(
-        network or entry.dense_network.load()(config, inputs),
-        prior=NamedPrior(config.prior, config.prior_scale),
-        guide=partial(entry.load(), **options) if options else config.guide_name,
-        likelihood=likelihood or _likelihood(config, regression),
-        init_epochs=None if config.init_epochs == "auto" else config.init_epochs,
-        centre_prior=config.centre_prior,
-        augment=augment,
-        device=device,
-        **_adjustable_parts(config, rows=1),
-    )
+    arguments: dict[str, Any] = {
+        "guide": partial(entry.load(), **options) if options else config.guide_name,
+        "likelihood": likelihood or _likelihood(config, regression),
+        "init_epochs": None if config.init_epochs == "auto" else config.init_epochs,
+        "centre_prior": config.centre_prior and "centre_prior" in entry.uses,
+    }
+    if not is_own_code(config.prior):
+        arguments["prior"] = NamedPrior(config.prior, config.prior_scale)
+    arguments |= own_arguments(config) | _adjustable_parts(config, rows=1)
+    network = network or entry.dense_network.load()(config, inputs)
+    return VCL(network, augment=augment, device=device, **arguments)
+
+
+def own_arguments(config: ModelConfig) -> dict[str, Any]:
+    """The arguments of `VCL` that are the user's own code, other than the network."""
+    names = {key: getattr(config, key, None) for key in ("guide", "prior", "likelihood", "loss")}
+    if "loss" not in config.guide_entry.uses:
+        del names["loss"]
+    arguments = {key: part(name) for key, name in names.items() if name and is_own_code(name)}
+    if is_own_code(config.coreset):
+        arguments["coreset"] = _coreset(config)
+    return arguments
+
+
+def _coreset(config: ModelConfig) -> Coreset | None:
+    if config.coreset == "none":
+        return None
+    select = part(config.coreset) if is_own_code(config.coreset) else config.coreset
+    return Coreset(select, config.size, budget=config.budget)
 
 
 def head_widths(config: ModelConfig) -> list[int]:
@@ -66,10 +84,10 @@ def adjust(learner: VCL, config: ModelConfig, rows: int = 1) -> None:
 
 
 def _likelihood(config: ModelConfig, regression: bool) -> Any:
-    label, allowed = "numbers" if regression else "classes", GUIDES[config.guide_name].labels
+    label, allowed = "numbers" if regression else "classes", config.guide_entry.labels
     if label not in allowed:
         raise InputError(f"--guide {config.guide} is for {allowed[0]}. Drop it, or --regression.")
-    if config.likelihood is None:
+    if config.likelihood is None or is_own_code(config.likelihood):
         return LIKELIHOODS["gaussian"].load()() if regression else None
     if regression != config.predicts_numbers:
         raise InputError(
@@ -86,9 +104,7 @@ def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
     schedule = _schedule(config, "", Schedule())
     if not config.uses_prior:
         schedule = replace(schedule, objective="likelihood")
-    coreset = None
-    if config.coreset != "none":
-        coreset = Coreset(config.coreset, config.size, budget=config.budget)
+    coreset = _coreset(config)
     refinement = _schedule(config, "refine_", default_refinement(schedule))
     return {"schedule": schedule, "refinement": refinement, "coreset": coreset, "seed": config.seed}
 

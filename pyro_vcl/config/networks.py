@@ -1,26 +1,23 @@
 """From a run's configuration to its network and its augmentation."""
 
-import sys
-import traceback
 from dataclasses import replace
-from importlib import import_module
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ..catalogue import BENCHMARKS, GUIDES
+from ..catalogue import BENCHMARKS
 from ..devices import seeded
 from ..errors import InputError
 from ..networks.model.images import CHANNELS, FILTERS, FlipsAndCrops, cnn, patches
 from ..networks.model.network import Network
 from .build import head_widths
-from .run import RunConfig, is_own_network
+from .own_code import imported, is_own_code
+from .run import RunConfig
 
 
 def build_network(config: RunConfig, x: Tensor) -> Network | None:
     """The network for a first task with the inputs `x`, or `None` for the guide's dense one."""
-    if is_own_network(config.network):
+    if is_own_code(config.network):
         return _own_network(config, tuple(x.shape[1:]))
     if config.network == "mlp":
         return None
@@ -46,7 +43,7 @@ def _may_flip(config: RunConfig) -> bool:
 
 def _averages_flips(config: RunConfig) -> bool:
     """A guide with no epochs sees each image once, so `patches` averages it with its mirror."""
-    sees_rows_once = "epochs" in GUIDES[config.guide].ignores
+    sees_rows_once = "epochs" not in config.guide_entry.uses
     return config.augment and config.network == "patches" and sees_rows_once and _may_flip(config)
 
 
@@ -56,24 +53,8 @@ def _require_images(config: RunConfig, x: Tensor, option: str) -> None:
 
 
 def _own_network(config: RunConfig, shape: tuple[int, ...]) -> Network:
-    """`RunConfig.require_named` has checked that the user asked for this import."""
-    module, _, name = config.network.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as under `python -m`, but behind the installed packages
-    try:
-        with seeded(config.seed, torch.device("cpu")):
-            network = getattr(import_module(module), name)(shape)
-    except Exception as error:  # the user's code may raise anything
-        remedy = (
-            f"It must name a function that takes a row's shape, here {shape}, in a module that is "
-            "installed or in the current folder."
-        )
-        for frame in traceback.extract_tb(error.__traceback__):
-            if frame.name == name:
-                remedy = f"Correct it at {frame.filename}, line {frame.lineno}."
-        raise InputError(
-            f"--network {config.network} failed with {type(error).__name__}: {error}. {remedy}"
-        ) from error
+    with seeded(config.seed, torch.device("cpu")):
+        network = imported(config.network)(shape)
     if isinstance(network, nn.Module):
         network = Network(network, task_norms=True)
     if not isinstance(network, Network):

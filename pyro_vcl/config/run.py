@@ -1,26 +1,42 @@
 """The settings of a run: those of its model, and its tasks, network and scoring."""
 
 import hashlib
-import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..catalogue import BENCHMARKS, GUIDES, NETWORKS, Scenario, scenario_of
+from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, Scenario, scenario_of
 from ..errors import InputError, unknown
-from .settings import Count, ModelConfig
+from .own_code import PATTERN, is_own_code, module_name
+from .settings import CoresetName, Count, GuideName, LikelihoodName, ModelConfig, PriorName
 
-BASELINE_GUIDES = {"finetune": "delta", "ewc": "ewc", "coreset-only": "replay", "joint": "replay"}
+OwnCode = Annotated[str, Field(pattern=PATTERN)]
+OWN_PARTS = ("tasks", "network", "coreset", "guide", "prior", "likelihood", "loss")
+"""The settings that may name the user's own code."""
+
+
+def _or_own(key: str) -> Any:
+    """A model's setting, which in a run may also be the user's own code."""
+    description = f"{ModelConfig.describe(key)} Your own is module:function."
+    return Field(ModelConfig.model_fields[key].default, description=description)
 
 
 class RunConfig(ModelConfig):
     """A model, and the tasks that it is run on."""
 
+    coreset: CoresetName | OwnCode = _or_own("coreset")
+    likelihood: LikelihoodName | OwnCode | None = _or_own("likelihood")
+    guide: GuideName | OwnCode = _or_own("guide")
+    prior: PriorName | OwnCode = _or_own("prior")
+    loss: OwnCode | None = None
+    """Your own Pyro loss, as module:function, in place of Trace_ELBO."""
+
     tasks: str = Field(
         "split-digits",
-        description=f"The benchmark ({', '.join(BENCHMARKS)}), or the path of your own labelled "
-        "data. By default split-digits.",
+        description=f"The benchmark ({', '.join(BENCHMARKS)}), the path of your own labelled "
+        "data, or a module:function that returns your own tasks. By default split-digits.",
     )
     order: str | None = None
     """The classes of each task, in the order of learning, such as 0/8,1/3 or 0-4,5-9."""
@@ -79,19 +95,12 @@ class RunConfig(ModelConfig):
     validation: bool = False
     """Score on a held-out sixth of the training rows, in place of the test rows. Tune with this."""
 
-    def _check_together(self) -> None:
-        super()._check_together()
+    def check_together(self) -> None:
+        super().check_together()
         scenario_of(self.tasks, self.heads, self.scenario)
         self._check_network()
-        if self.method == "coreset-only" and self.coreset == "none":
-            raise InputError("--method coreset-only needs a coreset. Add --size, such as 200.")
-        if self.method in ("finetune", "ewc", "joint") and self.coreset != "none":
-            raise InputError(f"--method {self.method} takes no coreset. Drop --coreset and --size.")
-        if self.method != "vcl" and self.guide != "normal":
-            raise InputError(
-                f"--method {self.method} trains a plain network. Drop --guide, or the --config "
-                "that sets it."
-            )
+        if self.method in BASELINES:
+            self._check_baseline()
         if self.unseen is not None and self.unseen not in BENCHMARKS:
             raise unknown("benchmark for --unseen", self.unseen, BENCHMARKS)
         if self.kl_weight == "auto":
@@ -101,10 +110,22 @@ class RunConfig(ModelConfig):
                 f"A run scores classes. For --likelihood {self.likelihood}, use learn."
             )
 
+    def _check_baseline(self) -> None:
+        needs_coreset = BASELINES[self.method].needs_coreset
+        if needs_coreset and self.coreset == "none":
+            raise InputError(f"--method {self.method} needs a coreset. Add --size, such as 200.")
+        if not needs_coreset and self.coreset != "none":
+            raise InputError(f"--method {self.method} takes no coreset. Drop --coreset and --size.")
+        if self.guide != "normal":
+            raise InputError(
+                f"--method {self.method} trains a plain network. Drop --guide, or the --config "
+                "that sets it."
+            )
+
     def _check_network(self) -> None:
-        if self.network not in NETWORKS and not is_own_network(self.network):
+        if self.network not in NETWORKS and not is_own_code(self.network):
             raise unknown("network", self.network, [*NETWORKS, "package.module:function"])
-        if reason := GUIDES[self.guide].refused_networks.get(self.network):
+        if reason := self.guide_entry.refused_networks.get(self.network):
             raise InputError(f"--guide {self.guide} cannot take --network {self.network}. {reason}")
         if self.encoder and (self.augment or self.network in ("cnn", "patches")):
             other = "--augment" if self.augment else f"--network {self.network}"
@@ -116,13 +137,19 @@ class RunConfig(ModelConfig):
             other = "--augment" if self.augment else "--encoder"
             raise InputError(f"The pixels of {self.tasks} are shuffled, so drop {other}.")
 
-    def require_named(self, network: str | None) -> None:
-        """Importing runs code, so a file's word is not enough. `network` is from the user."""
-        if is_own_network(self.network) and network != self.network:
-            raise InputError(
-                f"This run's network is the code at {self.network}, and a file never makes "
-                f"pyro-vcl import code. If you trust it, add --network {self.network}."
-            )
+    @property
+    def own_code(self) -> dict[str, str]:
+        """The settings that name the user's own code, and those names."""
+        return {key: getattr(self, key) for key in OWN_PARTS if is_own_code(getattr(self, key))}
+
+    def require_trusted(self, trusted: Collection[str]) -> None:
+        """Importing runs code, so a file's word is not enough. The user has named `trusted`."""
+        for key, name in self.own_code.items():
+            if name not in trusted and module_name(name) not in trusted:
+                raise InputError(
+                    f"This run's setting {key} is the code at {name}, and a file never makes "
+                    f"pyro-vcl import code. If you trust it, add --import {module_name(name)}."
+                )
 
     @property
     def scenario_name(self) -> Scenario:
@@ -134,31 +161,16 @@ class RunConfig(ModelConfig):
         return self.network != "mlp" or self.augment
 
     @property
-    def unused(self) -> dict[str, str]:
-        """The settings that this run does not read, each with the choice that leaves it out."""
-        sizes = {
-            "mlp": ["channels"],
-            "cnn": ["shared_layers"],
-            "patches": ["shared_layers", "width"],
-        }
-        others = ["shared_layers", "channels", *["width"] * (self.head_layers == 1)]
-        unused = dict.fromkeys(sizes.get(self.network, others), f"--network {self.network}")
-        if self.scenario_name != "domain":
-            unused["outputs_by_task"] = f"The {self.scenario_name} scenario"
-        elif self.likelihood != "calibrated":
-            unused["outputs_by_task"] = "A likelihood other than calibrated"
-        for key in ("epochs", "batch_size", "lr"):
-            if key in GUIDES[self.guide].ignores:
-                unused[key] = f"The {self.guide} guide"
-        return unused
+    def has_dense_network(self) -> bool:
+        return self.network == "mlp"
 
     @property
     def guide_name(self) -> str:
-        return BASELINE_GUIDES.get(self.method, self.guide)
+        return BASELINES[self.method].guide if self.method in BASELINES else self.guide
 
     @property
     def uses_prior(self) -> bool:
-        return self.method in ("vcl", "ewc")
+        return self.method not in BASELINES or BASELINES[self.method].uses_prior
 
     @property
     def prediction_draws(self) -> int:
@@ -168,7 +180,12 @@ class RunConfig(ModelConfig):
     def departures(self) -> list[str]:
         if self.method != "vcl":
             return [f"the {self.method} baseline"]
-        return super().departures() + (["augmented images"] if self.augment else [])
+        notes = super().departures()
+        if self.loss:
+            notes.append(f"the loss {self.loss}")
+        if self.augment:
+            notes.append("augmented images")
+        return notes
 
     def data_digest(self) -> str | None:
         """Changes when the user's own data does: a file's bytes, or a folder's names and sizes."""
@@ -183,7 +200,3 @@ class RunConfig(ModelConfig):
             return hashlib.sha256(ascii(sizes).encode()).hexdigest()
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def is_own_network(network: str) -> bool:
-    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", network))

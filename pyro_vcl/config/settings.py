@@ -1,7 +1,6 @@
 """The one typed configuration, from which flags, TOML files and saved runs all follow.
 
-A field's default here never changes, since stored configs and sweeps rely on it. The defaults
-that are tuned are in configs/default.toml. Importing this does not import torch.
+The optimiser's defaults are those of `Schedule`. Importing this does not import torch.
 """
 
 from collections.abc import Mapping
@@ -9,11 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_o
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from ..catalogue import GUIDES, LIKELIHOODS
+from ..catalogue import GUIDES, LIKELIHOODS, Guide, guide_named
+from ..core.schedule import Schedule, default_refinement
 from ..errors import InputError, unknown
 
 Count = Annotated[int, Field(gt=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
+
+_FIT = Schedule()
 
 GROUPS = {
     # What a model's first batch fixes for good.
@@ -25,9 +27,13 @@ GROUPS = {
 }
 
 if TYPE_CHECKING:
+    CoresetName = str
+    PriorName = str
     GuideName = str
     LikelihoodName = str
 else:
+    CoresetName = Literal["none", "random", "kcenter", "balanced"]
+    PriorName = Literal["normal", "laplace", "student-t", "mixture", "fan-in"]
     GuideName = Literal[tuple(name for name, entry in GUIDES.items() if entry.is_offered)]
     LikelihoodName = Literal[tuple(name for name, entry in LIKELIHOODS.items() if entry.label)]
 
@@ -42,14 +48,14 @@ class ModelConfig(BaseModel):
         extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True
     )
 
-    coreset: Literal["none", "random", "kcenter", "balanced"] = "none"
+    coreset: CoresetName = "none"
     """How the coreset's rows are chosen. A size or a budget alone chooses them at random."""
     size: Count | None = None
     """The number of rows that the coreset keeps from each task or batch."""
     budget: Count | None = None
     """The number of rows that the coreset keeps in all, in place of a size for each task."""
 
-    shared_layers: int = Field(2, gt=0, le=100)
+    shared_layers: int = Field(1, gt=0, le=100)
     """The number of hidden layers that all tasks share."""
     head_layers: int = Field(1, gt=0, le=100)
     """The number of layers in each head, including its output layer."""
@@ -66,38 +72,38 @@ class ModelConfig(BaseModel):
     """The factor λ on the data's curvature, in the Kronecker guide and in EWC."""
     temperature: Positive = 3.0
     """The temperature τ that divides the logits when the Kronecker guide measures curvature."""
-    prior: Literal["normal", "laplace", "student-t", "mixture", "fan-in"] = "normal"
+    prior: PriorName = "normal"
     """The prior of weights that have seen no data."""
     prior_scale: Positive = 1.0
     """The scale of the prior of weights that have seen no data."""
     centre_prior: bool = False
     """Centre the shared layers' first prior on the maximum-likelihood weights."""
 
-    objective: Literal["elbo", "likelihood", "kl"] = "elbo"
+    objective: Literal["elbo", "likelihood", "kl"] = _FIT.objective
     """What each fit optimises: the whole ELBO, or only its likelihood term or its KL term."""
-    kl_weight: Positive | Literal["auto"] = 1.0
+    kl_weight: Positive | Literal["auto"] = _FIT.kl_weight
     """The KL term's weight, which is 1 in exact VCL. In learn, auto lowers it for small batches."""
     epochs: Count | Literal["auto"] = "auto"
     """The number of passes of SVI over each task. With auto, a smaller task gets more."""
-    init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = 3
+    init_epochs: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
     """The number of passes of maximum likelihood that find the first task's starting means."""
-    batch_size: Count | Literal["full"] = 256
+    batch_size: Count | Literal["full"] = _FIT.batch_size or "full"
     """The number of rows in each step of a fit. With full, each step takes every row."""
-    lr: Positive = 2e-3
+    lr: Positive = _FIT.lr
     """Adam's learning rate when it fits a task."""
-    lr_decay: bool = True
+    lr_decay: bool = _FIT.lr_decay
     """Let the learning rate fall to zero over the second half of each fit."""
-    variances: Literal["natural", "adam"] = "adam"
+    variances: Literal["natural", "adam"] = _FIT.variances or "natural"
     """How the guide's variances are updated: by natural-gradient steps, or by Adam."""
-    start: Literal["restart", "posterior", "capped", "random"] = "posterior"
+    start: Literal["restart", "posterior", "capped", "random"] = _FIT.start
     """Where each fit starts: at the last posterior; at it with every variance capped; or at random
     means. With restart, only the variances that take natural-gradient steps are capped."""
-    start_log_variance: float = Field(-8.0, ge=-40, le=10)
+    start_log_variance: float = Field(_FIT.start_log_variance, ge=-40, le=10)
     """The log of the variance that new weights start at, and that a capped start is held to."""
 
-    refine_epochs: Count | Literal["auto"] = 100
+    refine_epochs: Count | Literal["auto"] = "auto"
     """The number of passes over the coreset when the posterior is refined for prediction."""
-    refine_lr: Positive = 1e-3
+    refine_lr: Positive = default_refinement(_FIT).lr
     """Adam's learning rate when it refines on the coreset."""
     refine_batch_size: Count | Literal["full"] | None = None
     """The number of rows in each step of a refinement. By default it is that of a task's fit."""
@@ -122,13 +128,18 @@ class ModelConfig(BaseModel):
         return value
 
     @classmethod
-    def checked(cls, values: Mapping[str, Any]) -> Self:
-        """A config with these `values`, or one message that names the first bad setting."""
+    def parsed(cls, values: Mapping[str, Any]) -> Self:
+        """A config with these `values`, or one message that names the first bad one."""
         try:
-            config = cls(**values)
+            return cls(**values)
         except ValidationError as error:
             raise cls._explained(error, values) from None
-        config._check_together()
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        """As `parsed`, and the settings must also go together."""
+        config = cls.parsed(values)
+        config.check_together()
         return config
 
     @classmethod
@@ -139,24 +150,27 @@ class ModelConfig(BaseModel):
             return unknown("setting", key, cls.model_fields)
         if problem["type"] == "literal_error":
             return unknown(key, values[key], choices(cls.model_fields[key].annotation))
+        if problem["type"] == "string_pattern_mismatch":
+            return InputError(f"{key} ({flag(key)}) must be module:function, not {values[key]!r}.")
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         reason = reason.split(", unable")[0]
         return InputError(f"{key} ({flag(key)}) {reason}, but is {values[key]!r}.")
 
-    def _check_together(self) -> None:
+    def check_together(self) -> None:
         if self.size and self.budget:
             raise InputError("Give --size, for each task, or --budget, in all, but not both.")
         if self.coreset != "none" and not (self.size or self.budget):
             raise InputError(f"--coreset {self.coreset} needs a --size, such as 40, or a --budget.")
         if self.coreset == "none" and (self.size or self.budget):
             raise InputError("--coreset none keeps no rows. Drop the size, or choose a method.")
-        if self.centre_prior and not self.init_epochs:
+        entry = self.guide_entry
+        if self.centre_prior and not self.init_epochs and "centre_prior" in entry.uses:
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
-        if self.variances == "natural" and not GUIDES[self.guide_name].is_mean_field:
+        if self.variances == "natural" and "variances" in entry.uses and not entry.is_mean_field:
             raise InputError(
                 "--variances natural needs VCL with a mean-field guide. Use --variances adam."
             )
-        required = GUIDES[self.guide].requires
+        required = entry.requires if self.has_dense_network else {}
         if any(getattr(self, key) != value for key, value in required.items()):
             flags = " and ".join(f"{flag(key)} {value}" for key, value in required.items())
             raise InputError(f"--guide {self.guide} needs {flags}.")
@@ -169,6 +183,14 @@ class ModelConfig(BaseModel):
     def guide_name(self) -> str:
         """The name in `catalogue.GUIDES` of the guide, or of the baseline in its place."""
         return self.guide
+
+    @property
+    def guide_entry(self) -> Guide:
+        return guide_named(self.guide_name)
+
+    @property
+    def has_dense_network(self) -> bool:
+        return True
 
     @property
     def uses_prior(self) -> bool:
@@ -196,10 +218,10 @@ class ModelConfig(BaseModel):
             notes.append(f"KL weight {self.kl_weight:g}")
         if self.refine_kl_weight not in (None, 1) and self.coreset != "none":
             notes.append(f"KL weight {self.refine_kl_weight:g} in refinement")
-        entry = GUIDES[self.guide]
+        entry = self.guide_entry
         if entry.departure:
             notes.append(entry.departure.format(**dict(self)))
-        if self.centre_prior and "centre_prior" not in entry.ignores:
+        if self.centre_prior and "centre_prior" in entry.uses:
             notes.append("a first prior centred on the data")
         return notes
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ..config.own_code import source_file
 from ..config.run import RunConfig
 from ..devices import working_gpus
 from ..errors import InputError, VCLError
@@ -112,14 +113,25 @@ def _check_cluster(client: Any, address: str) -> None:
         _require_version(f"The worker at {worker}", found, wanted)
 
 
+def _local_modules(config: RunConfig) -> set[Path]:
+    """The user's own modules in the current folder. Workers must have any others installed."""
+    # The tasks travel as data, so the workers need no code for them.
+    names = [name for key, name in config.own_code.items() if key != "tasks"]
+    return {file for file in map(source_file, names) if file and file.parent == Path.cwd()}
+
+
 def _submitted(client: Any, groups: Groups, device: str) -> dict[Any, Run]:
     pending = {}
+    uploaded: set[Path] = set()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         for tasks, runs in groups:
             # Submitted, not scattered: the scheduler can then resend it if a worker dies.
             data = client.submit(list, tuple(tasks), pure=False)
             for run in runs:
+                for file in _local_modules(run.config) - uploaded:
+                    client.upload_file(str(file))
+                    uploaded.add(file)
                 arguments = run.config, data, device, version(PACKAGE)
                 pending[client.submit(_train_remotely, *arguments, pure=False)] = run
     return pending

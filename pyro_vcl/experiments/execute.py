@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from ..config.own_code import explained
 from ..devices import resolve_device
 from ..errors import InputError
 from ..files import locked
@@ -22,7 +23,9 @@ def _by_tasks(runs: Sequence[Run], resources: Resources) -> Iterator[tuple[list[
     for run in runs:
         groups.setdefault(task_key(run.config), []).append(run)
     for group in groups.values():
-        yield load_tasks(group[0].config, resources), group
+        with explained(group[0].config.own_code):
+            tasks = load_tasks(group[0].config, resources)
+        yield tasks, group
 
 
 def validate(runs: Sequence[Run], resources: Resources) -> None:
@@ -32,8 +35,9 @@ def validate(runs: Sequence[Run], resources: Resources) -> None:
         one_of_each = {run.config.model_copy(update={"seed": 0}): run for run in group}
         for run in one_of_each.values():
             try:
-                checked_learner(run.config, tasks, place)
-                scoring_of(run.config, tasks, resources)
+                with explained(run.config.own_code):
+                    checked_learner(run.config, tasks, place)
+                    scoring_of(run.config, tasks, resources)
             except InputError as error:
                 raise InputError(f"In the run with {run.label}: {error}") from None
 

@@ -2,6 +2,9 @@
 
 import json
 import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +13,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from .. import __version__
-from ..config import recipes
+from ..config import documents
 from ..config.run import RunConfig
 from ..errors import InputError, require_format
 from ..files import write_atomically
@@ -26,6 +29,7 @@ from .setup import load_tasks
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
 READER = 3  # the current version of the rules that encode the user's own data
+STAGING = ".new"
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -62,7 +66,7 @@ class RunFolder:
     def config(self) -> RunConfig:
         if not self.is_started:
             raise InputError(f"{self.path} is not a run folder. Give the one that --out named.")
-        return RunConfig.checked(recipes.read(self.path / CONFIG))
+        return RunConfig.checked(documents.read(self.path / CONFIG))
 
     def _versions(self) -> dict[str, Any]:
         path = self.path / VERSIONS
@@ -115,9 +119,9 @@ class RunFolder:
         self, config: RunConfig, device: torch.device, data_dir: Path | None, reader: int = READER
     ) -> None:
         """Remove any earlier run, and record the settings and the versions of a new one."""
-        for name in reversed(FILES):
-            (self.path / name).unlink(missing_ok=True)
-        write_atomically(self.path / CONFIG, recipes.to_toml(config))
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._clear()
+        write_atomically(self.path / CONFIG, documents.to_toml(config))
         versions = {
             "format": RESULTS_FORMAT,
             "pyro-vcl": __version__,
@@ -133,6 +137,25 @@ class RunFolder:
             "reader": reader,
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
+
+    def _clear(self) -> None:
+        for name in reversed(FILES):
+            (self.path / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def staging(self) -> Iterator["RunFolder"]:
+        """A place for a run that is to replace this one. Whatever stays there is removed."""
+        try:
+            yield RunFolder(self.path / STAGING)
+        finally:
+            shutil.rmtree(self.path / STAGING, ignore_errors=True)
+
+    def take_over(self, other: "RunFolder") -> None:
+        """Move the run in `other` here, in place of this one. That needs no free space."""
+        self._clear()
+        for name in FILES:
+            if (other.path / name).exists():
+                (other.path / name).replace(self.path / name)
 
     def commit(self, learner: VCL, results: Results) -> None:
         write_atomically(self.model, serialise(learner, ResultsNote(results)))

@@ -1,12 +1,13 @@
 """Training, evaluating and refining a run in its folder."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..config.build import adjust
+from ..config.own_code import explained
 from ..config.run import RunConfig
 from ..config.settings import differences
 from ..devices import resolve_device
@@ -17,7 +18,8 @@ from .folder import READER, RunFolder
 from .monitor import Monitor, Resources, Results
 from .protocol import fit_results, learn_tasks, score, with_matrix
 from .results import RESULTS_FORMAT
-from .setup import checked_learner, load_tasks, own_network, scoring_of
+from .setup import checked_learner, load_tasks, own_parts, scoring_of
+from .sweep import slug
 
 
 def _with_config(results: Results, config: RunConfig) -> Results:
@@ -32,7 +34,7 @@ def new_folder(config: RunConfig) -> Iterator[Path]:
     is_new = not root.exists()
     for number in count(1):
         root.mkdir(exist_ok=True)
-        path = root / f"{Path(config.tasks).stem}-{number}"
+        path = root / f"{slug(Path(config.tasks).stem)}-{number}"
         with suppress(FileExistsError):
             path.mkdir()
             break
@@ -57,8 +59,20 @@ def train(
     tasks: list[Task] | None = None,
 ) -> Results:
     """Learn and score each task in turn, saving the run in `out` after each."""
-    folder, place = RunFolder(out), resolve_device(device)
     resources = Resources(device, data_dir, monitor or Monitor())
+    with explained(config.own_code):
+        return _train(config, RunFolder(out), resources, resume, overwrite, tasks)
+
+
+def _train(
+    config: RunConfig,
+    folder: RunFolder,
+    resources: Resources,
+    resume: bool,
+    overwrite: bool,
+    tasks: list[Task] | None,
+) -> Results:
+    out, place = folder.path, resolve_device(resources.device)
     resume = resume and folder.is_started
     if resume:
         if changed := differences(folder.config(), config):
@@ -75,20 +89,24 @@ def train(
     scoring = scoring_of(config, tasks, resources)
 
     out.mkdir(parents=True, exist_ok=True)
-    with locked(folder.model):
+    with locked(folder.model), folder.staging() as staging:
+        target = staging if overwrite and folder.model.exists() else folder
         if resume and folder.model.exists():
-            learner, results = folder.load(place, **own_network(config, tasks))
+            learner, results = folder.load(place, **own_parts(config, tasks))
             folder.publish(results)
         else:
             if not (resume or overwrite):
                 folder.require_vacant()  # another process may have finished here meanwhile
-            folder.begin(config, place, resources.data_dir, folder.reader if resume else READER)
+            target.begin(config, place, resources.data_dir, folder.reader if resume else READER)
             results = {"accuracy": []}
         try:
             with expecting_early_stop(config.variances == "adam"):  # the results say so, once
                 for new in learn_tasks(learner, tasks, results, scoring, resources.monitor):
                     results = _with_config(new, config)
-                    folder.commit(learner, results)
+                    target.commit(learner, results)
+                    if target is staging:  # only now is there a model to replace the old one
+                        folder.take_over(staging)
+                        target = folder
                     resources.monitor.finished(results)
         except DivergenceError as error:
             done = len(results["accuracy"])
@@ -103,22 +121,27 @@ def rescore(
     resources: Resources,
     refine: bool = True,
     out: Path | None = None,
+    imports: Collection[str] = (),
 ) -> Results:
-    """Score a saved run, which stays as it is. `out` receives a copy with the new `settings`."""
+    """Score a saved run, which stays as it is. `out` receives a copy with the new `settings`.
+
+    `imports` are the modules whose code the user has allowed the run to name.
+    """
     folder = RunFolder(path)
     saved, resources = folder.config(), folder.with_own_data_dir(resources)
-    saved.require_named(settings.get("network"))
+    saved.require_trusted([*imports, settings.get("network", "")])
     if settings.get("network", saved.network) != saved.network:
         raise InputError(f"This run's network is {saved.network}. Drop --network.")
     config = RunConfig.checked(saved.model_dump() | settings)
     if out:
         RunFolder(out).require_vacant()
-    place, tasks = resolve_device(resources.device), folder.tasks(resources)
-    learner, stored = folder.load(place, **own_network(config, tasks))
-    adjust(learner, config)
-    *earlier, _ = stored["accuracy"]
-    scoring = scoring_of(config, tasks, resources)
-    scores = score(learner, tasks[: len(earlier) + 1], scoring, resources.monitor, refine)
+    with explained(config.own_code):
+        place, tasks = resolve_device(resources.device), folder.tasks(resources)
+        learner, stored = folder.load(place, **own_parts(config, tasks))
+        adjust(learner, config)
+        *earlier, _ = stored["accuracy"]
+        scoring = scoring_of(config, tasks, resources)
+        scores = score(learner, tasks[: len(earlier) + 1], scoring, resources.monitor, refine)
     is_same = config.model_copy(update={"unseen": saved.unseen}) == saved
     if is_same and (refine or config.coreset == "none"):
         scores |= {key: value for key, value in stored.items() if "forward_transfer" in key}
@@ -127,7 +150,6 @@ def rescore(
     results = with_matrix(scores, earlier, len(tasks)) | fit_results(learner, scores["tasks"])
     results = _with_config(results, config)
     if out:
-        out.mkdir(parents=True, exist_ok=True)
         RunFolder(out).begin(config, learner.device, resources.data_dir, folder.reader)
         RunFolder(out).commit(learner, results)
     return results

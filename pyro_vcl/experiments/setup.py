@@ -1,19 +1,25 @@
 """From a run's configuration to its tasks, and to a learner that is known to suit them."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..catalogue import BENCHMARKS
-from ..config.build import build_learner
+from ..config.build import build_learner, own_arguments
 from ..config.networks import build_augmentation, build_network
-from ..config.run import RunConfig, is_own_network
+from ..config.own_code import imported, is_own_code
+from ..config.run import RunConfig
 from ..config.settings import flag
+from ..config.usage import unused
+from ..devices import seeded
 from ..errors import InputError
 from ..networks.learner import VCL, check_task
 from ..networks.likelihoods.classes import CalibratedOneHot
+from ..networks.rows.arrays import finite_tensor
 from .benchmarks.load import benchmark
-from .benchmarks.tasks import Task
+from .benchmarks.tasks import VALIDATION_SHARE, Task, hold_out
 from .encoded import embedder_of, encoded
 from .monitor import Resources
 from .protocol import Scoring
@@ -27,6 +33,8 @@ def load_tasks(
     Without `keeps_case`, `categorical` ignores letter case and a sentence encoder ignores most of
     its settings, as they did before version 0.2.0.
     """
+    if is_own_code(config.tasks):
+        return _own_benchmark(config, resources)
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
@@ -46,6 +54,27 @@ def _benchmark(name: str, config: RunConfig, resources: Resources, **options: An
     options |= {"data_dir": resources.data_dir, "on_download": resources.monitor.downloading}
     tasks = benchmark(name, images=images, **options)
     return encoded(tasks, embedder_of(config, resources)) if config.encoder else tasks
+
+
+def _own_benchmark(config: RunConfig, resources: Resources) -> list[Task]:
+    with seeded(0, torch.device("cpu")):  # every seed of a sweep must get the same data
+        tasks = imported(config.tasks)()
+        tasks = list(tasks) if isinstance(tasks, Iterable) else []
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise InputError(
+            f"--tasks {config.tasks} must return a list of pyro_vcl.Task, as in "
+            '[Task("first", train=(x, y), test=(x, y))].'
+        )
+    for number, task in enumerate(tasks):
+        train, test = (
+            (finite_tensor(x, "x"), finite_tensor(y, "y")) for x, y in (task.train, task.test)
+        )
+        if config.validation:
+            train, test = hold_out(train, VALIDATION_SHARE)
+        tasks[number] = replace(task, train=train, test=test)
+    if config.encoder:
+        return encoded(tasks, embedder_of(config, resources.device, resources.monitor))
+    return tasks
 
 
 def task_key(config: RunConfig) -> tuple[object, ...]:
@@ -68,10 +97,12 @@ def scoring_of(config: RunConfig, tasks: list[Task], resources: Resources) -> Sc
     return Scoring(config.prediction_draws, config.score == "each", unseen, config.forward_transfer)
 
 
-def own_network(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
-    """The user's own network, which a model file cannot hold, as arguments for loading one."""
-    is_own = is_own_network(config.network)
-    return {"network": build_network(config, tasks[0].train[0])} if is_own else {}
+def own_parts(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
+    """The user's own code, which a model file cannot hold, as arguments for loading one."""
+    parts = own_arguments(config)
+    if is_own_code(config.network):
+        parts["network"] = build_network(config, tasks[0].train[0])
+    return parts
 
 
 def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.device) -> VCL:
@@ -80,7 +111,7 @@ def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.de
     x, y = first.train
     network, augment = build_network(config, x), build_augmentation(config, x)
     likelihood = None
-    if config.outputs_by_task and "outputs_by_task" not in config.unused:
+    if config.outputs_by_task and "outputs_by_task" not in unused(config):
         likelihood = CalibratedOneHot(classes_per_task=first.classes)
     learner = build_learner(
         config, x[0].numel(), device, network=network, augment=augment, likelihood=likelihood

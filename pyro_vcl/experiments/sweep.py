@@ -4,16 +4,20 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..config import recipes
-from ..config.recipes import Layer, normalised, table
-from ..config.run import RunConfig, is_own_network
+from ..config import format_3, own_code
+from ..config.documents import Document, Layer, Source, normalised, read, table
+from ..config.recipes import explain
+from ..config.run import RunConfig
+from ..config.sections import check_setting
+from ..config.usage import unused
 from ..errors import InputError, unknown
 from ..files import write_atomically
 from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
@@ -32,8 +36,11 @@ class Run:
     @cached_property
     def id(self) -> str:
         """Its folder's name, from a hash of config and data, so that studies share equal runs."""
-        text = json.dumps(self.config.model_dump(exclude_defaults=True), sort_keys=True)
-        text += self.config.data_digest() or ""
+        # Against defaults that never change, so that an old sweep's folders keep their names.
+        blank = RunConfig.parsed(format_3.field_defaults())
+        changed = {key: value for key, value in self.config if value != getattr(blank, key)}
+        text = json.dumps(changed, sort_keys=True) + (self.config.data_digest() or "")
+        text += own_code.digest(self.config.own_code.values())
         digest = hashlib.sha256(text.encode()).hexdigest()
         return f"{slug(Path(self.config.tasks).stem)}-{digest[:10]}"
 
@@ -55,51 +62,71 @@ def slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text).strip("-")[:60] or "study"
 
 
-def plan(source: str, flags: Layer, quick: bool = False) -> Sweep:
-    """Every run of a sweep file. `quick` applies its `[quick]` table, on the embedded digits."""
-    base = recipes.read(source)
-    report = table(base.pop("report", {}), "report")
-    for key in report.keys() - {"title", "description"}:
-        raise unknown("key of [report]", key, ("title", "description"))
-    grid = _grid(base.pop("grid", {}))
+def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str] = ()) -> Sweep:
+    """Every run of a sweep file, with a warning for each setting that some run does not use.
+
+    Args:
+        source: A shipped study's name, or a file.
+        flags: Settings that override the file's.
+        quick: Apply the file's `[quick]` table, on the embedded digits.
+        imports: The modules whose code the file may name.
+    """
+    base = read(source)
+    title, description = _words(table(base.pop("report", {}), "report"), Path(source).stem)
+    grid = _grid(base.pop("grid", {}), base.source)
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
-    preview = _grid(base.pop("quick", {}))
+    preview = _grid(base.pop("quick", {}), base.source)
     if quick:
         grid |= preview
         flags = {"tasks": "split-digits", **flags}
 
     variants = {name: normalised(table(own, f"variants.{name}")) for name, own in variants.items()}
-    grids = {name: grid | _grid(own.pop("grid", {})) for name, own in variants.items()}
+    grids = {name: grid | _grid(own.pop("grid", {}), base.source) for name, own in variants.items()}
     networks = [own.get("network") for own in (base, *variants.values())]
     networks += [network for axes in grids.values() for network in axes.get("network", ())]
-    named = flags.get("network", "")
-    if is_own_network(named) and named in networks:
+    if own_code.is_own_code(flags.get("network")) and flags["network"] in networks:
         # The flag then only says that the user trusts this code. Other networks stay as they are.
+        imports = [*imports, flags["network"]]
         flags = {key: value for key, value in flags.items() if key != "network"}
 
     runs: dict[str, Run] = {}
+    messages: list[str] = []
     for name, variant in variants.items():
         fixed = {*variant, *flags}
         if fixed & set(SIZES):  # a size takes the place of a budget, and the other way round
             fixed.update(SIZES)
         label = {"variant": name} if name else {}
         for point in _points({key: axis for key, axis in grids[name].items() if key not in fixed}):
+            layers = [base, Document(point, base.source), Document(variant, base.source), flags]
             try:
-                layers = [base, point, variant, flags]
-                config = recipes.resolve(layers, RunConfig, named=named)
+                resolution = explain(layers, RunConfig, trusted=imports)
+                config = resolution.config
                 if point.get("scenario") and config.scenario is None:
                     raise InputError(f"it does not go with --heads {config.heads}. Drop --heads.")
             except InputError as error:
                 where = f" ({describe(label | point)})" if label or point else ""
                 raise InputError(f"In {source}{where}: {error}") from None
-            run = Run(config, label | {key: getattr(config, key, point[key]) for key in point})
-            runs.setdefault(name + run.id, run)
-    stem = Path(source).stem
-    title, description = str(report.get("title", stem)), str(report.get("description", ""))
-    return Sweep(slug(stem), title, description, quick, list(runs.values()))
+            messages += resolution.warnings()
+            # Runs that differ only in what they do not use are one run.
+            idle = unused(config).keys()
+            varied = {key: getattr(config, key, point[key]) for key in point if key not in idle}
+            identity = name + config.model_dump_json(exclude=set(idle))
+            runs.setdefault(identity, Run(config, label | varied))
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, stacklevel=2)
+    return Sweep(slug(Path(source).stem), title, description, quick, list(runs.values()))
 
 
-def _grid(value: Any) -> dict[str, list[Any]]:
+def _words(report: dict[str, Any], default_title: str) -> tuple[str, str]:
+    for key, value in report.items():
+        if key not in ("title", "description"):
+            raise unknown("key of [report]", key, ("title", "description"))
+        if not isinstance(value, str):
+            raise InputError(f"In [report], {key} must be text in quotes, but is {value!r}.")
+    return report.get("title", default_title), report.get("description", "")
+
+
+def _grid(value: Any, source: Source) -> dict[str, list[Any]]:
     grid = normalised(table(value, "grid"))
     keys = [*RunConfig.model_fields, "recipe"]
     for key, values in grid.items():
@@ -107,6 +134,11 @@ def _grid(value: Any) -> dict[str, list[Any]]:
             raise unknown("setting in [grid]", key, keys)
         if not isinstance(values, list) or not values:
             raise InputError(f"In [grid], {key} must be a list of values, such as [1, 2].")
+        for each in values:
+            try:
+                check_setting(key, each, source)
+            except InputError as error:
+                raise InputError(f"In the [grid] of {source.name}: {error}") from None
     return grid
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from pyro.optim import PyroOptim
 
-from ..catalogue import named_guide
+from ..catalogue import guide_factory
 from ..core.guides import GuideFactory
 from ..core.history import History
 from ..core.posterior import Posterior
@@ -73,7 +73,7 @@ class Spec:
 
     @cached_property
     def method(self) -> Method:
-        guide = named_guide(self.guide)
+        guide = guide_factory(self.guide)
         options = {"point_scale": self.point_scale, "loss": self.loss, "optim": self.optim}
         return guide(**options) if is_method(guide) else SVIMethod(guide, **options)
 

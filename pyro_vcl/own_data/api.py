@@ -9,7 +9,7 @@ from typing import Any, Self, TextIO
 import pandas as pd
 
 from ..catalogue import DEFAULT_HEAD
-from ..config.recipes import read
+from ..config.documents import read
 from ..errors import InputError, unknown
 from ..networks.recursion import Progress
 from . import arithmetic, output

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
-from ..config.recipes import Layer, resolve_for_tables
+from ..config import format_3
+from ..config.documents import Layer
+from ..config.recipes import resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
 from ..errors import InputError, listing, require_format, unknown
 from ..networks.recursion import Progress
@@ -83,7 +85,7 @@ class TableModel:
             )
         with file.explained():
             stored = note.content
-            config = ModelConfig.checked(stored["config"])
+            config = ModelConfig.checked(format_3.field_defaults() | stored["config"])
             schema = learner.schema_type.from_json(stored["schema"])
             targets = {task: Target(**target) for task, target in stored["targets"].items()}
             updates, forget = list(stored["updates"]), drift.checked_forget(stored.get("forget", 1))

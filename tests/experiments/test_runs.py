@@ -12,7 +12,7 @@ from helpers import TINY, assert_same, snapshot, start, wait_until
 from safetensors.torch import load_file
 
 import pyro_vcl as vcl
-from pyro_vcl.config import recipes
+from pyro_vcl.config import documents, recipes
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.monitor import Monitor
 from pyro_vcl.experiments.run import train
@@ -209,7 +209,7 @@ def test_bad_configs(cli, text, message):
 def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
     text = "# café\r\nrecipe = 'paper'\r\nbatch-size = 7\r\n[when.tasks.split-mnist]\r\nlr = 0.5"
     Path("mine.toml").write_bytes(text.encode(encoding))
-    config = recipes.resolve([recipes.read("mine.toml"), {"tasks": "split-mnist"}], RunConfig)
+    config = recipes.resolve([documents.read("mine.toml"), {"tasks": "split-mnist"}], RunConfig)
     assert (config.epochs, config.batch_size, config.lr) == (120, 7, 0.5)
 
 
@@ -217,7 +217,7 @@ def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
 @pytest.mark.parametrize("label", ["×", "½", "Größe – “€”", "ÀÉÎÕÜ§±²³µ¶"])
 def test_a_short_config_keeps_its_characters(label, encoding):
     Path("mine.toml").write_bytes(f"label = '{label}'".encode(encoding))
-    assert recipes.read("mine.toml") == {"label": label}
+    assert documents.read("mine.toml") == {"label": label}
 
 
 def test_a_config_that_is_not_text(cli):
@@ -230,8 +230,8 @@ def test_a_config_that_is_not_text(cli):
 )
 @pytest.mark.parametrize("tasks", ["split-digits", "split-mnist", "permuted-mnist"])
 def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
-    config = recipes.resolve([recipes.read(recipe), {"tasks": tasks}], RunConfig)
-    stored = tomllib.loads(recipes.to_toml(config))
+    config = recipes.resolve([documents.read(recipe), {"tasks": tasks}], RunConfig)
+    stored = tomllib.loads(documents.to_toml(config))
     assert stored.pop("format") == 3
     assert recipes.resolve([stored], RunConfig) == config
     assert (config.departures() == []) == (recipe in ("default", "early-stop", "paper", "improved"))

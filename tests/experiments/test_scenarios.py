@@ -14,7 +14,7 @@ from helpers import TINY, assert_same
 from PIL import Image
 
 import pyro_vcl as vcl
-from pyro_vcl.config import recipes
+from pyro_vcl.config import documents, recipes
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.benchmarks import readers
 from pyro_vcl.experiments.own_tasks import own_tasks
@@ -66,7 +66,7 @@ def test_heads_and_scenario_agree_and_the_later_one_wins():
     ]:
         config = resolved(*layers)
         assert (config.heads, config.scenario_name) == expected
-        assert resolved(tomllib.loads(recipes.to_toml(config).split("\n", 1)[1])) == config
+        assert resolved(tomllib.loads(documents.to_toml(config).split("\n", 1)[1])) == config
 
 
 def test_best_gives_way_to_settings_that_tune_a_network():

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import pyro_vcl as vcl
-from pyro_vcl.config import recipes
+from pyro_vcl.config import documents
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -134,8 +134,8 @@ def test_a_format_5_learner_of_images_predicts_as_it_did_and_learns_on(kind, exp
 
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
     Path("mine.toml").write_text('format = 1\nguide = "exact"\nkl_weight = 0.5')
-    assert recipes.read("mine.toml")["kl_weight"] == 0.5
-    assert recipes.read(FIXTURES / "models/exact-run/config.toml")["kl_weight"] == 1
+    assert documents.read("mine.toml")["kl_weight"] == 0.5
+    assert documents.read(FIXTURES / "models/exact-run/config.toml")["kl_weight"] == 1
 
 
 @pytest.fixture

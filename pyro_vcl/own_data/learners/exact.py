@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ...config.recipes import Layer, needs_network, resolve_for_tables
-from ...config.settings import ModelConfig, differences
+from ...config.documents import Layer
+from ...config.recipes import needs_network, resolve_for_tables
+from ...config.settings import ModelConfig
 from ...devices import resolve_device
 from ...errors import InputError
 from ...exact.basis import Basis
@@ -61,9 +62,12 @@ class ExactLearner:
                 "This model is an exact head, which takes no network options. Drop them, or start "
                 "a new model with --config network."
             )
-        config = resolve_for_tables([{"seed": self.config.seed}, *layers])
-        if changed := differences(self.config, config):
-            raise InputError(f"The first batch fixed the model's seed: {changed}. Drop --seed.")
+        first = self.config.seed
+        seed = resolve_for_tables([{"seed": first}, *layers]).seed
+        if seed != first:
+            raise InputError(
+                f"The first batch fixed the seed: seed was {first}, not {seed}. Drop --seed."
+            )
         return self
 
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:

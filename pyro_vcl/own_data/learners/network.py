@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...config.build import adjust, build_learner
-from ...config.recipes import Layer, resolve
+from ...config.documents import Layer
+from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
 from ...errors import InputError, expecting_early_stop, listing
 from ...networks import vcl_file

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Protocol, Self
 
 from torch import Tensor
 
-from ...config.recipes import Layer, needs_network
+from ...config.documents import Layer
+from ...config.recipes import needs_network
 from ...config.settings import ModelConfig
 from ...networks.recursion import Progress
 from ...storage.container import ModelFile, Note

@@ -16,7 +16,8 @@ from torch import nn
 
 import pyro_vcl as vcl
 from pyro_vcl.config.build import build_learner
-from pyro_vcl.config.recipes import read, resolve
+from pyro_vcl.config.documents import read
+from pyro_vcl.config.recipes import resolve
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.core.projection import Inference, fitting
 from pyro_vcl.networks.methods.projection import NetworkProjection
