@@ -15,7 +15,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import pyro_vcl as vcl
-from pyro_vcl.config import documents
+from pyro_vcl.config import documents, recipes
+from pyro_vcl.config.run import RunConfig
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -83,6 +84,15 @@ def test_format_3_opens(cli):
         assert results["stopped_early"] == ["0/1"] and "forward_transfer" in results
     rows = cli("predict", folder / "trees.safetensors", FIXTURES / "trees.csv").stdout
     assert [row.split(",")[0] for row in rows.splitlines()[1:]] == ["ash", "elm"] * 3
+
+
+@pytest.mark.filterwarnings("ignore:Your settings tune a network")
+def test_hand_written_configs_of_formats_1_to_3_resolve_as_they_did():
+    resolved = json.loads((FIXTURES.with_name("format-3") / "resolved.json").read_text())
+    for text, expected in resolved.items():
+        Path("mine.toml").write_text(text)
+        config = recipes.explain([documents.read("mine.toml")], RunConfig).config
+        assert config.model_dump(exclude_none=True) == expected | {"outputs_by_task": False}, text
 
 
 @pytest.mark.parametrize("kind", ["classes", "quantity"])

@@ -1,0 +1,301 @@
+"""Each setting changes nothing but itself, and either has an effect or gets a warning."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from pyro.infer import RenyiELBO, Trace_ELBO
+from pyro.infer.autoguide import AutoDiagonalNormal
+from pyro.optim import Adam
+
+import pyro_vcl as vcl
+from pyro_vcl.catalogue import BASELINES, BENCHMARKS, GUIDES
+from pyro_vcl.config import documents
+from pyro_vcl.config.recipes import explain
+from pyro_vcl.config.run import RunConfig
+from pyro_vcl.config.sections import CONDITIONS, unfolded
+from pyro_vcl.config.settings import GROUPS, flag
+from pyro_vcl.errors import InputError
+from pyro_vcl.experiments.monitor import Monitor, Resources
+from pyro_vcl.experiments.protocol import learn_tasks
+from pyro_vcl.experiments.setup import checked_learner, load_tasks, scoring_of
+
+# What a method, a guide or a network may have its own default for.
+OPTIMISER = {"epochs", "init_epochs", "batch_size", "lr", "variances", "start"}
+OPTIMISER |= {"start_log_variance", "refine_epochs", "refine_lr", "curvature_weight", "draws"}
+DECLARING = ("method", "guide", "variances", "network")
+# Each pair is one choice, which can be said in two ways.
+SAME_CHOICE = [{"scenario", "heads"}, {"coreset", "size", "budget"}]
+
+MODEL_VALUES = {
+    "coreset": "kcenter",
+    "size": 6,
+    "budget": 9,
+    "shared_layers": 3,
+    "head_layers": 2,
+    "width": 7,
+    "channels": 3,
+    "likelihood": "calibrated",
+    "guide": "diagonal",
+    "rank": 2,
+    "curvature_weight": 7.0,
+    "temperature": 1.5,
+    "prior": "fan-in",
+    "prior_scale": 0.4,
+    "centre_prior": True,
+    "objective": "likelihood",
+    "kl_weight": 0.3,
+    "epochs": 3,
+    "init_epochs": 2,
+    "batch_size": 100,
+    "lr": 0.03,
+    "lr_decay": False,
+    "variances": "adam",
+    "start": "random",
+    "start_log_variance": -5.0,
+    "refine_epochs": 3,
+    "refine_lr": 0.03,
+    "refine_batch_size": 2,
+    "refine_kl_weight": 0.01,
+    "draws": 3,
+    "seed": 1,
+    "loss": "mine:loss",
+    "outputs_by_task": True,
+}
+RUN_VALUES = {
+    "tasks": "mine:tasks",
+    "order": "4/5,6/7",
+    "scenario": "class",
+    "heads": "single",
+    "permutations": 2,
+    "network": "patches",
+    "augment": True,
+    "encoder": "nowhere/",
+    "image_size": 8,
+    "method": "ewc",
+    "score": "end",
+    "forward_transfer": True,
+    "unseen": "split-digits",
+    "validation": True,
+    **dict.fromkeys(GROUPS["columns"].split(), "a"),
+    **{"decimal": ",", "dates": "dmy", "header": False},
+}
+VALUES = MODEL_VALUES | RUN_VALUES
+OTHER_VALUES = [
+    *(("guide", guide) for guide in CONDITIONS["guide"]),
+    *(("method", method) for method in BASELINES),
+    *(("start", start) for start in ("posterior", "capped")),
+    *(("network", network) for network in ("mlp", "cnn", "mine:network")),
+    ("objective", "kl"),
+]
+OWN_CODE = """
+import pyro_vcl as vcl
+from pyro.infer import Trace_ELBO
+
+def loss(model, guide, *batch):
+    return Trace_ELBO().differentiable_loss(model, guide, *batch).abs().sqrt()
+
+def tasks():
+    return vcl.benchmark(order="1/7,3/8")
+"""
+
+
+def test_every_setting_has_a_value_to_try():
+    assert VALUES.keys() == RunConfig.model_fields.keys()
+
+
+@pytest.mark.parametrize("tasks", ["split-digits", "split-mnist", "split-cifar100"])
+@pytest.mark.parametrize("recipe", ["default", "best", "kronecker", "early-stop", "new-classes"])
+def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe, tasks):
+    layer = {"recipe": recipe, "tasks": tasks} if recipe != "default" else {"tasks": tasks}
+    before, tried = explain([layer], RunConfig).config, 0
+    for key, value in [*VALUES.items(), *OTHER_VALUES]:
+        # Another benchmark has other defaults. Vectors, or the exact guide, rule some networks out.
+        if key in ("tasks", "encoder") or ((recipe, key) == ("best", "network") and value != "mlp"):
+            continue
+        try:
+            after = explain([layer, {key: value}], RunConfig).config
+        except InputError:
+            continue
+        allowed = {key}.union(*(choice for choice in SAME_CHOICE if key in choice))
+        allowed |= OPTIMISER if key in DECLARING else set()
+        assert {name for name, old in before if getattr(after, name) != old} <= allowed, key
+        assert getattr(after, key) == value
+        tried += 1
+    assert tried > 45
+
+
+def test_the_defaults_that_follow_a_method_a_guide_or_a_network_are_the_optimisers():
+    declared = [entry.defaults for entry in (*GUIDES.values(), *BASELINES.values())]
+    for settings, _, conditions in unfolded(documents.read("default"), documents.read):
+        if any(key in DECLARING for key, _ in conditions):
+            declared.append(settings)
+    assert set().union(*declared) <= OPTIMISER
+
+
+SMALL = {"order": "0/1,2/3", "width": 5, "channels": 2, "epochs": 2, "init_epochs": 1, "draws": 2}
+SMALL |= {"refine_epochs": 2}
+RUNS = {
+    "default": {},
+    "coreset": {"size": 4},
+    "kronecker": {"guide": "kronecker"},
+    "low-rank": {"guide": "low-rank", "size": 4},
+    "delta": {"guide": "delta"},
+    "exact": {"guide": "exact", "size": 4},
+    "best": {"recipe": "best", "scenario": "domain", "outputs_by_task": False},
+    "likelihood only": {"objective": "likelihood"},
+    "finetune": {"method": "finetune"},
+    "ewc": {"method": "ewc"},
+    "coreset-only": {"method": "coreset-only", "size": 60},
+}
+
+
+@cache
+def outcome(config):
+    tasks = load_tasks(config, Resources())
+    learner, scoring = checked_learner(config, tasks, "cpu"), scoring_of(config, tasks, Resources())
+    *_, results = learn_tasks(learner, tasks, {}, scoring, Monitor())
+    return {key: value for key, value in results.items() if key != "history"}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_setting_changes_the_result_or_else_gets_a_warning(run, monkeypatch):
+    Path("mine.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(".")
+    base = documents.Document(SMALL | RUNS[run], documents.Source("the test", is_users=False))
+    before, refused = explain([base], RunConfig).config, set()
+    for key, value in (VALUES if run == "default" else MODEL_VALUES).items():
+        if getattr(before, key) == value:
+            continue
+        try:
+            resolution = explain([base, {key: value}], RunConfig)
+            has_effect = outcome(resolution.config) != outcome(before)
+        except InputError:
+            refused.add(key)
+            continue
+        is_warned = any(f"does not use {flag(key)}." in line for line in resolution.warnings())
+        assert has_effect != is_warned, key
+    # Whatever is neither used nor warned of is refused, with a message.
+    for_other_data = {"permutations", "encoder", "image_size", *GROUPS["columns"].split()}
+    needed = {*GUIDES[before.guide].requires, *(["objective"] if before.guide == "exact" else [])}
+    assert refused <= for_other_data | needed | {"coreset", "size", "budget", "guide"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "unused"),
+    [
+        ("", "--rank 3 --temperature 2 --curvature-weight 5 --refine-lr 0.1"),
+        ("--method finetune", "--prior-scale 2 --kl-weight 0.5 --draws 3"),
+        ("--guide exact", "--start random"),
+    ],
+)
+def test_a_dry_run_warns_as_a_run_does_and_reads_no_data(cli, flags, unused):
+    result = cli("train --tasks split-mnist --data-dir nowhere --dry-run", flags, unused)
+    warnings = result.stderr.splitlines()
+    assert len(warnings) == len(unused.split()) / 2
+    assert all(any(name in line for line in warnings) for name in unused.split()[::2])
+    assert not list(Path().iterdir())
+    assert cli("train --order 0/1 --epochs 1 --width 3", flags, unused).stderr.count(warnings[0])
+
+
+def test_a_dry_run_says_where_each_setting_came_from(cli):
+    Path("mine.toml").write_text('recipe = "best"\nscenario = "class"\ntemperature = 2\n')
+    flags = "train --config mine.toml --prior-scale 3 --epochs 5 --dry-run"
+    result = cli(flags, "--json")
+    found = json.loads(result.stdout)
+    expected = {
+        "prior_scale": (3, "flag"),
+        "scenario": ("class", "mine.toml"),
+        "guide": ("exact", "recipe patches"),
+        "variances": ("adam", "guide exact"),
+        "seed": (0, "default"),
+    }
+    assert {key: (found["config"][key], found["sources"][key]) for key in expected} == expected
+    assert "does not use temperature, which mine.toml sets" in result.stderr
+    assert "does not use --epochs. To train a network, use --config kronecker" in result.stderr
+    rows = [line.split() for line in cli(flags).stdout.splitlines()]
+    assert ["epochs", "5", "flag", "not", "used"] in rows
+
+
+def test_recipes_and_saved_configs_bring_no_warnings():
+    for recipe in ("best", "kronecker", "early-stop", "paper", "improved", "new-classes"):
+        for tasks in BENCHMARKS:
+            resolution = explain([{"recipe": recipe, "tasks": tasks}], RunConfig)
+            Path("config.toml").write_text(documents.to_toml(resolution.config))
+            again = explain([documents.read("config.toml")], RunConfig)
+            assert again.config == resolution.config
+            assert not resolution.warnings() and not again.warnings()
+
+
+def test_learn_warns_too(cli):
+    Path("rows.csv").write_text("x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20)))
+    said = cli("learn model.safetensors rows.csv --label y --epochs 2 --rank 3").stderr
+    assert said.count("does not use --rank") == 1
+
+
+def test_a_sweep_does_not_repeat_a_run_along_an_axis_that_has_no_effect(cli):
+    grid = '[grid]\nmethod = ["vcl", "finetune"]\nprior_scale = [0.5, 1, 2]\nseed = [0, 1]'
+    Path("study.toml").write_text(grid)
+    result = cli("sweep study.toml --dry-run --rank 3")
+    assert "8 runs" in result.stdout and "finetune, seed 1" in result.stdout
+    assert result.stderr.count("finetune does not use prior_scale, which study.toml sets") == 1
+    assert "normal guide does not use --rank" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('learner = "bogus"', "Unknown learner 'bogus'"),
+        ("recipe = 5", "recipe must be"),
+        ('epochs = "many"', "epochs"),  # which the flag replaces
+        ('[when.tasks.split-mnist]\nlr = "fast"', "lr"),  # which does not apply
+        ('[when.tasks.split-mnist]\nguide = "nromal"', "Did you mean 'normal'"),
+        ("format = 4\nunless_tuned = true", "Unknown setting 'unless_tuned'"),
+        ('format = 3\nunless_tuned = "no"', "true or false"),
+        ('loss = "elbo"', "module:function"),
+        ("order = 5", "order"),
+    ],
+)
+def test_a_wrong_value_is_refused_wherever_it_stands(cli, text, message):
+    Path("mine.toml").write_text(text)
+    cli("train --config mine.toml --epochs 1 --dry-run", fails=message)
+    cli("sweep mine.toml --epochs 1 --dry-run", fails=message)
+
+
+@pytest.mark.parametrize(
+    "text", ['[grid]\nepochs = ["x"]', "[quick]\nlr = [-1]", "report.title = 5"]
+)
+def test_a_wrong_value_in_a_sweep_is_refused_even_if_it_goes_unread(cli, text):
+    Path("study.toml").write_text(text)
+    cli("sweep study.toml --epochs 1 --dry-run", fails="but is")
+
+
+@pytest.mark.parametrize("guide", CONDITIONS["guide"])
+@pytest.mark.parametrize("given", [{}, {"epochs": 7}, {"start": "random"}, {"variances": "adam"}])
+def test_python_has_the_command_lines_defaults(guide, given, digits):
+    config = explain([{"guide": guide, "width": 2} | given], RunConfig).config
+    theirs = checked_learner(config, digits, "cpu")
+    ours = vcl.VCL(vcl.mlp(64, 2), guide=guide, schedule=vcl.Schedule(**given))
+    for name in ("schedule", "refinement", "init_epochs"):
+        assert getattr(ours, name) == getattr(theirs, name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, "natural"),
+        ({"loss": Trace_ELBO(num_particles=2)}, "natural"),
+        ({"guide": lambda model: vcl.AutoMeanField(model)}, "natural"),
+        ({"guide": "kronecker"}, "natural"),
+        ({"guide": "full"}, "adam"),
+        ({"guide": lambda model: AutoDiagonalNormal(model)}, "adam"),
+        ({"loss": RenyiELBO()}, "adam"),
+        ({"optim": Adam({"lr": 0.01})}, "adam"),
+    ],
+)
+def test_a_learners_schedule_says_what_ran(arguments, expected):
+    schedule = vcl.Schedule(epochs=2, variances="natural")
+    learner = vcl.VCL(vcl.mlp(2), schedule=schedule, **arguments).observe(torch.eye(2), [0, 1])
+    assert learner.schedule.variances == learner.history[0].variances == expected
