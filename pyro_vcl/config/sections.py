@@ -71,7 +71,7 @@ def check_setting(key: str, value: Any, source: Source) -> None:
     """Refuse a wrong name or value, even one that a later layer would replace."""
     if key in ONLY_FLAGS:
         raise InputError(f"{key} is not a setting of the experiment. Pass it as {flag(key)}.")
-    if key in ("grid", "variants"):
+    if key in ("grid", "variants", "quick", "report"):
         raise InputError("This config describes many runs. Run it with `pyro-vcl sweep`.")
     if key == "recipe":
         if not isinstance(value, str):

@@ -193,7 +193,7 @@ def test_bad_flags_get_one_message_before_training(cli, flags, message):
         ("epochs = true", "true or false"),
         ("epochs = [1]", "valid integer"),
         ("epochs = ", "not valid TOML"),
-        ("format = 4", "Upgrade pyro-vcl"),
+        ("format = 99", "Upgrade pyro-vcl"),
         ("device = 'cpu'", "Pass it as --device"),
         ("recipe = 'mine.toml'", "starts from itself"),
         ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),
@@ -232,7 +232,7 @@ def test_a_config_that_is_not_text(cli):
 def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
     config = recipes.resolve([documents.read(recipe), {"tasks": tasks}], RunConfig)
     stored = tomllib.loads(documents.to_toml(config))
-    assert stored.pop("format") == 3
+    assert stored.pop("format") == 4
     assert recipes.resolve([stored], RunConfig) == config
     assert (config.departures() == []) == (recipe in ("default", "early-stop", "paper", "improved"))
 

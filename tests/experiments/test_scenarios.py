@@ -69,13 +69,9 @@ def test_heads_and_scenario_agree_and_the_later_one_wins():
         assert resolved(tomllib.loads(documents.to_toml(config).split("\n", 1)[1])) == config
 
 
-def test_best_gives_way_to_settings_that_tune_a_network():
-    best = {"recipe": "best", "tasks": "split-mnist"}
-    assert resolved(best, {"seed": 3, "size": 10}).guide == "exact"
-    for flags in ({"shared_layers": 3}, {"guide": "normal"}, {"epochs": 1, "heads": "single"}):
-        assert resolved(best, flags) == resolved(best | {"recipe": "kronecker"}, flags)
-    assert resolved(best, {"network": "cnn"}).guide == "kronecker"
-    assert resolved(best, {"encoder": "any"}).network == "mlp"
+def test_a_flag_at_the_recipes_own_value_changes_nothing():
+    best = {"recipe": "best", "scenario": "class"}
+    assert resolved(best, {"prior_scale": 3}) == resolved(best)
 
 
 def test_best_follows_a_network_or_an_encoder_that_is_named():
@@ -91,10 +87,13 @@ def test_a_size_that_the_network_does_not_use_gets_a_warning(cli):
     said = cli(f"train {SHORT} --network cnn --channels 2 --shared-layers 3").stderr
     assert "does not use --shared-layers" in said and "--width" not in said
     assert "does not use --width" in cli(f"train {SHORT} --network patches --channels 2").stderr
-    result = cli(f"train {SHORT} --config best --channels 2 --scenario domain")
-    assert "mlp does not use --channels" in result.stderr
-    assert "so best takes the kronecker guide" in result.stderr
+    assert "mlp does not use --channels" in cli(f"train {SHORT} --channels 2").stderr
+
+
+def test_best_gives_each_task_its_own_outputs_in_the_domain_scenario(cli):
+    result = cli("train --order 0/1,2/3 --config best --channels 2 --scenario domain --out run")
     assert "domain-incremental" in result.stdout
+    assert vcl.VCL.load("run/model.safetensors").heads == {"shared": 4}
 
 
 def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):
@@ -115,7 +114,7 @@ def test_a_sweep_runs_and_reports_every_scenario_with_its_baselines(cli):
     [
         "--network cnn --channels 2 --augment --guide kronecker --size 5",
         "--network cnn --channels 2 --method ewc --scenario domain",
-        "--network patches --channels 4 --scenario class --unseen split-digits",
+        "--config patches --channels 4 --scenario class --unseen split-digits",
         "--augment",
     ],
 )
@@ -186,7 +185,7 @@ def test_heads_may_not_undo_a_sweeps_scenarios(cli):
         ("--network cnn --guide exact", "learns no features"),
         ("--network my_nets:typo", "my_nets.py, line 7"),
         ("--config best --method joint", "or the --config"),
-        ("--network patches --augment", "cannot augment"),
+        ("--config patches --augment", "cannot augment"),
         ("--scenario class --heads multi", "Drop --heads"),
         ("--scenario domain --order 0,1", "nothing to tell apart"),
         ("--order 0-10", "'10'"),
@@ -213,7 +212,7 @@ def test_a_users_own_images_reach_the_network_in_planes_of_colour(cli):
     torch.testing.assert_close(task.test[0], torch.tensor(pixels[2:, 4]).permute(0, 3, 1, 2) / 255)
     assert (task.head, task.test[1].tolist()) == ("shared", [0, 1])
     assert trained(cli, f"--tasks pets --network cnn --augment {TINY}")["complete"]
-    trained(cli, "--tasks pets --network patches --channels 2 --augment", "both")
+    trained(cli, "--tasks pets --config patches --channels 2 --augment", "both")
     learner, (x, _) = vcl.VCL.load("both/model.safetensors"), task.test
     assert_same(*(learner.predict(rows, "2/3").probs for rows in (x, x.flip(3))))
 

@@ -63,7 +63,7 @@ def test_grids_and_variants_expand_and_flags_override_them():
         ("[grid]\nsize = 5", "must be a list"),
         ("[grid]\nsize = []", "must be a list"),
         ("grid = 5", "must be a table"),
-        ("[grid]\nlr = [0.1, -1]", "(lr -1)"),
+        ("[grid]\nlr = [0.1, -1]", "[grid] of study.toml: lr"),
         ("[grid]\nsize = [10, 5000]", "size 5000"),
         ("[grid]\norder = ['0/1', '0/0']", "repeats class"),
         ("[variants.odd]\nepocs = 1", "(odd)"),
