@@ -146,9 +146,11 @@ class RunConfig(ModelConfig):
         """Importing runs code, so a file's word is not enough. The user has named `trusted`."""
         for key, name in self.own_code.items():
             if name not in trusted and module_name(name) not in trusted:
+                other_way = f"--network {name} or " if key == "network" else ""
                 raise InputError(
                     f"This run's setting {key} is the code at {name}, and a file never makes "
-                    f"pyro-vcl import code. If you trust it, add --import {module_name(name)}."
+                    f"pyro-vcl import code. If you trust it, add {other_way}"
+                    f"--import {module_name(name)}."
                 )
 
     @property

@@ -142,6 +142,7 @@ def test_own_parts_run_in_worker_processes_and_on_dask(cli, tmp_path, monkeypatc
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
     Path("study.toml").write_text(CONFIG + "[grid]\nseed = [0, 1]")
     sweep = f"sweep study.toml --import parts {TINY}"
+    cli(sweep, "--out local --jobs 2")
 
     Path("theirs").mkdir()
     monkeypatch.chdir("theirs")  # where a worker cannot find the module by itself
@@ -153,5 +154,4 @@ def test_own_parts_run_in_worker_processes_and_on_dask(cli, tmp_path, monkeypatc
     assert process.returncode == 0, errors
 
     monkeypatch.chdir(tmp_path)
-    cli(sweep, "--out local --jobs 2")
     assert scores("local") == scores("dask") and len(scores("local")) == 2
