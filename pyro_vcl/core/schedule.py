@@ -44,7 +44,7 @@ class Schedule:
         variances: How the guide's variances are updated: by `"natural"` gradient steps, which
             converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
             guide, with no `optim` of your own, and Adam updates all other variances. The default
-            is natural steps.
+            is natural steps, unless you choose another `start`.
 
     Example:
         >>> vcl.Schedule(epochs=20, batch_size=None).passes(rows=1000)
@@ -65,7 +65,8 @@ class Schedule:
     left_out: ClassVar[frozenset[str]] = frozenset()
 
     def __post_init__(self) -> None:
-        variances = self.variances or "natural"
+        # Programs that name another start were written for Adam's steps, and are tuned to them.
+        variances = self.variances or ("natural" if self.start in (None, "restart") else "adam")
         defaults = {"variances": variances, "start": "restart", "lr": LEARNING_RATES.get(variances)}
         filled = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         vars(self).update(filled, left_out=frozenset(filled))  # the dataclass is frozen

@@ -273,7 +273,7 @@ def test_a_wrong_value_in_a_sweep_is_refused_even_if_it_goes_unread(cli, text):
 
 
 @pytest.mark.parametrize("guide", CONDITIONS["guide"])
-@pytest.mark.parametrize("given", [{}, {"epochs": 7}, {"start": "random"}, {"variances": "adam"}])
+@pytest.mark.parametrize("given", [{}, {"epochs": 7}, {"objective": "kl"}, {"variances": "adam"}])
 def test_python_has_the_command_lines_defaults(guide, given, digits):
     config = explain([{"guide": guide, "width": 2} | given], RunConfig).config
     theirs = checked_learner(config, digits, "cpu")

@@ -16,7 +16,7 @@ from pyro_vcl.config import documents, recipes
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.monitor import Monitor
 from pyro_vcl.experiments.run import train
-from pyro_vcl.files import locked
+from pyro_vcl.files import locked, write_atomically
 
 SMALL = f"{TINY} --order 0/1,2/3,4/5 --coreset kcenter --size 10"
 
@@ -255,3 +255,27 @@ def test_help_and_usage_errors_do_not_import_torch(arguments):
         "numpy",
         "Traceback (most recent call last):",
     }
+
+
+def test_overwrite_keeps_the_old_run_until_there_is_a_new_model(cli, monkeypatch):
+    def files():
+        return {path.name: path.read_bytes() for path in Path("run").glob("[!.]*")}
+
+    def full_disk(path, content):
+        if path.name == "model.safetensors":
+            raise OSError(28, "No space left on device")
+        write_atomically(path, content)
+
+    train = f"train {TINY} --order 0/1,2/3 --out run"
+    cli(train)
+    before = files()
+    with monkeypatch.context() as patch:
+        patch.setattr("pyro_vcl.experiments.folder.write_atomically", full_disk)
+        cli(train, "--seed 1 --overwrite", fails="No space left")
+    cli(train, "--lr 1e30 --overwrite", fails="diverged")
+    assert files() == before
+
+    cli(train, "--seed 1 --overwrite")
+    assert files().keys() == before.keys() and not Path("run/.new").exists()
+    results = json.loads(cli("evaluate run --json").stdout)
+    assert results["config"]["seed"] == 1 and results["complete"]

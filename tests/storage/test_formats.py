@@ -142,6 +142,34 @@ def test_a_format_5_learner_of_images_predicts_as_it_did_and_learns_on(kind, exp
     assert list(teach(learner, digits[2:3]).heads) == ["0/1", "2/3", "4/5"]
 
 
+def test_a_format_6_run_with_a_format_4_config_evaluates_and_repeats(cli):
+    """Its head has outputs for each task, a link and records."""
+    shutil.copytree(FIXTURES.with_name("format-6") / "run", "run")
+    stored = json.loads(Path("run/results.json").read_text())
+    for command, tolerance in (("evaluate run", 1e-3), ("train --config run/config.toml", 0.05)):
+        results = json.loads(cli(command, "--json --device cpu").stdout)
+        assert results["config"].items() >= stored["config"].items()
+        assert results["nll"] == pytest.approx(stored["nll"], rel=tolerance)
+
+
+def test_a_format_6_model_keeps_letter_cases_apart_and_can_unlearn():
+    folder = FIXTURES.with_name("format-6")
+    model, second = vcl.Model.load(folder / "cases.safetensors"), folder / "second.csv"
+    expected = pd.read_csv(folder / "cases.expected.csv")
+    pd.testing.assert_frame_equal(model.predict(second), expected, rtol=1e-4, check_dtype=False)
+    assert "unlearned" in model.unlearn(second).summary()["updates"][1]
+
+
+def test_a_format_5_schedule_of_one_term_says_that_adam_ran(digits):
+    learner = quick_learner(schedule=vcl.Schedule(epochs=1, objective="likelihood"))
+    teach(learner, digits[:1]).save("new")
+    with safe_open("new", "pt") as file:
+        document = json.loads(file.metadata()["pyro_vcl"]) | {"format": 5}
+    del document["sha256"]
+    save_file(load_file("new"), "old", {"pyro_vcl": json.dumps(document)})
+    assert [vcl.VCL.load(name).schedule.variances for name in ("old", "new")] == ["adam", "natural"]
+
+
 def test_a_weight_in_a_hand_written_format_1_config_applies_to_the_exact_guide():
     Path("mine.toml").write_text('format = 1\nguide = "exact"\nkl_weight = 0.5')
     assert documents.read("mine.toml")["kl_weight"] == 0.5
