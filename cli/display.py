@@ -162,8 +162,9 @@ def print_results(results: Results, as_json: bool) -> None:
     }
     for measure, aurocs in results.get("unseen_auroc", {}).items():
         columns[f"AUROC, {measure.replace('_', ' ')}"] = [f"{auroc:.3f}" for auroc in aurocs]
+    scenario = scenario_in(results)
     print_table(
-        f"After the last task, {scenario_in(results)}",
+        f"After the last task, {scenario}" if scenario else "After the last task",
         list(columns),
         zip(*columns.values(), strict=True),
     )

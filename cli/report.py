@@ -10,12 +10,12 @@ from . import display, options
 
 
 def write_and_print(folder: Path) -> None:
-    from pyro_vcl.experiments.report import COLUMNS, PREVIEW, notes, summary_rows, write_report
+    from pyro_vcl.experiments.report import COLUMNS, notes, summary_rows, write_report
 
     for study in write_report(folder):
         display.print_table(study.title, COLUMNS, summary_rows(study))
-        display.print_lines(*notes(study), *([PREVIEW] if study.preview else []), "")
-    display.print_lines(f"Wrote report.html, results.csv and figures/ in {folder}.")
+        display.print_lines(*notes(study), "")
+    display.print_lines(f"Wrote report.html, report.tex, results.csv and figures/ in {folder}.")
 
 
 @click.command()
@@ -29,8 +29,8 @@ def write_and_print(folder: Path) -> None:
 def report(source: Path, out: Path | None) -> None:
     """Write an HTML report on a run, a sweep or a model.
 
-    A run or a sweep also gets figures and a table. A model's page has its score before each batch,
-    its calibration, and when classes and columns arrived.
+    A run or a sweep also gets figures, and tables in CSV and LaTeX. A model's page has its score
+    before each batch, its calibration, and when classes and columns arrived.
     """
     if source.is_dir() and out:
         raise click.UsageError("--out is for a model. A folder's report is written into it.")

@@ -11,8 +11,11 @@ from .errors import DivergenceError as DivergenceError
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .errors import VCLError as VCLError
+from .experiments.baselines import baseline as baseline
 from .experiments.benchmarks.load import benchmark as benchmark
 from .experiments.benchmarks.tasks import Task as Task
+from .experiments.comparison import compare as compare
+from .experiments.comparison import report as report
 from .experiments.protocol import run_tasks as run_tasks
 from .experiments.results import load_results as load_results
 from .networks.coresets import Coreset as Coreset

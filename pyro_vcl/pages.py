@@ -15,6 +15,7 @@ table { border-collapse: collapse } td, th { padding: .2rem .8rem; text-align: r
 .long { white-space: normal; overflow-wrap: anywhere; min-width: 12rem }
 img { max-width: 100%; max-height: 44rem } figure { margin: 1.5rem 0 }
 figcaption, .note { color: #555 } .preview { background: #fff3cd; padding: .6rem 1rem }
+.note { overflow-wrap: anywhere } .note + .note { margin-top: -.8rem }
 """
 
 

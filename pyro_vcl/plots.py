@@ -1,7 +1,8 @@
 """Figures of results, for reports and notebooks.
 
 Each function takes one run's results (from `run_tasks` or results.json), a list of them that
-differ in their seed, or a dict of either by label. Bands and bars are one standard deviation.
+differ in their seed, or a dict of either by label, as `compare` and `load_results` return. Bands
+and bars are one standard deviation.
 """
 
 import io
@@ -61,12 +62,16 @@ def render(figure: Figure, kind: str, dpi: int = 160) -> bytes:
 
 
 def plain(text: object, width: int = 36) -> str:
-    """Text that matplotlib will not read as mathematics, on at most two lines."""
-    wrapped = textwrap.fill(printable(text), width, max_lines=2, placeholder="…")
-    return wrapped.replace("$", r"\$")
+    """Text that matplotlib will not read as mathematics, on at most two lines.
+
+    The marks that a report puts after a label are never cut off.
+    """
+    words = re.sub(r"( [*†‡]){1,3}$", "", printable(text))
+    wrapped = textwrap.fill(words, width, max_lines=2, placeholder="…")
+    return wrapped.replace("$", r"\$") + printable(text).removeprefix(words)
 
 
-def _groups(runs: Any, of_accuracy: bool = True) -> dict[str, list[Results]]:
+def by_label(runs: Any, of_accuracy: bool = True) -> dict[str, list[Results]]:
     """Any form of `Runs` as a dict from a label to its seeds' results."""
     if not isinstance(runs, Mapping) or isinstance(runs.get("complete"), bool):
         runs = {"": runs}
@@ -145,7 +150,7 @@ def task_accuracy(runs: Runs) -> Figure:
     Args:
         runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    groups = _groups(runs)
+    groups = by_label(runs)
     matrices = {label: _matrices(group) for label, group in groups.items()}
     names = [group[0]["tasks"] for group in groups.values()]
     if len(groups) == 1:
@@ -176,7 +181,7 @@ def average_accuracy(runs: Runs) -> Figure:
     """
     figure, [panel] = _panels()
     handles = {}
-    for number, (label, group) in enumerate(_groups(runs).items()):
+    for number, (label, group) in enumerate(by_label(runs).items()):
         rows = [[np.mean(row or np.nan) for row in run["accuracy"]] for run in group]
         handles[label] = _curve(panel, 100 * np.array(rows), number)
     panel.set(xlabel="Tasks learned", ylabel="Average accuracy (%)")
@@ -190,7 +195,7 @@ def final_accuracy(runs: Runs) -> Figure:
     Args:
         runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    groups = _groups(runs)
+    groups = by_label(runs)
     figure, [panel] = _panels(size=(6.2, 0.38 * len(groups) + 0.7))
     for row, group in enumerate(groups.values()):
         values = [100 * run["average_accuracy"] for run in group]
@@ -202,23 +207,27 @@ def final_accuracy(runs: Runs) -> Figure:
 
 
 def against(runs: Runs, setting: str) -> Figure:
-    """Final accuracy against a numeric setting of saved runs, with a line for each label.
+    """Final accuracy against a numeric setting, with a line for each label.
 
-    Runs that lack the setting, such as `size` with no coreset, are drawn as a level line.
+    Runs that have no number for it, such as `size` with no coreset, are drawn as a level line.
 
     Args:
-        runs: Saved runs' results, as a list or as a dict of lists by label.
+        runs: The results, as a list or as a dict of lists by label.
         setting: The name of the setting for the horizontal axis, such as `"size"`.
     """
+    groups = by_label(runs)
+    configs = [run.get("config", {}) for group in groups.values() for run in group]
+    if all(isinstance(config.get(setting, ""), str) for config in configs):
+        raise InputError(f'These results have no numeric setting {setting!r}. See their "config".')
     figure, [panel] = _panels()
     handles: dict[str, Any] = {}
     ticks: set[float] = set()
-    for number, (label, group) in enumerate(_groups(runs).items()):
+    for number, (label, group) in enumerate(groups.items()):
         points: dict[Any, list[float]] = {}
         for run in group:
-            if setting not in run.get("config", {}):
-                raise InputError(f"These results have no setting {setting!r}. Use a saved run's.")
-            points.setdefault(run["config"][setting], []).append(100 * run["average_accuracy"])
+            value = run.get("config", {}).get(setting)
+            place = None if isinstance(value, str) else value
+            points.setdefault(place, []).append(100 * run["average_accuracy"])
         style = _style(number)
         level = points.pop(None, None)
         if level:
@@ -248,7 +257,7 @@ def accuracy_matrix(runs: Runs) -> Figure:
     Args:
         runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    groups = _groups(runs)
+    groups = by_label(runs)
     means = [_matrices(group).mean(0) for group in groups.values()]
     side = min(max(0.42 * max(map(len, means)) + 1, 3.2), 6)
     figure, panels = _panels(len(groups), (side, side), 3)
@@ -282,7 +291,7 @@ def reliability(runs: Runs) -> Figure:
     """
     figure, [panel] = _panels(size=(3.6, 3.5))
     handles = [("Perfect calibration", panel.axline((100, 100), slope=1, color="0.6", ls=":"))]
-    for number, (label, group) in enumerate(_groups(runs).items()):
+    for number, (label, group) in enumerate(by_label(runs).items()):
         bins = np.sum([run["reliability"] for run in group], axis=0)
         rows, confidence, correct = bins[bins[:, 0] >= MIN_BIN_ROWS].T
         [line] = panel.plot(100 * confidence / rows, 100 * correct / rows, **_style(number))
@@ -304,7 +313,7 @@ def learning_curves(runs: Runs) -> Figure:
     Args:
         runs: One run's results, a list of results for several seeds, or a dict of either by label.
     """
-    firsts = {label: group[0] for label, group in _groups(runs, of_accuracy=False).items()}
+    firsts = {label: group[0] for label, group in by_label(runs, of_accuracy=False).items()}
     if not all(map(has_curves, firsts.values())):
         raise InputError("These results have no learning curves. Train again, with an SVI guide.")
     count = min(len(run["history"]) for run in firsts.values())

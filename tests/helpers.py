@@ -1,7 +1,10 @@
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import pytest
 import torch
 
 import pyro_vcl as vcl
@@ -56,6 +59,17 @@ def assert_same(first, second):
 def start(*arguments, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([*COMMAND, *" ".join(map(str, arguments)).split()], **options)
+
+
+def compile_latex(path):
+    """Run plain pdflatex, and return its log. With no TeX, the rest of the test is skipped."""
+    if not shutil.which("pdflatex"):
+        pytest.skip("install pdflatex, such as Debian's texlive-latex-base, to compile a report")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", path]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert Path(Path(path).with_suffix(".pdf").name).read_bytes().startswith(b"%PDF")
+    return Path(Path(path).with_suffix(".log").name).read_text(errors="replace")
 
 
 def wait_until(condition, seconds=120):

@@ -12,7 +12,9 @@ from ..errors import InputError, expecting_early_stop
 from ..networks.callbacks import Callback
 from ..networks.learner import VCL, fresh_copy
 from ..networks.rows.arrays import checked_inputs, finite_tensor
+from .baselines import BaselineLearner
 from .benchmarks.tasks import Task
+from .description import described
 from .monitor import Monitor, Results
 
 HEADLINES = ("accuracy", "rmse")  # the score that is kept after every task
@@ -159,7 +161,8 @@ def run_tasks(
     Args:
         learner: The learner to teach. It continues from whatever it has already learned.
         tasks: The tasks in the order of learning, from `benchmark` or your own `Task` objects.
-        draws: The number of networks that each prediction draws and averages.
+        draws: The number of networks that each prediction draws and averages. A `baseline`
+            draws none.
         score_each: Whether to score all tasks so far after every task, or only at the end. The
             first takes time quadratic in the number of tasks.
         unseen: Inputs unlike those of any task. At the end, each head's uncertainty is scored by
@@ -169,7 +172,8 @@ def run_tasks(
 
     Returns:
         A dict with the scores of results.json, which `pyro_vcl.plots` can draw. For regression,
-        `rmse` takes the place of `accuracy`, and `coverage` that of the other scores.
+        `rmse` takes the place of `accuracy`, and `coverage` that of the other scores. Its `config`
+        has the settings that the learner used, but not the benchmark's, which tasks do not carry.
 
     Example:
         >>> tasks = vcl.benchmark("split-digits", order="0/1,2/3")
@@ -182,6 +186,11 @@ def run_tasks(
         raise InputError(
             "tasks must list at least one Task, as in Task(train=(x, y), test=(x, y))."
         )
+    if isinstance(learner, BaselineLearner):
+        draws = 0
     scoring = Scoring(draws, score_each, unseen, forward_transfer)
     *_, results = learn_tasks(learner, tasks, {}, scoring, Monitor(), callback)
-    return results
+    when = "each" if score_each else "end"
+    return results | described(
+        learner, tasks, draws=draws, score=when, forward_transfer=forward_transfer
+    )

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..catalogue import scenario_of
+from ..config.own_code import is_own_code
 from ..errors import InputError, require_format, unknown
 
 RESULTS_FORMAT = 2
-MANIFEST_FORMAT = 1
-RESULTS, MANIFEST, RUNS = "results.json", "sweep.json", "runs"
+MANIFEST_FORMAT = COMPARISON_FORMAT = 1
+RESULTS, MANIFEST, RUNS, COMPARISON = "results.json", "sweep.json", "runs", "comparison.json"
 SCORES = ("accuracy", "average_accuracy", "average_nll", "average_calibration_error")
 DETAILS = ("tasks", "config", "nll", "calibration_error", "reliability", "forgetting", "departures")
 UNCHECKED = "Some fits predate the check of convergence. The default then stopped early."
@@ -23,10 +24,6 @@ class Cell:
 
     settings: dict[str, Any]
     runs: list[dict[str, Any]] = field(default_factory=list)
-
-    def has(self, key: str) -> bool:
-        """Whether any run lists something under `key`."""
-        return any(run.get(key) for run in self.runs)
 
     def label(self, *without: str) -> str:
         return describe({k: v for k, v in self.settings.items() if k not in without})
@@ -46,12 +43,17 @@ class Study:
 
 def describe(settings: dict[str, Any]) -> str:
     """Such as "kcenter, size 40": a name speaks for itself, and a number needs its key."""
+    if "name" in settings:  # a label that was given in Python
+        return settings["name"]
     words = [v if isinstance(v, str) else f"{k} {v}" for k, v in settings.items() if v is not None]
     return ", ".join("no coreset" if word == "none" else word for word in words)
 
 
-def scenario_in(results: dict[str, Any]) -> str:
+def scenario_in(results: dict[str, Any]) -> str | None:
+    """The scenario in words, or `None` where the user's own code made the tasks."""
     config = results["config"]
+    if "tasks" not in config or is_own_code(config["tasks"]):
+        return None
     name = scenario_of(config["tasks"], config["heads"], config.get("scenario"))
     return "task known" if name == "task" else f"{name}-incremental"
 
@@ -82,8 +84,28 @@ def finished_results(folder: Path) -> dict[str, Any] | None:
     return results
 
 
+def holds_runs(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / RESULTS).is_file()
+
+
+def comparison_of(results: dict[str, list[Any]], title: str) -> Study:
+    """The study of results that were gathered in Python, by label."""
+    for label, runs in (results or {title: []}).items():
+        if not runs or any(key not in run for run in runs for key in (*SCORES, *DETAILS)):
+            raise InputError(f"{label!r} needs results of run_tasks, compare or load_results.")
+        if any(run["tasks"] != runs[0]["tasks"] for run in runs):
+            raise InputError(f"The runs of {label!r} have different tasks. Give each a label.")
+    return Study("comparison", title, [Cell({"name": name}, results[name]) for name in results])
+
+
 def read_studies(folder: Path) -> list[Study]:
     """The finished runs of a sweep folder, or a run folder as a study of one run."""
+    if (folder / COMPARISON).is_file() and not holds_runs(folder):
+        stored = read_json(folder / COMPARISON, COMPARISON_FORMAT)
+        try:
+            return [comparison_of(stored["results"], stored["title"])]
+        except (InputError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{folder / COMPARISON} is damaged. Write it again.") from error
     if not (folder / MANIFEST).is_file():
         if not (folder / RESULTS).is_file():
             raise InputError(f"{folder} holds no run or sweep. Give the folder that --out named.")
@@ -122,7 +144,7 @@ def load_results(
     """Read the finished runs of a run's or a sweep's folder.
 
     Args:
-        folder: The `--out` of a run or a sweep.
+        folder: The `--out` of a run or a sweep, or a folder that `report` wrote.
         study: The name of the study to read, if the folder holds several.
 
     Returns:

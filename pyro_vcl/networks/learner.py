@@ -407,6 +407,10 @@ def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
     return VCL._from_file(file, device, parts)
 
 
+def spec_of(learner: VCL) -> Spec:
+    return learner._spec
+
+
 def fresh_copy(learner: VCL) -> VCL:
     """A learner with the same settings, which has seen no data."""
     settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
