@@ -2,19 +2,23 @@ import doctest
 import functools
 import inspect
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pyro
 import pytest
 import torch
+from helpers import compile_latex
 from pyro_vcl_cli.main import main
 
 import pyro_vcl as vcl
+from pyro_vcl.catalogue import BENCHMARKS
 from pyro_vcl.core.schedule import AUTOMATIC_STEPS
 from pyro_vcl.experiments.sweep import plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_METHOD = ROOT / "docs/own-method.md"
 
 
 def blocks(page, language):
@@ -29,13 +33,38 @@ def anchors(page):
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@each_page
+@pytest.mark.parametrize("page", [p for p in PAGES if p != OWN_METHOD], ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
     monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
     exec("\n".join(blocks(page, "python")), {})
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)
         assert plan("example.toml", {}).runs
+
+
+def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, monkeypatch):
+    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
+    two_tasks = replace(BENCHMARKS["split-digits"], order="0/1,2/3")
+    monkeypatch.setitem(BENCHMARKS, "split-digits", two_tasks)
+    monkeypatch.setattr("pyro_vcl.networks.schedules.SHARED_REFINEMENT_STEPS", 0)
+    monkeypatch.setattr("pyro_vcl.networks.schedules.REFINEMENT_EPOCHS", 2)
+    monkeypatch.setattr("pyro_vcl.plots.render", lambda figure, kind: b"")
+    monkeypatch.syspath_prepend(Path.cwd())
+    module, *scripts = blocks(OWN_METHOD, "python")
+    Path("herding.py").write_text(module)
+    Path("selectors.toml").write_text(*blocks(OWN_METHOD, "toml"))
+    sweep, compile_it = "".join(blocks(OWN_METHOD, "sh")).splitlines()
+
+    exec("\n".join(scripts), {})
+    cli(sweep.removeprefix("pyro-vcl"), "--jobs 1 --device cpu")
+    own, swept = (Path(folder, "report.tex").read_text() for folder in ("from-python", "results"))
+    table = re.compile(r"\\begin\{tabular\}.*\\end\{tabular\}", re.DOTALL)
+    assert table.findall(own) == table.findall(swept) != []
+    # The comparison is fair: only the method and its own optimiser differ.
+    for text in (own, swept):
+        differing = re.findall(r"^([a-z\\_ ]+): ", text, re.MULTILINE)
+        assert sorted(differing) == ["coreset", "lr", "method"]
+    compile_latex(compile_it.removeprefix("pdflatex "))
 
 
 @each_page
@@ -67,6 +96,7 @@ PUBLIC = {name: getattr(vcl, name) for name in vcl.__all__} | {
 WITH_EXAMPLES = (
     *("VCL", "Continual", "Network", "mlp", "Likelihood", "Coreset", "Posterior", "Schedule"),
     *("Task", "benchmark", "run_tasks", "Model", "VCLClassifier", "VCLRegressor"),
+    *("baseline", "compare"),
 )
 
 
