@@ -68,7 +68,7 @@ def _parts(spec: Spec) -> dict[str, Any]:
         settings[option] = inspect.signature(guide).parameters[option].default
     if isinstance(spec.prior, NamedPrior):
         settings |= {"prior": spec.prior.name, "prior_scale": spec.prior.scale}
-    kind = type(spec.likelihood)
+    kind = getattr(spec.likelihood, "function", type(spec.likelihood))  # see `Likelihood.of`
     is_default = kind is type(spec.method.default_likelihood)
     settings["likelihood"] = None if is_default else name_of(kind, LIKELIHOODS) or _name(kind)
     settings["loss"] = None if spec.loss is None else _name(spec.loss)

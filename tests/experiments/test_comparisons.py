@@ -130,6 +130,7 @@ def test_own_parts_are_named_and_what_is_unknown_is_left_out(tasks):
     parts = {
         "network": nn.Sequential(nn.Linear(64, 2), nn.ReLU()),
         "prior": dist.Normal(0.0, 2.0),
+        "likelihood": lambda outputs: dist.Categorical(logits=outputs),
         "coreset": vcl.Coreset(first_rows, np.int64(5)),
         "refinement": vcl.Schedule(epochs=1, objective="likelihood"),
         "optim": ClippedAdam({"lr": 0.1}),
@@ -141,6 +142,7 @@ def test_own_parts_are_named_and_what_is_unknown_is_left_out(tasks):
     found = differing(comparison_of({"a": [own], "b": [vcl.run_tasks(learner(), tasks)]}, ""))
     assert found["network"] == "Sequential of 130 parameters (a), mlp (b)"
     assert found["prior"] == "Normal(loc: 0.0, scale: 2.0) (a), normal (b)"
+    assert found["likelihood"] == f"{__name__}:lambda (a), default (b)"
     assert found["optim"] == "pyro.optim.clipped_adam:ClippedAdam (a), default (b)"
     assert found["variances"] == "adam (a), natural (b)"
     assert found["earlier_tasks"] == "1 (a), default (b)"
