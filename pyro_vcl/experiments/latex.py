@@ -48,10 +48,10 @@ def escaped(text: str) -> str:
 def _spelled(character: str) -> str:
     if character in SPELLINGS or character.isascii():
         return SPELLINGS.get(character, character)
-    letter, *accents = unicodedata.normalize("NFD", character)
-    is_known = letter.isascii() or letter in SPELLINGS
-    if is_known and len(accents) == 1 and accents[0] in ACCENTS:
-        return rf"\{ACCENTS[accents[0]]}{{{_spelled(letter)}}}"
+    decomposed = unicodedata.normalize("NFD", character)
+    letter, accent = decomposed[0], decomposed[1:]
+    if accent in ACCENTS and (letter.isascii() or letter in SPELLINGS):
+        return rf"\{ACCENTS[accent]}{{{_spelled(letter)}}}"
     plainer = unicodedata.normalize("NFKC", character)  # such as the Greek μ for the micro sign
     return escaped(plainer) if plainer != character else f"{{[}}U+{ord(character):04X}{{]}}"
 
