@@ -24,7 +24,7 @@ from .sweep import reproduce, sweep
 from .train import train
 from .unlearn import unlearn
 
-COMMANDS = {
+COMMANDS: dict[str, list[click.Command]] = {
     "Commands for benchmarks": [train, refine, sweep, reproduce],
     "Commands for your own data": [learn, predict, inspect, suggest, restore, unlearn, merge],
     "Commands for both": [evaluate, report],

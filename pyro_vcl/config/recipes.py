@@ -165,4 +165,4 @@ def resolve_for_tables(layers: Sequence[Layer], regression: bool = False) -> Mod
     for key, source in resolution.sources.items():
         if source.is_users and key != "seed":
             warnings.warn(f"The exact head does not use {key}.", stacklevel=2)
-    return ModelConfig(seed=resolution.config.seed)
+    return ModelConfig.parsed({"seed": resolution.config.seed})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from ..errors import InputError, require_count, require_positive, unknown
@@ -115,7 +115,8 @@ class Schedule:
 
 def with_defaults(schedule: Schedule, defaults: Mapping[str, Any]) -> Schedule:
     """`schedule`, with a guide's `defaults` for the arguments that were left out of it."""
-    return Schedule(**asdict(schedule) | {name: defaults.get(name) for name in schedule.left_out})
+    changes: dict[str, Any] = {name: defaults.get(name) for name in schedule.left_out}
+    return replace(schedule, **changes)
 
 
 def default_refinement(schedule: Schedule) -> Schedule:

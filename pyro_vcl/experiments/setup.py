@@ -18,6 +18,7 @@ from ..errors import InputError
 from ..networks.learner import VCL, check_task
 from ..networks.likelihoods.classes import CalibratedOneHot
 from ..networks.rows.arrays import finite_tensor
+from ..networks.rows.batches import Rows
 from .benchmarks.load import benchmark
 from .benchmarks.tasks import VALIDATION_SHARE, Task, hold_out
 from .encoded import embedder_of, encoded
@@ -40,7 +41,7 @@ def load_tasks(
 
         embedder = embedder_of(config, resources, as_format_5=not keeps_case)
         return own_tasks(config, as_released, embedder, keeps_case)
-    defaults = RunConfig().group("columns")
+    defaults = RunConfig.parsed({}).group("columns")
     for key, value in config.group("columns").items():
         if value != defaults[key]:
             raise InputError(f"{config.tasks} has no columns. Drop {flag(key)}.")
@@ -66,15 +67,15 @@ def _own_benchmark(config: RunConfig, resources: Resources) -> list[Task]:
             '[Task("first", train=(x, y), test=(x, y))].'
         )
     for number, task in enumerate(tasks):
-        train, test = (
-            (finite_tensor(x, "x"), finite_tensor(y, "y")) for x, y in (task.train, task.test)
-        )
+        train, test = _as_tensors(*task.train), _as_tensors(*task.test)
         if config.validation:
             train, test = hold_out(train, VALIDATION_SHARE)
         tasks[number] = replace(task, train=train, test=test)
-    if config.encoder:
-        return encoded(tasks, embedder_of(config, resources.device, resources.monitor))
-    return tasks
+    return encoded(tasks, embedder_of(config, resources)) if config.encoder else tasks
+
+
+def _as_tensors(x: Any, y: Any) -> Rows:
+    return finite_tensor(x, "x"), finite_tensor(y, "y")
 
 
 def task_key(config: RunConfig) -> tuple[object, ...]:

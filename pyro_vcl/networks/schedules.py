@@ -20,8 +20,8 @@ def as_run(schedule: Schedule, guide: Any, loss: Any, optim: Any) -> Schedule:
     is_plain_elbo = loss is None or isinstance(loss, PLAIN_ELBOS)
     if entry.is_mean_field and is_plain_elbo and optim is None:
         return with_defaults(schedule, entry.defaults)
-    adam = {"variances": "adam"}
-    return replace(with_defaults(schedule, {**entry.defaults, **adam}), **adam)
+    schedule = with_defaults(schedule, {**entry.defaults, "variances": "adam"})
+    return replace(schedule, variances="adam")
 
 
 def default_init_epochs(schedule: Schedule, guide: Any, centre_prior: bool) -> int:

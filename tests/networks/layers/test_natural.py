@@ -204,18 +204,26 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
     assert (learner.refinement.epochs, learner.refinement.lr) == (100, 2e-3)
 
 
-@pytest.mark.parametrize(
-    "parts", [{"guide": "low-rank"}, {"guide": "kronecker"}, {"optim": pyro.optim.Adam({})}]
-)
+@pytest.mark.parametrize("parts", [{"guide": "low-rank"}, {"optim": pyro.optim.Adam({})}])
 def test_other_guides_and_optimizers_keep_the_first_releases_defaults(parts):
     learner = vcl.VCL(vcl.mlp(5), **parts)
     assert (learner.schedule.lr, learner.schedule.passes(1), learner.init_epochs) == (2e-3, 500, 3)
     assert (learner.refinement.lr, learner.refinement.epochs) == (1e-3, 100)
 
 
-@pytest.mark.parametrize("flags", [{"start": "capped"}, {"objective": "kl"}, {"guide": "full"}])
-def test_flags_that_rule_out_the_default_bring_early_stop(flags):
-    assert resolve([flags], RunConfig) == resolve([read("early-stop"), flags], RunConfig)
+def test_the_kronecker_guide_brings_its_own_optimiser_where_a_schedule_is_silent():
+    learner = vcl.VCL(vcl.mlp(5), guide="kronecker", schedule=vcl.Schedule(epochs=3))
+    assert learner.schedule == vcl.Schedule(epochs=3, lr=4e-3, start="capped", variances="adam")
+    learner.schedule = vcl.Schedule(lr=5e-3, variances="natural")
+    assert (learner.schedule.lr, learner.schedule.variances) == (5e-3, "natural")
+
+
+def test_natural_steps_on_the_kl_alone_return_to_the_prior():
+    schedule = vcl.Schedule(objective="kl", epochs=300)
+    learner = vcl.VCL(vcl.mlp(2), prior=dist.Normal(0.0, 0.5), schedule=schedule)
+    stddev = learner.observe(torch.eye(2), [0, 1]).posterior.stddev("heads.0.0.weight")
+    assert learner.history[0].variances == "natural"
+    torch.testing.assert_close(stddev, torch.full_like(stddev, 0.5), rtol=1e-3, atol=0)
 
 
 def test_natural_steps_are_refused_for_a_guide_that_cannot_take_them(cli):
