@@ -16,8 +16,8 @@ ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs"
 
 # They are decided in this order, so a `when` section may set those that follow its own.
 CONDITIONS: dict[str, Sequence[str]] = {
-    "data": ["benchmark", "own"],
     "tasks": [*BENCHMARKS, OWN_DATA, OWN_REGRESSION],
+    "data": ["benchmark", "own"],
     "scenario": SCENARIOS,
     "method": choices(RunConfig.model_fields["method"].annotation),
     "network": NETWORKS,
