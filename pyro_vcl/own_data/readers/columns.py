@@ -146,10 +146,3 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def to_mask(flags: pa.Array) -> np.ndarray:
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
-
-
-def bytes_of(strings: pa.Array) -> bytes:
-    """Every cell, end to end."""
-    _, offsets, data = strings.buffers()
-    ends = np.frombuffer(offsets, np.int32)[[strings.offset, strings.offset + len(strings)]]
-    return data[int(ends[0]) : int(ends[1])].to_pybytes() if data else b""

@@ -20,7 +20,7 @@ BLOCK_BYTES, MAX_SEARCHED_BLOCKS = 2**20, 256
 END_OF_FILE = "\x1a"  # as DOS marks it
 _JAPANESE_ESCAPE = b"\x1b$B"  # ISO-2022-JP has only ASCII bytes, so only this gives it away
 # How UTF-8, another alphabet and ISO-2022-JP look when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÿ]{4}|\b[À-ÿ]{3}\b|\x1b\$B")
+_NOT_WESTERN = re.compile(r"[ÂÃ][\xa0-\xbf]|â€|ï»¿|\ufffd|[À-ÿ]{4}|\b[À-ÿ]{3}\b|\x1b\$B")
 _DOUBTFUL = re.compile(
     r"[ÀÃÅÆÈÊÌÏÐÑÒÕØÙÛÞŠŒŽŸàãåæèêìïðñòõøùûþšœ]"  # these are other letters in other code pages
     r"|[£¥³¹¿ˆ™‡‚][^\W\d]"  # a symbol inside a word
@@ -42,14 +42,14 @@ def open_text(source: Source, encoding: str | None) -> Iterator[TextIO]:
             ) from None
 
 
-def read_line(file: TextIO, path: Path) -> str:
-    line = file.readline(MAX_LINE_CHARACTERS)
-    if len(line) == MAX_LINE_CHARACTERS:
-        raise InputError(
-            f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, which is the limit. "
-            "Shorten its cells, or check that it is a table."
-        )
-    return line.removesuffix(END_OF_FILE)
+def lines_of(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(MAX_LINE_CHARACTERS):
+        if len(line) == MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, which is the "
+                "limit. Shorten its cells, or check that it is a table."
+            )
+        yield line.removesuffix(END_OF_FILE)
 
 
 def _choose_encoding(source: Source, given: str | None) -> str:
@@ -59,23 +59,21 @@ def _choose_encoding(source: Source, given: str | None) -> str:
     is_wide = b"\0" in sample[:4096]
     if is_wide:  # blank out surrogate pairs, since the sample may end in the middle of one
         sample = re.sub(rb"[\xd8-\xdf]", b" ", sample[:BLOCK_BYTES])
-    candidates = WIDE_ENCODINGS if is_wide else ["utf_8", "cp1252"]
     # A table is not prose, so no reading is too messy, and no cell declares the encoding.
     found = from_bytes(
-        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
-    )
-    readings = {name: str(match) for match in found for name in match.could_be_from_charset}
+        sample,
+        cp_isolation=WIDE_ENCODINGS if is_wide else ["utf_8"],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if found and "\0" not in str(found)[:1000] and _JAPANESE_ESCAPE not in sample:
+        return found.encoding if is_wide else "utf-8-sig"
     if is_wide:
-        for encoding, text in readings.items():
-            if re.search("[\r\n]", text) and "\0" not in text[:1000]:
-                return encoding
         raise InputError(
             f"{source.name} is not text. Save it as CSV, TSV, JSON Lines, Parquet, xlsx or NPZ."
         )
-    if "utf_8" in readings and _JAPANESE_ESCAPE not in sample:
-        return "utf-8-sig"
     if not given:
-        _require_western(source.name, readings.get("cp1252"))
+        _require_western(source.name, sample.decode("cp1252", "replace"))
     return given or "cp1252"
 
 
@@ -90,9 +88,9 @@ def _first_block_beyond_ascii(source: Source) -> bytes:
     return b""
 
 
-def _require_western(path: Path, text: str | None) -> None:
+def _require_western(path: Path, text: str) -> None:
     """Nothing in a file names its code page, so the user is shown any word that may be misread."""
-    if text is None or _NOT_WESTERN.search(text):
+    if _NOT_WESTERN.search(text):
         raise InputError(
             f"{path} is neither UTF-8 nor Western European text, or it mixes UTF-8 with another "
             "encoding. Save it as UTF-8, or give --encoding a name such as cp1251 or cp1252."

@@ -62,13 +62,16 @@ def find_header(sample: Sequence[NumberedRow], expected: Sequence[str]) -> Heade
     return best
 
 
-def seems_to_be_data(
-    cells: Sequence[str], below: Sequence[Sequence[str]], expected: Sequence[str]
-) -> bool:
-    """Whether a header has numbers and no expected name, and any words include a value below."""
-    if not below or not any(map(looks_numeric, cells)):
-        return False
+def seems_to_be_data(sample: Sequence[NumberedRow], place: int, expected: Sequence[str]) -> bool:
+    """Whether the header resembles the rows below, and each expected name in it is also a value."""
+    cells, *below = (row for _, row in sample[place:])
     words = {cell for cell in cells if cell.strip() and not looks_numeric(cell)}
     values = {cell for cell, *column in zip(cells, *below, strict=False) if cell in column} & words
     names = {name_key(from_arrow_text(cell)) for cell in cells if cell not in values}
-    return names.isdisjoint(map(name_key, expected)) and bool(values or not words)
+    if not below or not names.isdisjoint(map(name_key, expected)):
+        return False
+    if any(map(looks_numeric, cells)):
+        return bool(values or not words)
+    # A row of words is doubted only under a title, and not because a column y has the value y.
+    has_numbers_below = any(looks_numeric(cell) for row in below for cell in row)
+    return place > 0 and not has_numbers_below and any(len(value) > 1 for value in values)

@@ -1,5 +1,6 @@
 """From the rows of a sheet or a text file to tables."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ class Layout:
             return cls(path, names, request, number, 0, delimiter)
 
         below = [row for _, row in sample[header.place + 1 :]]
-        if request.dialect.header is None and seems_to_be_data(cells, below, request.expected):
+        if request.dialect.header is None and seems_to_be_data(
+            sample, header.place, request.expected
+        ):
             raise InputError(
                 f"{path} seems to have no header: row {number} looks like data. Add --no-header, "
                 f"which names the columns column1 to column{len(cells)}, or else --header."
@@ -123,7 +126,9 @@ def _may_label_a_total(column: pa.Array) -> bool:
 
 def _has_row_names(width: int, rows: Sequence[Sequence[str]]) -> bool:
     is_longer = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
-    return is_longer and len({row[0] for row in rows}) == len(rows)
+    # Fractions are a column of data, under a title that was taken for the header.
+    names = {row[0] for row in rows if not re.fullmatch(r"-?\d+[.,]\d+", row[0])}
+    return is_longer and len(names) == len(rows)
 
 
 def _find_rows(columns: Sequence[pa.Array], cells: Sequence[str]) -> np.ndarray:

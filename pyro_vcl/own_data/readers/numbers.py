@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .columns import TYPED, Column, Text, bytes_of, matches, normalized, strings_of, substituted
+from .columns import TYPED, Column, Text, matches, normalized, strings_of, substituted
 
 _CURRENCY = (
     r"[A-Z]{0,2}\p{Sc}|(?:kr|Kr|Rs|Rp|Fr)\.?|zł|Kč|RM|"
@@ -52,7 +52,7 @@ def parse_plain_numbers(cells: pa.Array, missing: pa.Array) -> tuple[Column, boo
         values = _to_floats(cells, missing)
     except pa.ArrowInvalid:
         return Text.of(cells), False
-    has_point = b"." in bytes_of(cells)
+    has_point = b"." in cells.buffers()[2].to_pybytes()  # the cells, end to end
     is_unsure = all(re.fullmatch(_NO_SURE_POINT, cell) for cell in cells[:8].to_pylist())
     if has_point and is_unsure and matches(cells, _NO_SURE_POINT).all():
         return Text.of(cells), False

@@ -2,11 +2,9 @@
 
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
-from xml.etree import ElementTree
 
 from ...errors import InputError
 from .columns import cell_text
@@ -20,22 +18,6 @@ from .table import Table
 _UNCALCULATED = re.compile(
     rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
 )
-
-
-class _ArchiveWithoutStyles(zipfile.ZipFile):
-    """Of the styles only number formats matter, which mark dates. openpyxl rejects many others."""
-
-    def read(self, name: Any, pwd: bytes | None = None) -> bytes:
-        content = super().read(name, pwd)
-        if name != "xl/styles.xml":
-            return content
-        styles = ElementTree.fromstring(content)
-        styles[:] = [part for part in styles if part.tag.endswith(("numFmts", "cellXfs"))]
-        for style in styles.iterfind("{*}cellXfs/*"):
-            number_format = style.get("numFmtId", "0")
-            style.clear()
-            style.set("numFmtId", number_format)
-        return ElementTree.tostring(styles)
 
 
 def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
@@ -62,16 +44,13 @@ def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
 
 def _workbook(source: Source, file: IO[bytes]) -> Any:
     try:
-        from openpyxl.reader.excel import ExcelReader
+        from openpyxl import load_workbook
     except ImportError:
         raise InputError(
             f"Reading {source.name} needs pyro-vcl's extra `xlsx`. Install it."
         ) from None
-    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
-    reader.archive = _ArchiveWithoutStyles(file)
     with warnings.catch_warnings(action="ignore"):  # about styles
-        reader.read()
-    return reader.wb
+        return load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
 def _warn_of_uncalculated(source: Source, sheet: Any) -> None:

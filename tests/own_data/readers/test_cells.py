@@ -83,7 +83,7 @@ def test_one_columns_commas_do_not_change_anothers_mark(delimiter):
     with pytest.raises(InputError, match=r"Column 'lists' has decimal commas.*--decimal"):
         read(path)
     assert values_of(read(path, decimal="."), "q") == [1.025, 2.125]
-    with pytest.warns(UserWarning, match="Each is read its own way"):
+    with pytest.warns(UserWarning, match="is read so. Column .* has decimal"):
         batch = read(table(delimiter, lists=["1,2", "1,3"], q=["1.025", "2.5"]))
     assert values_of(batch, "q") == [1.025, 2.5]
 
@@ -95,7 +95,7 @@ def test_one_typo_does_not_turn_a_column_into_thousands():
 
 def test_a_model_remembers_the_mark():
     commas = read(table("\t", a=["1,5", "2,5"]))
-    with pytest.warns(UserWarning, match="is ambiguous. It is read with decimal commas"):
+    with pytest.warns(UserWarning, match="thousands. It is read with decimal commas"):
         assert values_of(later(commas, table("\t", a=["1,234"])), "a") == [1.234]
     with pytest.raises(InputError, match="earlier files had decimal commas"):
         later(commas, table("\t", a=["1.234"]))

@@ -174,7 +174,9 @@ def test_a_workbook_with_an_empty_fill_and_a_formula_that_has_no_value():
         for name in plain.namelist():
             odd.writestr(name, re.sub(rb"<fill>.*?</fill>", b"<fill/>", plain.read(name)))
     with pytest.warns(UserWarning, match="formulas with no saved value, from cell B3"):
-        assert values_of(read("odd.xlsx"), "day") == [2, 3]
+        assert values_of(read("plain.xlsx"), "day") == [2, 3]
+    with pytest.raises(InputError, match=r"not a whole xlsx file.*Save it again"):
+        read("odd.xlsx")
 
 
 @pytest.mark.parametrize(
@@ -239,7 +241,7 @@ def test_a_random_table_reads_back_equal_or_is_refused(
     path = save(text.encode(encoding), tmp_path_factory.getbasetemp() / "random.csv")
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(delimited, "MAX_BLOCK_CHARACTERS", block)
-        patch.setattr(delimited, "HEADER_SEARCH_ROWS", 8)  # so that most rows come in blocks
+        patch.setattr(delimited, "HEAD_CHARACTERS", 150)  # so that most rows come in blocks
         try:
             batch = read(path)
         except InputError as error:

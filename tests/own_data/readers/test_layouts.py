@@ -50,6 +50,18 @@ def test_a_missing_header_is_noticed_and_no_row_is_lost(label):
     assert len(later(first, save(as_csv([["column1", "column2", "column3"], *BODY]))).y) == 12
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Survey\n\nred,class\nblue,other\nred,class\n", "seems to have no header: row 3"),
+        ("Class,Year 5\n" + as_csv(BODY), "row 2: it has 3 cells"),
+    ],
+)
+def test_a_missing_header_is_noticed_under_a_title(content, message):
+    with pytest.raises(InputError, match=message):
+        read(save(content), "class")
+
+
 def test_numbers_may_be_names():
     assert len(read(save(as_csv([[2023, 2024, "label"], *BODY])), None).y) == 12
     assert len(read(save(as_csv([[0, 1, 2], *BODY])), "2").y) == 12
@@ -66,15 +78,16 @@ def test_row_names_as_r_writes_them(delimiter):
     "notes", [{2: '"big', 8: 'small"'}, {2: '"big', 3: 'small"'}, {2: '"big'}, {2: '"big" one'}]
 )
 @pytest.mark.parametrize("place", [0, 3])
-def test_stray_quotes_swallow_no_rows(notes, place):
+def test_stray_quotes_get_a_message_and_swallow_no_rows(notes, place):
     rows = [[*HEADER, "note"], *([*map(str, r), notes.get(n, "ok")] for n, r in enumerate(BODY))]
     lines = (",".join([*row[:place], row[3], *row[place:3]]) + "\n" for row in rows)
-    with pytest.warns(UserWarning, match="row 4: a stray quote"):
-        assert_whole(read(save("".join(lines)), None))
+    with pytest.raises(InputError, match=r"rows? 4\b.*a quote is not closed.*Remove it"):
+        read(save("".join(lines)), None)
 
 
 def test_cells_with_line_breaks_keep_later_rows_numbers_right(monkeypatch):
     monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.HEAD_CHARACTERS", 200)
     notes = ["ok", '5" nail', "1 Main St, Apt 2, x, y\nSpringfield, IL, USA, z", "ok", "ok"]
     rows = [[n, notes[2 if n % 50 == 0 else n % 2], n % 3, "ab"[n % 2]] for n in range(300)]
     batch = read(save(as_csv([["v", "note", "b", "label"], *rows])), None)
@@ -92,6 +105,7 @@ def test_a_very_long_cell_in_an_ignored_column(row):
 
 def test_a_column_may_change_its_spelling_from_block_to_block(monkeypatch):
     monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.HEAD_CHARACTERS", 100)
     cells = ["0.5"] * 120 + ["1.025"] * 100 + ["?", "$1,200.50"] + ["7"] * 100
     batch = read(save(as_csv([["v", "label"], *([cell, "a"] for cell in cells)])), None)
     expected = [0.5] * 120 + [1.025] * 100 + [np.nan, 1200.5] + [7] * 100
