@@ -33,6 +33,9 @@ STRAY_QUOTE = (
     'write each quote inside it twice, as "".'
 )
 
+Known = set[tuple[int, str]]
+"""Each cell of the first rows, with its column's place."""
+
 
 def read_delimited(source: Source, request: Request) -> Iterator[Table]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
@@ -45,7 +48,7 @@ def read_delimited(source: Source, request: Request) -> Iterator[Table]:
             return
         layout = Layout.from_sample(source.name, sample, request, delimiter)
         first_rows = sample[layout.data_start :]
-        known_values = {cell for _, cells in first_rows for cell in cells}
+        known_values = {(at, cell) for _, cells in first_rows for at, cell in enumerate(cells)}
         number = first_rows[0][0] if first_rows else len(head) + 1  # of the next line to parse
         unparsed, line_length = "".join(head[number - 1 :]), len(start) // len(head)
         size = min(max(BLOCK_CHARACTERS, MIN_CHUNK_ROWS * line_length), MAX_BLOCK_CHARACTERS)
@@ -124,7 +127,7 @@ def _has_ordinary_quotes(block: bytes, delimiter: str) -> bool:
 
 
 def _parse_with_csv(
-    block: str, later_lines: Iterator[str], first_number: int, layout: Layout, known: set[str]
+    block: str, later_lines: Iterator[str], first_number: int, layout: Layout, known: Known
 ) -> tuple[list[NumberedRow], int]:
     """The rows that start in `block`, and how many lines they take. The last may run beyond it."""
     lines, delimiter = list(io.StringIO(block, newline="")), str(layout.delimiter)
@@ -146,17 +149,17 @@ def _parse_with_csv(
     return rows, reader.line_num
 
 
-def _joins_whole_rows(cells: list[str], layout: Layout, known: set[str]) -> bool:
+def _joins_whole_rows(cells: list[str], layout: Layout, known: Known) -> bool:
     """Two stray quotes make one valid cell of the rows between them, which would be lost.
 
-    Then each line has a row's width, and some column has only numbers or `known` values.
+    Then each line has a row's width, and half of the columns have only numbers or `known` cells.
     """
-    delimiter = str(layout.delimiter)
+    delimiter, width = str(layout.delimiter), len(layout.names)
     rows = [line.split(delimiter) for line in delimiter.join(cells).splitlines() if line.strip()]
-    if len(rows) < 2 or any(len(row) != len(layout.names) for row in rows):
+    if len(rows) < 2 or any(len(row) != width for row in rows):
         return False
-    has_usual_column = any(
-        all(cell.lstrip() in known or looks_numeric(cell) for cell in column)
-        for column in zip(*rows, strict=True)
+    usual_columns = sum(
+        all((at, cell.lstrip()) in known or looks_numeric(cell) for cell in column)
+        for at, column in enumerate(zip(*rows, strict=True))
     )
-    return has_usual_column or (len(rows) > 4 and len(layout.names) > 1)
+    return 2 * usual_columns >= max(width - 1, 1) or (len(rows) > 4 and width > 1)

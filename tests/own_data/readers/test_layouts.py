@@ -85,6 +85,12 @@ def test_stray_quotes_get_a_message_and_swallow_no_rows(notes, place):
         read(save("".join(lines)), None)
 
 
+def test_a_cell_whose_second_line_has_a_rows_width_is_still_one_cell():
+    address = "Flat 2\n12, High Street, Leeds, UK"
+    rows = [[*row, address if n == 3 else "none"] for n, row in enumerate(BODY)]
+    assert_whole(read(save(as_csv([[*HEADER, "address"], *rows])), None))
+
+
 def test_cells_with_line_breaks_keep_later_rows_numbers_right(monkeypatch):
     monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 200)
     monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.HEAD_CHARACTERS", 200)
