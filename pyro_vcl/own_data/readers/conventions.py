@@ -68,8 +68,8 @@ class _Convention:
         self.shown.setdefault(choice, name)
 
     def _follow_clue(self, problem: str, allowed: Collection[str | None], remedy: str) -> str:
-        clues = list(self.shown) or [self.remembered]
-        if len(clues) > 1 or not clues[0] or clues[0] not in allowed:
+        clues = list(self.shown) or [self.remembered or ""]
+        if len(clues) > 1 or clues[0] not in allowed:
             raise InputError(f"{problem}{self._clues} Give {remedy}.")
         if not self.shown:
             warnings.warn(
