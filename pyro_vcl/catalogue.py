@@ -207,6 +207,15 @@ def scenario_of(tasks: str, heads: str | None, scenario: str | None) -> Any:
     return scenario or ("class" if heads == "single" else "task")
 
 
+def check_division(benchmark: str, order: str | None, permutations: int | None) -> None:
+    """A benchmark is divided into tasks either by class or by permutation."""
+    is_permuted = BENCHMARKS[benchmark].order is None
+    if is_permuted and order is not None:
+        raise InputError(f"Every task of {benchmark} has all the classes. Drop the order.")
+    if not is_permuted and permutations is not None:
+        raise InputError(f"{benchmark} has no permutations. Drop them, or give an order.")
+
+
 def name_of(value: object, entries: Mapping[str, Entry]) -> str | None:
     return next((name for name, entry in entries.items() if entry.load() is value), None)
 

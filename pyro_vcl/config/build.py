@@ -1,5 +1,7 @@
 """From a configuration to a learner."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -56,6 +58,15 @@ def own_arguments(config: ModelConfig) -> dict[str, Any]:
     if is_own_code(config.coreset):
         arguments["coreset"] = _coreset(config)
     return arguments
+
+
+def takes_natural_steps(config: ModelConfig) -> bool:
+    """Found by one step on a toy network. A guide that needs its own network is assumed to."""
+    arguments = own_arguments(config)
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        learner = VCL(mlp(1, 1), schedule=Schedule(epochs=1), **arguments)
+        return learner.observe(torch.ones(2, 1), [0, 1]).schedule.variances == "natural"
+    return True
 
 
 def _coreset(config: ModelConfig) -> Coreset | None:

@@ -1,6 +1,7 @@
 """Reading and writing the TOML files of settings."""
 
 import math
+import os
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -48,6 +49,10 @@ def is_saved(settings: Layer) -> bool:
     return settings.keys() >= IN_EVERY_SAVED_CONFIG
 
 
+def user_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
 def shipped() -> dict[str, Any]:
     files = sorted(resources.files("pyro_vcl.configs").iterdir(), key=lambda file: file.name)
     return {f.name.removesuffix(".toml"): f for f in files if f.name.endswith(".toml")}
@@ -58,7 +63,7 @@ def read(source: str | Path) -> Document:
     file = shipped().get(source) if isinstance(source, str) else None
     is_shipped = file is not None
     if file is None:
-        file = Path(source).expanduser()
+        file = user_path(source)
         if not file.is_file():
             if file.suffix or len(file.parts) > 1:
                 raise InputError(f"There is no config file at {source}. Check the path.")

@@ -8,17 +8,16 @@
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, guide_named, scenario_of
 from ..core.schedule import Schedule, default_refinement, with_defaults
 from ..errors import InputError, unknown
 from . import format_3
-from .documents import FORMAT, Layer, Source, read
-from .own_code import is_own_code
+from .documents import FORMAT, Layer, Source, read, user_path
+from .own_code import explained, is_own_code
 from .run import RunConfig
-from .sections import OWN_DATA, OWN_REGRESSION, Section, merged, unfolded
+from .sections import OWN_BENCHMARK, OWN_DATA, OWN_REGRESSION, Section, merged, unfolded
 from .settings import ModelConfig, flag, is_for_numbers
 from .usage import unused
 
@@ -79,6 +78,9 @@ def explain(
         declared = Section({"variances": format_3.variances(sections, facts)}, DEFAULT)
     else:
         declared = _declared(facts["method"], facts["guide"])
+        if issubclass(kind, RunConfig) and not _allows_natural(*merged(sections, facts), trusted):
+            source = Source("your guide or loss", is_users=False)
+            declared = Section(declared.settings | {"variances": "adam"}, source)
     facts["variances"] = merged([declared, *sections], facts)[0].get("variances", "natural")
     optimisers = _optimisers_defaults(facts["variances"], declared)
 
@@ -88,9 +90,31 @@ def explain(
     config = kind.checked(values)
     sources = {key: sources.get(key, DEFAULT) for key in kind.model_fields}
     if isinstance(config, RunConfig):
-        flagged = [name for key, name in config.own_code.items() if not sources[key].is_file]
-        config.require_trusted([*trusted, *flagged])
+        _require_trusted(config, sources, trusted)
     return Resolution(config, sources)
+
+
+def _require_trusted(
+    config: RunConfig, sources: Mapping[str, Source], trusted: Collection[str]
+) -> None:
+    """Code that a flag names is the user's own choice."""
+    flagged = [name for key, name in config.own_code.items() if not sources[key].is_file]
+    config.require_trusted([*trusted, *flagged])
+
+
+def _allows_natural(
+    values: Mapping[str, Any], sources: Mapping[str, Source], trusted: Collection[str]
+) -> bool:
+    """Whether the user's own guide and loss, if there are any, can take natural steps."""
+    own = {key: values[key] for key in ("guide", "loss") if is_own_code(values.get(key))}
+    if not own:
+        return True
+    config = RunConfig.parsed(own)
+    _require_trusted(config, sources, trusted)
+    from .build import takes_natural_steps  # which imports torch
+
+    with explained(own):
+        return takes_natural_steps(config)
 
 
 def _sections(layers: Sequence[Layer]) -> tuple[list[Section], bool]:
@@ -110,7 +134,7 @@ def _facts_of_data(sections: Sequence[Section], kind: type, regression: bool) ->
         return {"data": "own", "tasks": OWN_REGRESSION if is_regression else OWN_DATA}
     tasks = given.get("tasks", RunConfig.model_fields["tasks"].default)
     if tasks in BENCHMARKS or is_own_code(tasks):
-        return {"data": "benchmark", "tasks": tasks}
+        return {"data": "benchmark", "tasks": tasks if tasks in BENCHMARKS else OWN_BENCHMARK}
     return {"data": "own", "tasks": OWN_DATA}
 
 
@@ -133,7 +157,7 @@ def _optimisers_defaults(variances: Any, declared: Section) -> Section:
 
 
 def _own_path(tasks: str) -> str:
-    path = Path(tasks).expanduser()
+    path = user_path(tasks)
     if tasks and path.exists():
         return str(path.resolve())
     if path.suffix or len(path.parts) > 1:

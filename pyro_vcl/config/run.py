@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, Scenario, scenario_of
+from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, Scenario, check_division, scenario_of
 from ..errors import InputError, unknown
 from .own_code import PATTERN, is_own_code, module_name
-from .settings import CoresetName, Count, GuideName, LikelihoodName, ModelConfig, PriorName
+from .settings import CoresetName, Count, GuideName, LikelihoodName, ModelConfig, PriorName, flag
 
 OwnCode = Annotated[str, Field(pattern=PATTERN)]
 OWN_PARTS = ("tasks", "network", "coreset", "guide", "prior", "likelihood", "loss")
@@ -99,6 +99,8 @@ class RunConfig(ModelConfig):
         super().check_together()
         scenario_of(self.tasks, self.heads, self.scenario)
         self._check_network()
+        if self.tasks in BENCHMARKS:
+            self._check_benchmark()
         if self.method in BASELINES:
             self._check_baseline()
         if self.unseen is not None and self.unseen not in BENCHMARKS:
@@ -109,6 +111,12 @@ class RunConfig(ModelConfig):
             raise InputError(
                 f"A run scores classes. For --likelihood {self.likelihood}, use learn."
             )
+
+    def _check_benchmark(self) -> None:
+        for key, value in self.group("columns").items():
+            if value != RunConfig.model_fields[key].default:
+                raise InputError(f"{self.tasks} has no columns. Drop {flag(key)}.")
+        check_division(self.tasks, self.order, self.permutations)
 
     def _check_baseline(self) -> None:
         needs_coreset = BASELINES[self.method].needs_coreset

@@ -7,16 +7,16 @@ from ..catalogue import BENCHMARKS, NETWORKS, SCENARIOS
 from ..errors import InputError, unknown
 from .documents import FLAGS, Layer, Source, is_saved, normalised, table
 from .run import RunConfig
-from .settings import choices, flag
+from .settings import ModelConfig, choices, flag
 
 # What `when.tasks` calls data that is not a built-in benchmark.
-OWN_DATA, OWN_REGRESSION = "own-data", "own-regression"
+OWN_DATA, OWN_REGRESSION, OWN_BENCHMARK = "own-data", "own-regression", "own-benchmark"
 LEARNERS = ("exact-head", "network")
 ONLY_FLAGS = ("device", "data_dir", "out", "resume", "overwrite", "json", "jobs", "scheduler")
 
 # They are decided in this order, so a `when` section may set those that follow its own.
 CONDITIONS: dict[str, Sequence[str]] = {
-    "tasks": [*BENCHMARKS, OWN_DATA, OWN_REGRESSION],
+    "tasks": [*BENCHMARKS, OWN_DATA, OWN_REGRESSION, OWN_BENCHMARK],
     "data": ["benchmark", "own"],
     "scenario": SCENARIOS,
     "method": choices(RunConfig.model_fields["method"].annotation),
@@ -41,7 +41,8 @@ def unfolded(
 ) -> Iterator[Section]:
     """The sections of `layer`, in order. Each comes after those of the recipe that it names."""
     source = getattr(layer, "source", FLAGS)
-    if is_saved(layer):
+    is_whole = layer.keys() >= ModelConfig.model_fields.keys()  # a model's own settings
+    if is_whole or (source.is_file and is_saved(layer)):
         source = source._replace(is_users=False)
     for settings, conditions in _tables(layer, ()):
         recipe = settings.pop("recipe", None)

@@ -46,6 +46,8 @@ def _by_method(config: ModelConfig) -> Unused:
     yield (SVI_SETTINGS | GUIDE_OPTIONS) - uses - set(guide.options), cause
     if guide.is_point:
         yield ["variances"], cause
+        if config.start != "random":  # the other starts differ only in their variances
+            yield ["start"], cause
         if not config.centre_prior:  # whose variance that is
             yield ["start_log_variance"], cause
 
@@ -58,7 +60,8 @@ def _by_schedule(config: ModelConfig) -> Unused:
         cause = Cause("--objective likelihood")
         yield ["kl_weight", "refine_kl_weight"], cause
         if "curvature_weight" not in guide.options:  # which is added to the prior's precision
-            yield PRIOR, cause
+            adds_a_start = config.init_epochs == "auto" and config.variances == "natural"
+            yield PRIOR - {"centre_prior"} if adds_a_start else PRIOR, cause
     if config.start == "random" and not config.centre_prior:
         yield ["init_epochs"], Cause("--start random")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from uuid import uuid4
 
 import torch
 
@@ -29,7 +30,6 @@ from .setup import load_tasks
 CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
 READER = 3  # the current version of the rules that encode the user's own data
-STAGING = ".new"
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -144,11 +144,13 @@ class RunFolder:
 
     @contextmanager
     def staging(self) -> Iterator["RunFolder"]:
-        """A place for a run that is to replace this one. Whatever stays there is removed."""
+        """A place for a run that is to replace this one. It stays only if it has the sole model."""
+        staging = RunFolder(self.path / f".new-{uuid4().hex}")
         try:
-            yield RunFolder(self.path / STAGING)
+            yield staging
         finally:
-            shutil.rmtree(self.path / STAGING, ignore_errors=True)
+            if self.model.exists():
+                shutil.rmtree(staging.path, ignore_errors=True)
 
     def take_over(self, other: "RunFolder") -> None:
         """Move the run in `other` here, in place of this one. That needs no free space."""

@@ -1,5 +1,6 @@
 """Training, evaluating and refining a run in its folder."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -9,7 +10,8 @@ from typing import Any
 from ..config.build import adjust
 from ..config.own_code import explained
 from ..config.run import RunConfig
-from ..config.settings import differences
+from ..config.settings import differences, flag
+from ..config.usage import unused
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError, expecting_early_stop
 from ..files import locked
@@ -133,12 +135,16 @@ def rescore(
     if settings.get("network", saved.network) != saved.network:
         raise InputError(f"This run's network is {saved.network}. Drop --network.")
     config = RunConfig.checked(saved.model_dump() | settings)
+    for key, cause in unused(config).items():
+        if key in settings:
+            warnings.warn(f"{cause.subject} does not use {flag(key)}.", stacklevel=1)
     if out:
         RunFolder(out).require_vacant()
     with explained(config.own_code):
         place, tasks = resolve_device(resources.device), folder.tasks(resources)
         learner, stored = folder.load(place, **own_parts(config, tasks))
-        adjust(learner, config)
+        # A user's own guide may have turned out to take no natural steps.
+        adjust(learner, config.model_copy(update={"variances": learner.schedule.variances}))
         *earlier, _ = stored["accuracy"]
         scoring = scoring_of(config, tasks, resources)
         scores = score(learner, tasks[: len(earlier) + 1], scoring, resources.monitor, refine)

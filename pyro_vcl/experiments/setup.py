@@ -11,7 +11,6 @@ from ..config.build import build_learner, own_arguments
 from ..config.networks import build_augmentation, build_network
 from ..config.own_code import imported, is_own_code
 from ..config.run import RunConfig
-from ..config.settings import flag
 from ..config.usage import unused
 from ..devices import seeded
 from ..errors import InputError
@@ -41,10 +40,6 @@ def load_tasks(
 
         embedder = embedder_of(config, resources, as_format_5=not keeps_case)
         return own_tasks(config, as_released, embedder, keeps_case)
-    defaults = RunConfig.parsed({}).group("columns")
-    for key, value in config.group("columns").items():
-        if value != defaults[key]:
-            raise InputError(f"{config.tasks} has no columns. Drop {flag(key)}.")
     options = config.group("tasks")
     return _benchmark(options.pop("tasks"), config, resources, **options)
 

@@ -75,9 +75,9 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
     title, description = _words(table(base.pop("report", {}), "report"), Path(source).stem)
     grid = _grid(base.pop("grid", {}), base.source)
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
-    preview = _grid(base.pop("quick", {}), base.source)
+    quick_grid = _grid(base.pop("quick", {}), base.source)
     if quick:
-        grid |= preview
+        grid |= quick_grid
         flags = {"tasks": "split-digits", **flags}
 
     variants = {name: normalised(table(own, f"variants.{name}")) for name, own in variants.items()}
@@ -105,7 +105,8 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
                     raise InputError(f"it does not go with --heads {config.heads}. Drop --heads.")
             except InputError as error:
                 where = f" ({describe(label | point)})" if label or point else ""
-                raise InputError(f"In {source}{where}: {error}") from None
+                preview = ", which --quick moves to the digits" if quick else ""
+                raise InputError(f"In {source}{where}{preview}: {error}") from None
             messages += resolution.warnings()
             # Runs that differ only in what they do not use are one run.
             idle = unused(config).keys()

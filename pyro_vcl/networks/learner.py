@@ -44,7 +44,7 @@ from .model.priors import Prior
 from .recursion import Progress
 from .rows.arrays import checked_inputs, checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .schedules import as_run, default_init_epochs
+from .schedules import as_run, default_init_epochs, default_schedule
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -74,7 +74,8 @@ class VCL:
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
         schedule: How each task is fitted. What it leaves out takes the guide's default, as on the
-            command line. The learner's `schedule` then says what really runs.
+            command line. The learner's `schedule` then says what really runs. A guide of your own
+            gets Adam's steps by default, so pass `Schedule()` if it is mean-field.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
             least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
@@ -122,7 +123,7 @@ class VCL:
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        schedule = as_run(schedule or Schedule(), guide, loss, optim)
+        schedule = as_run(schedule or default_schedule(guide), guide, loss, optim)
         if init_epochs is None:
             init_epochs = default_init_epochs(schedule, guide, centre_prior)
         self._spec = Spec(

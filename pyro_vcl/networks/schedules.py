@@ -24,6 +24,11 @@ def as_run(schedule: Schedule, guide: Any, loss: Any, optim: Any) -> Schedule:
     return replace(schedule, variances="adam")
 
 
+def default_schedule(guide: Any) -> Schedule:
+    """Until it has run, a user's own guide is not known to be mean-field."""
+    return Schedule(variances=None if guide_entry(guide).source else "adam")
+
+
 def default_init_epochs(schedule: Schedule, guide: Any, centre_prior: bool) -> int:
     """Adam needs the maximum-likelihood means to start from, and so does a centred prior."""
     if centre_prior:

@@ -25,7 +25,7 @@ from pyro_vcl.experiments.setup import checked_learner, load_tasks, scoring_of
 # What a method, a guide or a network may have its own default for.
 OPTIMISER = {"epochs", "init_epochs", "batch_size", "lr", "variances", "start"}
 OPTIMISER |= {"start_log_variance", "refine_epochs", "refine_lr", "curvature_weight", "draws"}
-DECLARING = ("method", "guide", "variances", "network")
+DECLARING = ("method", "guide", "loss", "variances", "network")
 # Each pair is one choice, which can be said in two ways.
 SAME_CHOICE = [{"scenario", "heads"}, {"coreset", "size", "budget"}]
 
@@ -102,6 +102,11 @@ def tasks():
 """
 
 
+def is_kronecker_cnn(config):
+    """The one pair that has its own prior and KL weight, as the manual says."""
+    return config.guide == "kronecker" and config.network not in ("mlp", "patches")
+
+
 def test_every_setting_has_a_value_to_try():
     assert VALUES.keys() == RunConfig.model_fields.keys()
 
@@ -121,6 +126,8 @@ def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe,
             continue
         allowed = {key}.union(*(choice for choice in SAME_CHOICE if key in choice))
         allowed |= OPTIMISER if key in DECLARING else set()
+        if key in ("network", "guide") and is_kronecker_cnn(before) != is_kronecker_cnn(after):
+            allowed |= {"prior_scale", "kl_weight"}
         assert {name for name, old in before if getattr(after, name) != old} <= allowed, key
         assert getattr(after, key) == value
         tried += 1
@@ -130,7 +137,8 @@ def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe,
 def test_the_defaults_that_follow_a_method_a_guide_or_a_network_are_the_optimisers():
     declared = [entry.defaults for entry in (*GUIDES.values(), *BASELINES.values())]
     for settings, _, conditions in unfolded(documents.read("default"), documents.read):
-        if any(key in DECLARING for key, _ in conditions):
+        is_the_exception = conditions == (("network", "cnn"), ("guide", "kronecker"))
+        if any(key in DECLARING for key, _ in conditions) and not is_the_exception:
             declared.append(settings)
     assert set().union(*declared) <= OPTIMISER
 
@@ -189,6 +197,7 @@ def test_a_setting_changes_the_result_or_else_gets_a_warning(run, monkeypatch):
         ("", "--rank 3 --temperature 2 --curvature-weight 5 --refine-lr 0.1"),
         ("--method finetune", "--prior-scale 2 --kl-weight 0.5 --draws 3"),
         ("--guide exact", "--start random"),
+        ("--objective elbo --kl-weight 1 --draws 5 --seed 1", "--rank 3 --temperature 2"),
     ],
 )
 def test_a_dry_run_warns_as_a_run_does_and_reads_no_data(cli, flags, unused):
@@ -229,6 +238,11 @@ def test_recipes_and_saved_configs_bring_no_warnings():
             assert not resolution.warnings() and not again.warnings()
 
 
+def test_refine_warns_too(cli):
+    cli("train --order 0/1 --guide exact --size 3 --out run")
+    assert "exact guide does not use --refine-epochs" in cli("refine run --epochs 5").stderr
+
+
 def test_learn_warns_too(cli):
     Path("rows.csv").write_text("x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20)))
     said = cli("learn model.safetensors rows.csv --label y --epochs 2 --rank 3").stderr
@@ -256,6 +270,9 @@ def test_a_sweep_does_not_repeat_a_run_along_an_axis_that_has_no_effect(cli):
         ('format = 3\nunless_tuned = "no"', "true or false"),
         ('loss = "elbo"', "module:function"),
         ("order = 5", "order"),
+        ("permutations = 3", "has no permutations"),
+        ('tasks = "~nobody-at-all/x.csv"', "no file or folder"),
+        ('recipe = "~nobody-at-all/x.toml"', "no config file"),
     ],
 )
 def test_a_wrong_value_is_refused_wherever_it_stands(cli, text, message):

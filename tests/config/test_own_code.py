@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyro.distributions as dist
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 import pyro_vcl as vcl
 
@@ -40,6 +40,9 @@ def tasks():
 
 def broken(x, y, count):
     return x.nowhere
+
+def diagonal(model):
+    return AutoDiagonalNormal(model)
 
 def no_tasks():
     return 3
@@ -94,6 +97,29 @@ def test_a_file_alone_imports_nothing(cli, key, text):
     message = "Move it to the top" if is_too_late else "add --import parts"
     cli("sweep study.toml --out out --import other", fails=message)
     assert not Path("imported").exists()
+
+
+def resolved(cli, flags):
+    return json.loads(cli("train --dry-run --json", flags).stdout)["config"]
+
+
+@pytest.mark.parametrize(("own", "named"), [("guide", "normal"), ("diagonal", "diagonal")])
+def test_an_own_guide_gets_the_optimiser_of_its_kind(cli, own, named):
+    config = resolved(cli, f"--guide parts:{own}")
+    assert config | {"guide": named} == resolved(cli, f"--guide {named}")
+
+
+def test_an_own_guide_that_takes_no_natural_steps_evaluates_as_it_trained(cli):
+    flags = "--guide parts:diagonal --variances natural --size 3 --order 0/1 --width 2 --epochs 2"
+    trained = json.loads(cli("train --out run --json", flags).stdout)
+    assert trained["history"][0]["variances"] == "adam"
+    assert json.loads(cli("evaluate run --import parts --json").stdout)["nll"] == trained["nll"]
+
+
+def test_an_own_benchmark_gets_defaults_that_suit_any_size(cli):
+    assert resolved(cli, "--tasks parts:tasks --method joint")["epochs"] == "auto"
+    best = resolved(cli, "--tasks parts:tasks --config best")
+    assert (best["guide"], best["width"], best["epochs"]) == ("kronecker", 256, "auto")
 
 
 def test_a_flag_is_the_users_own_word(cli):

@@ -6,8 +6,8 @@ from typing import Literal
 
 from platformdirs import user_cache_path
 
-from ...catalogue import BENCHMARKS, Scenario, scenario_of
-from ...errors import InputError, require_count, unknown
+from ...catalogue import BENCHMARKS, Scenario, check_division, scenario_of
+from ...errors import require_count, unknown
 from .download import OnBytes
 from .tasks import Task, parse_order, permuted_tasks, split_tasks
 
@@ -55,14 +55,11 @@ def benchmark(
     if name not in BENCHMARKS:
         raise unknown("benchmark", name, BENCHMARKS)
     entry, chosen = BENCHMARKS[name], scenario_of(name, heads, scenario)
+    check_division(name, order, permutations)
     if entry.order is None:
-        if order is not None:
-            raise InputError(f"Every task of {name} has all the classes. Drop the order.")
         count = PERMUTED_TASKS if permutations is None else permutations
         require_count("permutations", count)
     else:
-        if permutations is not None:
-            raise InputError(f"{name} has no permutations. Drop them, or give an order.")
         groups = parse_order(order or entry.order, entry.classes)
 
     dataset = entry.load()(data_folder(data_dir), on_download)

@@ -22,6 +22,11 @@ def packed_link(link: Link, slopes: Sequence[float], row_weight: float) -> Tenso
     return torch.cat([numbers, link.shares])
 
 
+def rows_of_link(packed: Tensor) -> float:
+    """How many rows the head had learned. The link's floor is 1 / (rows + 2)."""
+    return 1 / float(packed[2]) - 2
+
+
 def calibrated(
     likelihood: CalibratedOneHot, statistics: Mapping[str, Tensor], site: str
 ) -> CalibratedOneHot:

@@ -1,12 +1,16 @@
 """Calibrating a head that the exact guide has updated, as the exact head calibrates itself."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from ...exact.calibration import Calibration, with_classes_moved
 from ...exact.records import sample_by_class, sampled_records
 from ...exact.solver import Solution
-from ..likelihoods.calibrated import LINK, RECORDS, packed_link
+from ..likelihoods.calibrated import LINK, RECORDS, packed_link, rows_of_link
+
+LEAST_KEPT = 1e-3  # a record with no weight could not be sampled
 
 
 class CalibrationRows:
@@ -28,15 +32,15 @@ class CalibrationRows:
         self.rows_passed += len(features)
 
     def statistics(
-        self, solution: Solution, row_weight: float, old_records: Tensor | None
+        self, solution: Solution, row_weight: float, known: Mapping[str, Tensor], site: str
     ) -> dict[str, Tensor]:
-        """The head's records and its link, once `solution` has learned the update's rows."""
-        rows = solution.data.rows / row_weight
-        seen = (solution.data.target_mean * rows > 0.5).nonzero()[:, 0]
-        if len(seen) < 2:
+        """The records and the link of `site`, once `solution` has learned the update's rows."""
+        rows, old_records = solution.data.rows / row_weight, known.get(site + RECORDS)
+        seen = (solution.data.target_mean * rows > 0.5).nonzero()[:, 0].tolist()
+        if len(seen) < 2 and old_records is None:
             return {}
         old_classes = 0 if old_records is None else (old_records.shape[1] - 2) // 2
-        classes = max(int(seen.max()) + 1, int(self.y.max()) + 1, old_classes)
+        classes = max(max(seen, default=0) + 1, int(self.y.max()) + 1, old_classes)
         solution = solution.of_targets(slice(classes))
         calibration = Calibration(solution, rows, solution.mean_leverage(rows), has_biases=False)
 
@@ -44,10 +48,13 @@ class CalibrationRows:
         worth = self.weights * rows  # as in the exact head, later records count for more
         records = calibration.records(torch.cat(self.features), self.y, learned_with, worth)
         if old_records is not None:
-            old = old_records.cpu().double()
+            # If the old rows have been partly forgotten, their records count for less too.
+            kept = (rows - self.rows_passed) / rows_of_link(known[site + LINK])
+            old = old_records.to("cpu", torch.float64, copy=True)
+            old[:, 0] *= min(max(kept, LEAST_KEPT), 1) ** 2
             move = torch.eye(old_classes, classes).to(old)
             records = torch.cat([with_classes_moved(old, move), records])
         sample = sample_by_class(records[:, 0], records[:, 1].long(), classes, self.seed)
         records = sampled_records(records, sample)
         link = packed_link(calibration.link, calibration.fit(records), row_weight)
-        return {RECORDS: records, LINK: link}
+        return {site + RECORDS: records, site + LINK: link}

@@ -20,7 +20,6 @@ from ...devices import require_memory
 from ...errors import DivergenceError, InputError
 from ...exact.solver import Solution
 from ...exact.sums import Sums
-from ..likelihoods.calibrated import RECORDS
 from ..likelihoods.classes import CalibratedOneHot, OneHot
 from ..likelihoods.gaussian import Gaussian
 from ..model.architecture import Architecture
@@ -124,8 +123,8 @@ def _updated_head(
     factor = Diagonal(site, (basis.T @ mean).to(loc), stddev.to(loc))
     statistics = {}
     if sample:
-        found = sample.statistics(solution, weight, prior.statistics.get(site + RECORDS))
-        statistics = {site + part: tensor.to(loc) for part, tensor in found.items()}
+        found = sample.statistics(solution, weight, prior.statistics, site)
+        statistics = {name: tensor.to(loc) for name, tensor in found.items()}
     return Posterior([factor], {site: basis.to(loc)}, statistics=statistics)
 
 
