@@ -156,7 +156,7 @@ RUNS = {
     "likelihood only": {"objective": "likelihood"},
     "finetune": {"method": "finetune"},
     "ewc": {"method": "ewc"},
-    "coreset-only": {"method": "coreset-only", "size": 60},
+    "coreset-only": {"method": "coreset-only", "size": 60, "epochs": 4},
 }
 
 
