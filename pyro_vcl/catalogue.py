@@ -234,6 +234,9 @@ def guide_named(name: str) -> Guide:
 
 
 def guide_entry(guide: Any) -> Guide:
-    """The entry of the `guide` argument of a learner."""
+    """The entry of a learner's `guide` argument. A subclass has that of its nearest base."""
     kind = getattr(guide, "func", guide)  # the class inside a `functools.partial`
-    return guide_named(kind if isinstance(kind, str) else name_of(kind, GUIDES) or "")
+    if isinstance(kind, str):
+        return guide_named(kind)
+    names = (name_of(base, GUIDES) for base in getattr(kind, "__mro__", ()))
+    return guide_named(next(filter(None, names), ""))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..catalogue import LIKELIHOODS
+from ..catalogue import LIKELIHOODS, guide_entry
 from ..core.schedule import Schedule, default_refinement
 from ..errors import InputError
 from ..networks.coresets import Coreset
@@ -60,13 +60,19 @@ def own_arguments(config: ModelConfig) -> dict[str, Any]:
     return arguments
 
 
-def takes_natural_steps(config: ModelConfig) -> bool:
-    """Found by one step on a toy network. A guide that needs its own network is assumed to."""
+def own_defaults(config: ModelConfig) -> dict[str, Any]:
+    """The optimiser defaults of the user's own guide and loss.
+
+    One step on a toy network shows whether they take natural steps. If they cannot run on that
+    network, the real fit will show it.
+    """
     arguments = own_arguments(config)
+    defaults = guide_entry(arguments["guide"]).declared_defaults if "guide" in arguments else {}
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         learner = VCL(mlp(1, 1), schedule=Schedule(epochs=1), **arguments)
-        return learner.observe(torch.ones(2, 1), [0, 1]).schedule.variances == "natural"
-    return True
+        if learner.observe(torch.ones(2, 1), [0, 1]).schedule.variances == "adam":
+            defaults["variances"] = "adam"
+    return defaults
 
 
 def _coreset(config: ModelConfig) -> Coreset | None:

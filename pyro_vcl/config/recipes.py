@@ -78,9 +78,11 @@ def explain(
         declared = Section({"variances": format_3.variances(sections, facts)}, DEFAULT)
     else:
         declared = _declared(facts["method"], facts["guide"])
-        if issubclass(kind, RunConfig) and not _allows_natural(*merged(sections, facts), trusted):
-            source = Source("your guide or loss", is_users=False)
-            declared = Section(declared.settings | {"variances": "adam"}, source)
+        own = (
+            _own_defaults(*merged(sections, facts), trusted) if issubclass(kind, RunConfig) else {}
+        )
+        if own:
+            declared = Section(declared.settings | own, Source("your guide or loss", False))
     facts["variances"] = merged([declared, *sections], facts)[0].get("variances", "natural")
     optimisers = _optimisers_defaults(facts["variances"], declared)
 
@@ -102,19 +104,19 @@ def _require_trusted(
     config.require_trusted([*trusted, *flagged])
 
 
-def _allows_natural(
+def _own_defaults(
     values: Mapping[str, Any], sources: Mapping[str, Source], trusted: Collection[str]
-) -> bool:
-    """Whether the user's own guide and loss, if there are any, can take natural steps."""
+) -> dict[str, Any]:
+    """The optimiser defaults that go with the user's own guide and loss, if there are any."""
     own = {key: values[key] for key in ("guide", "loss") if is_own_code(values.get(key))}
     if not own:
-        return True
+        return {}
     config = RunConfig.parsed(own)
     _require_trusted(config, sources, trusted)
-    from .build import takes_natural_steps  # which imports torch
+    from .build import own_defaults  # which imports torch
 
     with explained(own):
-        return takes_natural_steps(config)
+        return own_defaults(config)
 
 
 def _sections(layers: Sequence[Layer]) -> tuple[list[Section], bool]:

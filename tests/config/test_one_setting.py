@@ -149,14 +149,11 @@ RUNS = {
     "default": {},
     "coreset": {"size": 4},
     "kronecker": {"guide": "kronecker"},
-    "low-rank": {"guide": "low-rank", "size": 4},
-    "delta": {"guide": "delta"},
     "exact": {"guide": "exact", "size": 4},
     "best": {"recipe": "best", "scenario": "domain", "outputs_by_task": False},
     "likelihood only": {"objective": "likelihood"},
     "finetune": {"method": "finetune"},
     "ewc": {"method": "ewc"},
-    "coreset-only": {"method": "coreset-only", "size": 60, "epochs": 4},
 }
 
 

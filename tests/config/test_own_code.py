@@ -1,11 +1,11 @@
-"""A user's own parts, named as module:function."""
+"""A user's own parts, named as module:function. test_sweeps.py sends one to workers."""
 
 import json
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import TINY, start
+from helpers import TINY
 
 import pyro_vcl as vcl
 
@@ -43,6 +43,9 @@ def broken(x, y, count):
 
 def diagonal(model):
     return AutoDiagonalNormal(model)
+
+class Rotated(vcl.AutoKronecker):
+    pass
 
 def no_tasks():
     return 3
@@ -103,7 +106,9 @@ def resolved(cli, flags):
     return json.loads(cli("train --dry-run --json", flags).stdout)["config"]
 
 
-@pytest.mark.parametrize(("own", "named"), [("guide", "normal"), ("diagonal", "diagonal")])
+@pytest.mark.parametrize(
+    ("own", "named"), [("guide", "normal"), ("diagonal", "diagonal"), ("Rotated", "kronecker")]
+)
 def test_an_own_guide_gets_the_optimiser_of_its_kind(cli, own, named):
     config = resolved(cli, f"--guide parts:{own}")
     assert config | {"guide": named} == resolved(cli, f"--guide {named}")
@@ -157,27 +162,3 @@ def test_editing_a_part_makes_a_sweep_run_again(cli):
     assert folder() == before
     Path("parts.py").write_text(CODE.replace("0.5", "0.25"))
     assert folder() != before
-
-
-def scores(folder):
-    return [run["nll"] for run in vcl.load_results(folder)["run"]]
-
-
-def test_own_parts_run_in_worker_processes_and_on_dask(cli, tmp_path, monkeypatch):
-    distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
-    Path("study.toml").write_text(CONFIG + "[grid]\nseed = [0, 1]")
-    sweep = f"sweep study.toml --import parts {TINY}"
-    cli(sweep, "--out local --jobs 2")
-
-    Path("theirs").mkdir()
-    monkeypatch.chdir("theirs")  # where a worker cannot find the module by itself
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=1, **options) as cluster:
-        remote = f"--out dask --scheduler {cluster.scheduler_address}"
-        with start(sweep, remote, cwd=tmp_path) as process:
-            errors = process.communicate(timeout=180)[1]
-    assert process.returncode == 0, errors
-
-    monkeypatch.chdir(tmp_path)
-    assert scores("local") == scores("dask") and len(scores("local")) == 2

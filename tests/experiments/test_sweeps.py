@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, stdev
@@ -176,14 +177,18 @@ def test_what_each_baseline_trains_on_and_remembers(settings, rows, remembers):
 
 @pytest.fixture
 def serial(cli, monkeypatch):
-    """A sweep whose runs take long enough to interrupt, and its results from one process."""
+    """A sweep whose runs take long enough to interrupt, and its results from one process.
+
+    Its selector is the user's own code, which each worker must get.
+    """
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
-    cli(
-        "sweep",
-        study(GRID.replace("epochs = 3", "epochs = 60")),
-        "--out serial --jobs 1 --device cpu",
-    )
-    return all_results("serial")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("first.py").write_text("def rows(x, y, count):\n    return range(count)\n")
+    text = GRID.replace("epochs = 3", 'epochs = 60\nscore = "end"').replace("random", "first:rows")
+    cli("sweep", study(text), "--import first --out serial --jobs 1 --device cpu")
+    sys.path.remove(str(Path.cwd()))  # or a cluster started from here would inherit it
+    yield all_results("serial")
+    sys.modules.pop("first", None)
 
 
 def workers_of(process):
@@ -208,7 +213,7 @@ def test_no_worker_outlives_a_killed_sweep():
 
 
 def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial):
-    flags = "sweep study.toml --out out --jobs 2 --device cpu"
+    flags = "sweep study.toml --import first --out out --jobs 2 --device cpu"
     with start(flags, start_new_session=True) as process:
         wait_until(lambda: finished("out"))
         done, children = finished("out"), psutil.Process(process.pid).children()
@@ -224,7 +229,7 @@ def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial)
         assert "1 of 4 runs failed" in process.communicate()[1]
     assert len(finished("again")) == 3
     for folder in ("out", "again"):
-        cli(f"sweep study.toml --out {folder} --jobs 1 --device cpu")
+        cli(f"sweep study.toml --import first --out {folder} --jobs 1 --device cpu")
         assert all_results(folder) == serial
 
 
@@ -240,7 +245,7 @@ def test_a_dask_sweep_survives_a_killed_worker(serial, tmp_path, monkeypatch):
         distributed.Client(cluster) as client,
     ):
         pids = client.run(os.getpid)
-        flags = f"--out out --device cpu --scheduler {cluster.scheduler_address}"
+        flags = f"--import first --out out --device cpu --scheduler {cluster.scheduler_address}"
         with start("sweep study.toml", flags, cwd=tmp_path) as process:
 
             def training():

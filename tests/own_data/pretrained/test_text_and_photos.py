@@ -22,7 +22,7 @@ import pyro_vcl as vcl
 from pyro_vcl.exact import solver
 from pyro_vcl.own_data.encoders.ngrams import hashed
 from pyro_vcl.own_data.pretrained import embedder, networks
-from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
+from pyro_vcl.own_data.pretrained.hub import RECOMMENDED, Files
 
 TOPICS = {
     "card": "card lost stolen pin chip blocked",
@@ -452,31 +452,38 @@ def test_an_unknown_name_no_network_and_no_extra_each_get_one_message(cli, monke
     require("pyro-vcl[pretrained]")
 
 
-@pytest.mark.skipif(
-    not os.environ.get("PYRO_VCL_TEST_ENCODERS"),
-    reason="set PYRO_VCL_TEST_ENCODERS to download two",
-)
-def test_the_recommended_encoders_carry_meaning_to_unseen_words_and_views():
-    from sklearn.datasets import load_sample_images
+def recommended(kind):
+    if not os.environ.get("PYRO_VCL_TEST_ENCODERS"):
+        pytest.skip("set PYRO_VCL_TEST_ENCODERS to download real encoders")
+    try:
+        return Files.find(RECOMMENDED[kind]).name
+    except vcl.InputError as error:
+        pytest.skip(f"the hub did not serve it: {error}")
 
+
+def test_the_recommended_text_encoder_carries_meaning_to_unseen_words():
     words = {
         "pet": ["dog", "kitten", "hamster", "puppy"],
         "fruit": ["apple", "pear", "mango", "cherry"],
     }
     frame = pd.DataFrame(words).melt(var_name="label", value_name="word")
-    model = vcl.Model(text="word", encoder=RECOMMENDED["text"]).learn(frame)
+    model = vcl.Model(text="word", encoder=recommended("text")).learn(frame)
     assert model.predict(pd.DataFrame({"word": ["banana", "cat"]})).prediction.tolist() == [
         "fruit",
         "pet",
     ]
     assert len(model.summary()["columns"][0]["encoder"]["revision"]) == 40
 
+
+def test_the_recommended_image_encoder_carries_meaning_to_unseen_views():
+    from sklearn.datasets import load_sample_images
+
     for name, pixels in zip(["temple", "flower"], load_sample_images().images, strict=True):
         Path("photos", name).mkdir(parents=True)
         for shift in range(3):
             Image.fromarray(pixels[40 * shift :, 60 * shift :]).save(f"photos/{name}/{shift}.jpg")
         Image.fromarray(pixels[:, ::-1]).convert("L").save(f"{name}.jpg")
-    vcl.Model(encoder=RECOMMENDED["image"], image_size=112).learn("photos").save("model")
+    vcl.Model(encoder=recommended("image"), image_size=112).learn("photos").save("model")
     model = vcl.Model.load("model")
     assert [model.predict(f"{n}.jpg").prediction.item() for n in ("temple", "flower")] == [
         "temple",
