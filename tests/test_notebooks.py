@@ -3,13 +3,8 @@ from pathlib import Path
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-# This checks that the cells run and draw, which neither a fit nor a chain need converge for.
-BRIEF = """
-import pyro, pyro_vcl
-pyro_vcl.Schedule.passes = lambda self, rows: 10
-MCMC = pyro.infer.MCMC
-pyro.infer.MCMC = lambda kernel, **options: MCMC(kernel, 20, 20, disable_progbar=True)
-"""
+# This checks that the cells run and draw, which a network's fit need not converge for.
+BRIEF = "import pyro_vcl; pyro_vcl.Schedule.passes = lambda self, rows: 10"
 
 
 def pictures(notebook):

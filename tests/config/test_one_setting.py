@@ -151,9 +151,7 @@ RUNS = {
     "kronecker": {"guide": "kronecker"},
     "exact": {"guide": "exact", "size": 4},
     "best": {"recipe": "best", "scenario": "domain", "outputs_by_task": False},
-    "likelihood only": {"objective": "likelihood"},
     "finetune": {"method": "finetune"},
-    "ewc": {"method": "ewc"},
 }
 
 

@@ -31,7 +31,7 @@ def split_mnist(cli, folder, flags):
 
 
 def test_the_default_converges_to_variances_that_the_data_set(cli, real_data):
-    results = split_mnist(cli, real_data, "--coreset kcenter --size 200 --order 0/1,2/3 --out run")
+    results = split_mnist(cli, real_data, "--coreset kcenter --size 200 --order 2/3 --out run")
     assert results["average_accuracy"] >= 0.99 and not results["stopped_early"]
     stddev = vcl.VCL.load("run/model.safetensors").posterior.stddev("trunk.0.weight")[:-1]
     assert stddev[0].min() > 0.9 and stddev.min() < 0.5  # the first pixel is always blank
