@@ -86,7 +86,8 @@ device = click.option(
     default="auto",
     metavar="auto|cpu|cuda|cuda:N|mps",
     callback=_check_device,
-    help="Where networks run. The default, auto, takes a CUDA GPU if there is one.",
+    help="Where to compute. The default, auto, gives networks a CUDA GPU if there is one, and "
+    "keeps a table's exact head on the CPU.",
 )
 data_dir = click.option(
     "--data-dir",

@@ -101,7 +101,7 @@ class ClassHead(Head):
         if (self.calibration.shares > 0).sum() < 2:
             return self
         chosen, weights = self._sample(rows.weights, y)
-        features = self.basis(rows.x[chosen].double())[:, 1:]
+        features = self.features(rows.x[chosen].double())[:, 1:]
         learned_with = self.sums.relative(rows.weights[chosen])
         records = self.calibration.records(
             features, y[chosen], learned_with, self.record_weights(weights)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .solver import Solution
-from .sums import Centred
+from .sums import CPU, Centred
 
 KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
 # The most that the data may outweigh one weight's prior. Beyond it, rounding in the sums counts.
@@ -34,13 +34,17 @@ def every_target(misfit: Tensor) -> tuple[slice, float]:
 
 @dataclass(frozen=True)
 class Prior:
-    """The prior's structure: each weight's groups, and its variance when every log-scale is 0."""
+    """The prior's structure: each weight's groups, and its variance when every log-scale is 0.
+
+    Its solutions are found on `device`.
+    """
 
     groups: Sequence[Sequence[str]]
     base: Tensor
+    device: torch.device = CPU
 
     def solve(self, data: Centred, scales: Mapping[str, float]) -> Solution:
-        return Solution(data, self._variances(data, self._vector(scales)))
+        return Solution(data, self._variances(data, self._vector(scales)), self.device)
 
     def tune(
         self, data: Centred, start: Mapping[str, float], choose: Choice = every_target
@@ -86,10 +90,11 @@ class Prior:
         self, data: Centred, theta: Tensor, choose: Choice
     ) -> tuple[float, Solution, slice]:
         """The log-evidence of the log-scales `theta`, their solution, and the targets chosen."""
-        solution = Solution(data, self._variances(data, theta))
+        solution = Solution(data, self._variances(data, theta), self.device)
         chosen, extra = choose(solution.misfit)
         misfit = solution.misfit[chosen]
-        fit = (data.rows - 1) / 2 * misfit.sum().log() + solution.root.diagonal().log().sum()
+        half_log_determinant = solution.root.diagonal().log().sum().cpu()
+        fit = (data.rows - 1) / 2 * misfit.sum().log() + half_log_determinant
         penalty = (self._precision * theta**2).sum() / 2
         return float(extra - _free_targets(misfit) * fit - penalty), solution, chosen
 

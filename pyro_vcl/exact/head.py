@@ -1,7 +1,7 @@
 """What the exact heads for classes and for quantities share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,7 +16,7 @@ from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, chunks_of
 from .records import MAX_RECORDS, Sample, priority_sample, sampled_records
 from .solver import Solution
-from .sums import Centred, Chunk, Sums
+from .sums import CPU, Centred, Chunk, Sums
 
 # A longer batch takes its products in single precision, a chunk at a time, at twice the speed.
 MAX_DOUBLE_ROWS = 8192
@@ -35,9 +35,9 @@ class Rows:
     weights: Tensor
     source: int
 
-    def chunks(self, basis: Basis) -> Iterator[Chunk]:
+    def chunks(self, features: Callable[[Tensor], Tensor]) -> Iterator[Chunk]:
         parts = (tensor.split(CHUNK_ROWS) for tensor in (self.targets, self.weights))
-        return zip(map(basis, _in_chunks(self.x, MAX_DOUBLE_ROWS)), *parts, strict=True)
+        return zip(map(features, _in_chunks(self.x, MAX_DOUBLE_ROWS)), *parts, strict=True)
 
 
 class NothingLeftError(InputError):
@@ -66,6 +66,7 @@ class Head:
         ledger: Each batch in turn, and the share of its evidence that has not been forgotten.
         gradients: The recent sizes of the scales' gradients, if each next batch tunes the prior.
             `None` if the evidence does.
+        device: Where features are made, multiplied and solved for. The fields stay on the CPU.
     """
 
     basis: Basis
@@ -75,29 +76,39 @@ class Head:
     sources: Tensor = field(default_factory=lambda: Sums.empty().squares.long())
     ledger: Mapping[int, float] = field(default_factory=dict)
     gradients: Scales | None = None
+    device: torch.device = CPU
 
     @cached_property
     def solution(self) -> Solution:
         data = self.centred()
-        return prior_of(self.basis.groups, data).solve(data, self.scales)
+        return self.prior(self.basis.groups, data).solve(data, self.scales)
 
     def centred(self) -> Centred:
         """The regression whose posterior predicts."""
         raise NotImplementedError
+
+    def features(self, x: Tensor) -> Tensor:
+        """Of rows that are aligned with the basis, on the head's device."""
+        return self.basis(x.to(self.device))
+
+    def prior(self, groups: list[list[str]], data: Centred) -> Prior:
+        return Prior(groups, _base_variances(groups, data), self.device)
 
     def with_batch(
         self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor, source: int
     ) -> tuple[Self, Rows]:
         """This head with a batch in its sums, and the batch as its new basis takes it."""
         basis = self.basis.grown(x, inputs, self.sums.rows)
+        head = replace(self, basis=basis, ledger={**self.ledger, source: 1.0})
         rows = Rows(basis.aligned(x, inputs), targets, weights, source)
-        sums = self.sums.padded(len(basis), targets.shape[1]).plus_rows(rows.chunks(basis))
-        return replace(self, basis=basis, sums=sums, ledger={**self.ledger, source: 1.0}), rows
+        sums = self.sums.padded(len(basis), targets.shape[1])
+        return replace(head, sums=sums.plus_rows(rows.chunks(head.features), self.device)), rows
 
     def without_batch(self, rows: Rows) -> Self:
         """With a batch out of its sums and its records. Its features stay, with no evidence."""
         blank = Sums.empty().padded(*self.sums.cross.shape)
-        sums = self.sums - blank.plus_rows(rows.chunks(self.basis)).times(self.ledger[rows.source])
+        own = blank.plus_rows(rows.chunks(self.features), self.device)
+        sums = self.sums - own.times(self.ledger[rows.source])
         is_left = sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal()
         if not is_left[0] or sums.squared_weights < ROUNDING * self.sums.squared_weights:
             raise NothingLeftError
@@ -146,7 +157,7 @@ class Head:
         if self.gradients is not None:
             return self
         data = self.centred()
-        scales, solution = prior_of(self.basis.groups, data).tune(data, self.scales, choose)
+        scales, solution = self.prior(self.basis.groups, data).tune(data, self.scales, choose)
         head = replace(self, scales=scales)
         vars(head)["solution"] = solution  # fills the cached property
         return head
@@ -161,11 +172,11 @@ class Head:
             return self
         solution, cross, error = self.solution, self.sums.gram.new_zeros(()), 1e-300
         rows = Rows(self.basis.aligned(x, inputs), self.targets(y), torch.ones_like(y), 0)
-        for phi, targets, _ in rows.chunks(self.basis):
+        for phi, targets, _ in rows.chunks(self.features):
             errors = targets[:, self.predicted] - solution.mean(phi[:, 1:])[:, self.predicted]
-            cross = cross + (phi[:, 1:] - solution.data.feature_mean).T @ errors
+            cross = cross + (phi[:, 1:].cpu() - solution.data.feature_mean).T @ errors
             error += float(errors.square().sum())
-        prior, cross = prior_of(self.basis.groups, solution.data), cross / error
+        prior, cross = self.prior(self.basis.groups, solution.data), cross / error
         scales, sizes = prior.descend(solution, self.scales, self.gradients, cross, self.predicted)
         return replace(self, scales=scales, gradients=sizes)
 
@@ -192,7 +203,7 @@ class Head:
         means, places = self.solution.data.feature_mean, self.basis.places(inputs)
         for whole in _in_chunks(x, CHUNK_ROWS):
             chunk, variance = whole[:, places], self._variance_of_unseen_levels(whole, inputs)
-            phi = self.basis(chunk)
+            phi = self.features(chunk)
             # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
             for rows, terms in self.basis.forecasts(chunk):
                 trust = 1 - 1 / (1 + (self._signal_to_noise(terms) / LEAST_TREND) ** 2)
@@ -220,7 +231,7 @@ class Head:
         return self.solution.explained_squares(features, self.predicted) / misfit if misfit else 0.0
 
 
-def prior_of(groups: list[list[str]], data: Centred) -> Prior:
+def _base_variances(groups: list[list[str]], data: Centred) -> Tensor:
     """At its hyperprior's mean, each kind of feature explains about as much as the noise does."""
     kinds = Counter(kind for kind, *_ in groups)
     del kinds["embedding"], kinds["n-gram"]  # all of such a column's inputs weigh as one
@@ -230,4 +241,4 @@ def prior_of(groups: list[list[str]], data: Centred) -> Prior:
     is_linear = torch.tensor([kind == "linear" for kind, *_ in groups], dtype=torch.bool)
     # Inputs were standardised by the first batch. This does it again, by every row.
     variance = (data.gram.diagonal() / data.rows).clamp_min(1e-3)
-    return Prior(groups, torch.where(is_linear, base / variance, base))
+    return torch.where(is_linear, base / variance, base)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..predictions import QuantilePrediction
 from .evidence import Scales
-from .head import ROUNDING, Head, Rows, prior_of
+from .head import ROUNDING, Head, Rows
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, Rearranged, chunks_of
 from .records import MAX_RECORDS, priority_sample
@@ -147,7 +147,7 @@ class QuantityHead(Head):
 
     def calibrated(self) -> Self:
         data = self._noise_data
-        scales, _ = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
+        scales, _ = self.prior(self._noise_groups, data).tune(data, self.noise_scales)
         return self.changed(noise_scales=scales)
 
     def targets(self, y: Tensor) -> Tensor:
@@ -265,11 +265,11 @@ class QuantityHead(Head):
         chosen, weight = priority_sample(
             rows.weights, rows.weights, MAX_RECORDS, self.sampling_seed
         )
-        phi = self.basis(rows.x[chosen].double())
+        phi = self.features(rows.x[chosen].double())
         sampled = solution.leverage(phi[:, 1:])
         leverages = torch.full_like(rows.weights, float(sampled.median()))  # exact ones are costly
         leverages[chosen], parts = sampled, []
-        chunks = zip(rows.chunks(self.basis), leverages.split(CHUNK_ROWS), strict=True)
+        chunks = zip(rows.chunks(self.features), leverages.split(CHUNK_ROWS), strict=True)
         for (chunk, targets, weights), leverage in chunks:
             residuals = targets[:, :count] - solution.mean(chunk[:, 1:])
             errors, leverage = leave_one_out(residuals, leverage, self.sums.relative(weights))
@@ -292,7 +292,7 @@ class QuantityHead(Head):
     def with_noise_tuned(self, phi: Tensor, errors: Tensor, weights: Tensor) -> tuple[Self, Tensor]:
         """With the noise model tuned, and the sizes that it predicts for these left-out rows."""
         data, phi, roots = self._noise_data, phi[:, self._terms], errors.abs().sqrt()
-        scales, noise = prior_of(self._noise_groups, data).tune(data, self.noise_scales)
+        scales, noise = self.prior(self._noise_groups, data).tune(data, self.noise_scales)
         residuals, weights = roots - noise.mean(phi), self.sums.relative(weights)
         misses, _ = leave_one_out(residuals, noise.leverage(phi), weights)
         sizes = _error_size(noise, roots - misses).clamp_min(1e-300)[:, None]
@@ -315,7 +315,7 @@ class QuantityHead(Head):
     @cached_property
     def noise(self) -> Solution:
         data = self._noise_data
-        return prior_of(self._noise_groups, data).solve(data, self.noise_scales)
+        return self.prior(self._noise_groups, data).solve(data, self.noise_scales)
 
     def _quantiles(self, centre: Tensor, size: Tensor, shares: Tensor) -> Tensor:
         """For each row, the values of y that these `shares` of new observations fall below."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DivergenceError
-from .sums import BLOCK, Centred
+from .sums import BLOCK, CPU, Centred
 
 MAX_RETRIES = 20
 MAX_INVERTED = 2048  # only text and images make more weights than that
@@ -24,6 +24,9 @@ PROBES = 64
 class Solution:
     """The posterior of the weights, given their prior variances. The intercept's prior is flat.
 
+    The precision is factorised on `device`, and its root stays there. Rows' features may be
+    there too. The data and the results are on the CPU.
+
     Attributes:
         scale: The weights' prior deviations.
         root: The Cholesky factor of the whitened precision.
@@ -31,10 +34,11 @@ class Solution:
         misfit: For each target, the squared residuals plus the prior's penalty.
     """
 
-    def __init__(self, data: Centred, variances: Tensor) -> None:
+    def __init__(self, data: Centred, variances: Tensor, device: torch.device = CPU) -> None:
         self.data, self.scale = data, variances.sqrt()
         for _ in range(MAX_RETRIES):
-            precision = (data.gram * self.scale).mul_(self.scale[:, None])
+            scale = self.scale.to(device)
+            precision = (data.gram.to(device) * scale).mul_(scale[:, None])
             precision.diagonal().add_(1)
             self.root, failed = torch.linalg.cholesky_ex(precision)
             if not failed:
@@ -63,31 +67,33 @@ class Solution:
 
     def times_covariance(self, right: Tensor) -> Tensor:
         """The whitened covariance times `right`. torch.cholesky_solve would copy the root."""
-        half = torch.linalg.solve_triangular(self.root, right, upper=False)
-        return torch.linalg.solve_triangular(self.root.T, half, upper=True)
+        half = torch.linalg.solve_triangular(self.root, right.to(self.root), upper=False)
+        return torch.linalg.solve_triangular(self.root.T, half, upper=True).cpu()
 
     def mean(self, features: Tensor) -> Tensor:
         """Each row's predicted targets."""
         centred = features - self.data.feature_mean.to(features)
-        return self.data.target_mean + centred @ self.weights.to(features)
+        return self.data.target_mean + (centred @ self.weights.to(features)).cpu()
 
     def leverage(self, features: Tensor) -> Tensor:
         """The variance of each row's `mean`."""
+        features = features.to(self.root.device)
         if features.dtype == torch.float64:
-            return self.whitened_rows(features).square_().sum(0) + 1 / self.data.rows
+            return self.whitened_rows(features).square_().sum(0).cpu() + 1 / self.data.rows
         centred = features - self.data.feature_mean.to(features)
         parts = [(centred[:, : len(block)] @ block).square_().sum(1) for block in self._whitening]
-        return torch.stack(parts).sum(0).double() + 1 / self.data.rows
+        return torch.stack(parts).sum(0).double().cpu() + 1 / self.data.rows
 
     def whitened_rows(self, features: Tensor) -> Tensor:
-        """A column for each row. Their products are the covariances of the rows' means."""
+        """A column for each row, on their device. Products are the covariances of their means."""
         z = (features - self.data.feature_mean.to(features)).mul_(self.scale.to(features))
         return torch.linalg.solve_triangular(self.root.to(z), z.T, upper=False)
 
     @cached_property
     def _whitening(self) -> list[Tensor]:
         """For long files: products with a triangular inverse's blocks are faster than a solve."""
-        inverse = torch.linalg.solve_triangular(self.root, self.scale.diag(), upper=False).T
+        scale = self.scale.to(self.root)
+        inverse = torch.linalg.solve_triangular(self.root, scale.diag(), upper=False).T
         inverse = inverse.where(inverse.abs() > 1e-18, 0).float()  # subnormal numbers are slow
         starts = range(0, len(inverse), BLOCK)
         return [inverse[: at + BLOCK, at : at + BLOCK].contiguous() for at in starts]
@@ -117,14 +123,14 @@ class Solution:
     def determined_shares(self) -> Tensor:
         """The diagonal of `determined`. For many weights, Hutchinson's unbiased estimate."""
         if not self.is_large:
-            return self.determined.diagonal()
+            return self.determined.diagonal().cpu()
         signs, products = self._probes
         return (signs * products).mean(1)
 
     def overlap(self, design: Tensor) -> Tensor:
         """`determined`, squared, summed over each pair of groups. For many weights, a bound."""
         if not self.is_large:
-            return design.T @ (self.determined.square() @ design)
+            return design.T @ (self.determined.square() @ design.to(self.root)).cpu()
         _, products = self._probes
         return design.T @ (products.square().mean(1, keepdim=True) * design)
 

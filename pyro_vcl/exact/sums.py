@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128
+CPU = torch.device("cpu")
 
 Chunk = tuple[Tensor, Tensor, Tensor]
-"""Some rows' features, targets and weights."""
+"""Some rows' features, targets and weights. Only the features may be on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class Sums:
         gram = matrix @ (matrix @ self.gram).T.contiguous()
         return replace(self, gram=symmetric(gram), cross=matrix @ self.cross)
 
-    def plus_rows(self, chunks: Iterable[Chunk]) -> Self:
-        upper, sums = torch.zeros_like(self.gram), self
+    def plus_rows(self, chunks: Iterable[Chunk], device: torch.device = CPU) -> Self:
+        """The products are added up on `device`, where the chunks' features must be."""
+        upper, sums = torch.zeros_like(self.gram, device=device), self
         for features, targets, weights in chunks:
             most = float(weights.max())  # so that no weight leaves single precision's range
             weighted = features * (weights / most)[:, None].to(features)
@@ -90,12 +92,12 @@ class Sums:
                 rows=sums.rows + len(features),
                 squared_weights=sums.squared_weights + float(weights @ weights),
             )
-        return replace(sums, gram=self.gram + symmetric(upper))
+        return replace(sums, gram=self.gram + symmetric(upper).cpu())
 
     def plus_targets(self, features: Tensor, targets: Tensor, weights: Tensor) -> Self:
         """For rows whose features are counted elsewhere."""
         weighted = targets * weights[:, None]
-        cross = self.cross + features.double().T @ weighted
+        cross = self.cross + (features.double().T @ weighted.to(features.device)).cpu()
         return replace(self, cross=cross, squares=self.squares + (weighted * targets).sum(0))
 
     def centred(self, features: slice, targets: slice) -> Centred:

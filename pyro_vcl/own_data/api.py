@@ -48,7 +48,8 @@ class Model:
         forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
         config: A recipe's name, a TOML file, a dict of `learn`'s settings, or a list of those.
         dialect: How a file is written, with the flags' names as keys: `{"decimal": ","}`.
-        device: Where a network or an encoder runs. The exact head runs on the CPU.
+        device: Where the learner and any encoder run: `"cpu"`, `"cuda"`, `"cuda:N"`, `"mps"` or
+            `"auto"`. Under the last two, the exact head stays on the CPU.
         progress: As in `VCL.observe`, with the further phase `"encode"`.
 
     Example:

@@ -41,7 +41,7 @@ Args:
     forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
     categorical: A DataFrame's columns of names, as in `Model`. The first batch fixes them.
     random_state: Fixes every random draw.
-    device: A network's: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`."""
+    device: `"cpu"`, `"cuda"`, `"cuda:N"`, `"mps"` or `"auto"`, as in `Model`."""
 
 
 def _documented(estimator: type[Estimator]) -> type[Estimator]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from ...core.posterior import Diagonal, Posterior
 from ...core.priors import moments, normal_parameters
 from ...core.projection import Loss, OnStep
 from ...core.schedule import Schedule
-from ...devices import require_memory
+from ...devices import for_doubles, require_memory
 from ...errors import DivergenceError, InputError
 from ...exact.solver import Solution
 from ...exact.sums import Sums
@@ -96,11 +95,12 @@ def _updated_head(
     if normal is None or (normal[1] != normal[1][:, :1]).any() or site in model.correlated:
         raise InputError("The exact guide needs a Normal prior, the same for every output.")
     loc, scale = normal
-    sums = _prior_as_sums(loc, scale[:, 0], prior.bases.get(site))
+    device = for_doubles(architecture.device)
+    sums = _prior_as_sums(loc, scale[:, 0], prior.bases.get(site), device)
 
     calibrates = isinstance(model.likelihood, CalibratedOneHot) and weight > 0
     sample = CalibrationRows(rows[1].cpu(), loc.shape[1]) if calibrates else None
-    for features, y in _chunks(model, head, rows):
+    for features, y in _chunks(model, head, rows, device):
         if sample:
             sample.take_from(features)
         features = F.pad(features, (1, 0), value=1.0)
@@ -115,12 +115,11 @@ def _updated_head(
     mean = torch.cat([solution.weights, intercept])
 
     # As a `Posterior` holds it: diagonal in the eigenbasis of Λ, and with the bias last.
-    with _numpy_like_torch():
-        precisions, basis = map(torch.from_numpy, np.linalg.eigh(sums.gram.numpy()))
+    precisions, basis = _eigh(sums.gram)
     basis = basis.roll(-1, 0)
     precisions = precisions.clamp_min(float(scale.max()) ** -2)  # rounding must not add variance
     stddev = precisions.rsqrt()[:, None].expand_as(mean)
-    factor = Diagonal(site, (basis.T @ mean).to(loc), stddev.to(loc))
+    factor = Diagonal(site, (basis.T @ mean.to(basis)).to(loc), stddev.to(loc))
     statistics = {}
     if sample:
         found = sample.statistics(solution, weight, prior.statistics, site)
@@ -128,13 +127,13 @@ def _updated_head(
     return Posterior([factor], {site: basis.to(loc)}, statistics=statistics)
 
 
-def _prior_as_sums(loc: Tensor, scale: Tensor, basis: Tensor | None) -> Sums:
+def _prior_as_sums(loc: Tensor, scale: Tensor, basis: Tensor | None, device: torch.device) -> Sums:
     """Λ and Λm, from the means and each input's deviation in `basis`. Sums put the bias first."""
-    loc, scale = loc.cpu().double(), scale.cpu().double()
+    loc, scale = loc.to(device).double(), scale.to(device).double()
     if basis is None:
         gram, cross = (scale**-2).roll(1).diag(), (loc / scale[:, None].square()).roll(1, 0)
     else:
-        root = (basis.cpu().double() / scale).roll(1, 0)
+        root = (basis.to(device).double() / scale).roll(1, 0)
         gram, cross = _gram(root.T), root @ (loc / scale[:, None])
     return Sums(0, 0.0, gram, cross, cross.new_zeros(cross.shape[1]))
 
@@ -150,23 +149,34 @@ def _initial_variances(architecture: Architecture, head: str) -> Tensor:
 
 def _solve(sums: Sums, variances: Tensor) -> Solution:
     """The solver adds the weights' first prior itself. The bias's stays in the sums, as a row."""
-    in_own_units = replace(sums, squared_weights=float(sums.gram[0, 0]))
+    gram, cross, squares = sums.gram.cpu(), sums.cross.cpu(), sums.squares.cpu()
+    in_own_units = Sums(0, float(gram[0, 0]), gram, cross, squares)
     data = in_own_units.centred(slice(1, None), slice(None))
     data.gram.diagonal().sub_(1 / variances)
-    return Solution(data, variances)
+    return Solution(data, variances, sums.gram.device)
 
 
-def _chunks(model: MultiHead, head: str, rows: Rows) -> Iterator[Rows]:
-    """The rows' features and targets, on the CPU and in double precision."""
+def _chunks(model: MultiHead, head: str, rows: Rows, device: torch.device) -> Iterator[Rows]:
+    """The rows' features and targets, on `device` and in double precision."""
     chunk_rows = model.architecture.chunk_rows
     for _, x, y in chunks({head: rows}, max(chunk_rows, GRAM_ROWS)):
         features = torch.cat([model.encode(head, part) for part in x.split(chunk_rows)])
-        yield features.cpu().double(), y.cpu()
+        yield features.to(device).double(), y.to(device)
 
 
 def _gram(rows: Tensor) -> Tensor:
+    if not rows.is_cpu:
+        return rows.T @ rows
     with _numpy_like_torch():
         return torch.from_numpy(rows.numpy().T @ rows.numpy())
+
+
+def _eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
+    if not gram.is_cpu:
+        return torch.linalg.eigh(gram)
+    with _numpy_like_torch():
+        values, vectors = np.linalg.eigh(gram.numpy())
+    return torch.from_numpy(values), torch.from_numpy(vectors)
 
 
 @contextmanager
@@ -199,5 +209,7 @@ def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
             "objective 'elbo', with a small KL weight if you like."
         )
     floats = EIGH_FLOATS * (architecture.traits.features + 1) ** 2
-    require_memory(floats, torch.device("cpu"), "The exact guide", "Use fewer features.")
+    require_memory(
+        floats, for_doubles(architecture.device), "The exact guide", "Use fewer features."
+    )
     return likelihood.noise**-2 * data_weight / kl_weight

@@ -1,5 +1,6 @@
 """The exact head, as the learner of a table model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -10,13 +11,14 @@ from torch import Tensor
 from ...config.documents import Layer
 from ...config.recipes import needs_network, resolve_for_tables
 from ...config.settings import ModelConfig
-from ...devices import resolve_device
+from ...devices import for_doubles, resolve_device
 from ...errors import InputError
 from ...exact.basis import Basis
 from ...exact.blend import RATES, Blend
 from ...exact.classes import ClassHead
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
+from ...exact.sums import CPU
 from ...networks.recursion import Progress
 from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
@@ -37,16 +39,20 @@ class ExactLearner:
 
     config: ModelConfig
     blends: Mapping[str, Blend] = field(default_factory=dict)
+    device: torch.device = CPU
 
     @classmethod
     def create(cls, config: ModelConfig, schema: Schema, device: str) -> Self:
-        if device != "auto":
-            resolve_device(device)  # it runs on the CPU, but a mistaken device is still refused
-        return cls(config)
+        return cls(config, device=_device_named(device))
 
     @classmethod
     def restore(cls, config: ModelConfig, file: ModelFile, device: str) -> Self:
-        return cls(config, exact_file.restore(file))
+        try:
+            found = _device_named(device)
+        except InputError as error:  # a pickle names the device of the machine that made it
+            warnings.warn(f"{error} The exact head runs on the CPU instead.", stacklevel=4)
+            found = CPU
+        return cls(config, exact_file.restore(file, found), found)
 
     def serialise(self, note: Note) -> bytes:
         return exact_file.serialise(self.blends, note)
@@ -73,7 +79,9 @@ class ExactLearner:
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         inputs, task, forget = batch.schema.inputs, update["task"], update["forget"]
         kind = QuantityHead if batch.schema.regression else ClassHead
-        blend = self.blends.get(task) or Blend([kind(Basis.founded(inputs, self.config.seed))])
+        blend = self.blends.get(task)
+        if blend is None:
+            blend = Blend([kind(Basis.founded(inputs, self.config.seed), device=self.device)])
         classes = {"classes": len(batch.target.classes)} if kind is ClassHead else {}
         y, weights = _tensors(batch)
         blend = blend.learn(
@@ -113,8 +121,9 @@ class ExactLearner:
                 for learner, own in learners
                 if task in own
             ]
+            first = replace(heads[0], device=self.device)
             # A task that the base lacks was started by one copy alone.
-            blends[task] = Blend([merged(heads[0], heads[1:]) if task in self.blends else heads[0]])
+            blends[task] = Blend([merged(first, heads[1:]) if task in self.blends else first])
         return replace(self, blends=blends)
 
     def without(self, task: str) -> Self:
@@ -125,8 +134,8 @@ class ExactLearner:
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:
         head = self.blends[task].leader
-        features = head.basis(head.basis.aligned(x, x.schema.inputs)[:])
-        return head.solution.whitened_rows(features[:, 1:]).T
+        features = head.features(head.basis.aligned(x, x.schema.inputs)[:])
+        return head.solution.whitened_rows(features[:, 1:]).T.cpu()
 
     def is_noiseless(self, task: str) -> bool:
         head = self.heads[task]
@@ -145,6 +154,11 @@ class ExactLearner:
             "config": {"seed": self.config.seed},
             "departures": [],
         }
+
+
+def _device_named(name: str) -> torch.device:
+    """`auto` is the CPU here, so that a small table never waits for a GPU to start."""
+    return CPU if name == "auto" else for_doubles(resolve_device(name))
 
 
 def _tensors(batch: Batch) -> tuple[Tensor, Tensor]:

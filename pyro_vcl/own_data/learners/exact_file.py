@@ -25,6 +25,7 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
         for head, regret in zip(blend.heads, blend.regrets, strict=True):
             values = {field.name: getattr(head, field.name) for field in fields(head)}
             sums, basis = values.pop("sums"), values.pop("basis")
+            del values["device"]
             own = {
                 "gram": sums.gram[_upper(len(basis))],
                 "cross": sums.cross,
@@ -39,11 +40,11 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
     return container.serialise(KIND, {"heads": described}, tensors, note)
 
 
-def restore(file: ModelFile) -> dict[str, Blend]:
+def restore(file: ModelFile, device: torch.device) -> dict[str, Blend]:
     blends: dict[str, Blend] = {}
     with file.explained():
         for number, stored in enumerate(file.document["heads"]):
-            values = dict(stored)
+            values = {**stored, "device": device}
             task, regret = values.pop("task"), values.pop("regret", 0.0)
             blend, head = blends.get(task, Blend([], [])), _head(values, file, f"exact/{number}")
             blends[task] = Blend([*blend.heads, head], [*blend.regrets, regret])
