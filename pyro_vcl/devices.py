@@ -92,3 +92,8 @@ def require_memory(floats: int, device: torch.device, what: str, remedy: str) ->
             f"{what} needs about {needed / 1e9:,.0f} GB of memory, and {device} has "
             f"{total / 1e9:,.0f} GB. {remedy}"
         )
+
+
+def for_doubles(device: torch.device) -> torch.device:
+    """Where to compute in double precision: on `device`, unless it is Apple's, which has none."""
+    return torch.device("cpu") if device.type == "mps" else device

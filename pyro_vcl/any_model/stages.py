@@ -41,7 +41,7 @@ class StagedProjection(Projection):
         # The gradient noise of a whole row of a covariance factor adds up in one variance.
         self.rate = FIRST_RATE * min(MAX_STABLE_RANK / _covariance_rank(self.guide), 1)
 
-    def step(self, batch: Any) -> float:
+    def step(self, batch: Any) -> float | Tensor:
         with PathDerivative() if self.path_derivative else nullcontext():
             return super().step(batch)
 

@@ -15,17 +15,23 @@ class FusedAdam(PyroOptim):
     """Equal to `pyro.optim.Adam`, which keeps a separate optimizer for each parameter.
 
     It calls torch's functional form: the class would import torch's compiler, for seconds.
+
+    Args:
+        lr: A rate in a tensor can change between the replays of a CUDA graph.
     """
 
     eps = 1e-8
 
-    def __init__(self, lr: float) -> None:
+    def __init__(self, lr: float | Tensor) -> None:
         super().__init__(torch.optim.Adam, {"lr": lr})
         self.lr = lr
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
-        self.lr = schedule.lr_at(step, steps)
+        if isinstance(self.lr, Tensor):
+            self.lr.fill_(schedule.lr_at(step, steps))
+        else:
+            self.lr = schedule.lr_at(step, steps)
 
     def __call__(self, params: Iterable[Tensor]) -> None:
         gradients = {p: p.grad for p in params if p.grad is not None}
@@ -64,8 +70,8 @@ class NaturalAdam(FusedAdam):
         scales: The Normals' unconstrained scale parameters, and the transform of each.
     """
 
-    def __init__(self, scales: Mapping[Tensor, Transform]) -> None:
-        super().__init__(lr=0.0)
+    def __init__(self, lr: float | Tensor, scales: Mapping[Tensor, Transform]) -> None:
+        super().__init__(lr)
         self.scales, self.rate = scales, 0.0
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:

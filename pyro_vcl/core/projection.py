@@ -14,6 +14,7 @@ import torch
 from pyro.infer import ELBO, SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroLRScheduler, PyroOptim
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..devices import seeded
@@ -24,7 +25,9 @@ from .posterior import Posterior
 from .schedule import Schedule
 
 OnStep = Callable[[int, int, float], None]
-"""Called with the steps done, the steps in all, and the loss."""
+"""Called with the steps done, the steps in all, and the latest loss that has been read."""
+
+STEPS_BETWEEN_READS = 50  # of the loss on a GPU, which must finish its work before each read
 
 Loss: TypeAlias = ELBO | Callable[..., Any]
 
@@ -88,7 +91,7 @@ class Projection:
         self.svi = SVI(fit.model, self.guide, optimizer, self.loss)
         self._steps = 0
 
-    def step(self, batch: Any) -> float:
+    def step(self, batch: Any) -> float | Tensor:
         """One step of SVI. A subclass says what a batch is, and adds its handlers."""
         return self.svi.step(*batch, **self.fit.keywords)
 
@@ -102,20 +105,27 @@ class Projection:
         """Take a step on each batch of each epoch, which makes `steps` in all."""
         self._steps = steps
         optimizer, done = self.svi.optim, 0
+        gap = 1 if self.fit.model.device.type == "cpu" else STEPS_BETWEEN_READS
+        latest = math.nan
         for batches in epochs:
-            losses = []
+            losses: list[float] = []
+            unread: list[Any] = []
             for batch in batches:
                 if isinstance(optimizer, FusedAdam):
                     optimizer.follow(schedule, done, steps)
                 done += 1
                 try:
-                    losses.append(self.step(batch))
+                    unread.append(self.step(batch))
                 except torch.linalg.LinAlgError as error:
                     raise self._diverged(done) from error
-                if not math.isfinite(losses[-1]):
-                    raise self._diverged(done)
+                if done == 1 or len(unread) == gap:
+                    losses += self._read(unread, done)
+                    unread, latest = [], losses[-1]
                 if on_step:
-                    on_step(done, steps, losses[-1])
+                    on_step(done, steps, latest)
+            if unread:
+                losses += self._read(unread, done)
+                latest = losses[-1]
             if isinstance(optimizer, PyroLRScheduler):
                 if optimizer.pt_scheduler_constructor is ReduceLROnPlateau:
                     optimizer.step(sum(losses) / len(losses))
@@ -131,6 +141,14 @@ class Projection:
         if not fitted.is_finite():
             raise self._diverged(self._steps)
         return self.fit.prior.updated(fitted)
+
+    def _read(self, losses: list[Any], done: int) -> list[float]:
+        """The losses of the last steps as numbers, which must be finite."""
+        numbers = torch.stack(losses).tolist() if isinstance(losses[0], Tensor) else losses
+        for step, loss in enumerate(numbers, done - len(numbers) + 1):
+            if not math.isfinite(loss):
+                raise self._diverged(step)
+        return numbers
 
     def _diverged(self, step: int) -> DivergenceError:
         return DivergenceError(

@@ -45,6 +45,9 @@ class Schedule:
             converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
             guide, with no `optim` of your own, and Adam updates all other variances. The default
             is natural steps, unless you choose another `start`.
+        cuda_graph: Whether a fit on a CUDA GPU records its step once and replays it, which gives
+            the same result sooner. By default it does, unless the learner has code of your own.
+            A replay runs no Python, so your code must do the same work in every step.
 
     Example:
         >>> vcl.Schedule(epochs=20, batch_size=None).passes(rows=1000)
@@ -60,6 +63,7 @@ class Schedule:
     start: Literal["restart", "posterior", "capped", "random"] = None  # type: ignore[assignment]
     start_log_variance: float = -8.0
     variances: Literal["natural", "adam"] | None = None
+    cuda_graph: bool | None = None
 
     # The arguments that took their default, which a guide's may replace.
     left_out: ClassVar[frozenset[str]] = frozenset()

@@ -1,6 +1,5 @@
 """Reading the ELBO's terms off the steps of a fit, without changing them."""
 
-from collections import defaultdict
 from collections.abc import Collection
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from .guides import AUXILIARY
 from .objective import is_data
 
-OTHER = "other"
+LIKELIHOOD, OTHER = "likelihood", "other"
 
 
 class Tally(Messenger):
@@ -28,8 +27,7 @@ class Tally(Messenger):
         super().__init__()
         self.layers = {name + suffix: name for name in layers for suffix in ("", AUXILIARY)}
         self.reads_kl = False  # a joint density is costly, so most steps leave it out
-        self._log_likelihoods: list[Tensor] = []
-        self._kl: dict[str, list[Tensor]] = defaultdict(list)
+        self._totals: dict[str, Tensor] = {}  # kept in place, for a CUDA graph to add to
         self._sites: dict[str, tuple[Distribution, bool]] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -42,20 +40,20 @@ class Tally(Messenger):
         distribution, is_in_guide = site
         # With gradients: a distribution may keep what it computes here, and SVI then reuses it.
         log_density = distribution.log_prob(msg["value"]).detach().sum()
-        if is_data(msg):
-            self._log_likelihoods.append(log_density)
-        else:
-            self._kl[msg["name"]].append(log_density if is_in_guide else -log_density)
+        term = LIKELIHOOD if is_data(msg) else self.layers.get(msg["name"], OTHER)
+        if term not in self._totals:
+            self._totals[term] = torch.zeros_like(log_density)
+        self._totals[term].add_(log_density, alpha=1 if is_data(msg) or is_in_guide else -1)
 
     def log_likelihood(self) -> float:
         """Summed over every row that the model has observed since the last call."""
-        densities, self._log_likelihoods = self._log_likelihoods, []
-        return float(torch.stack(densities).sum()) if densities else 0.0
+        return self._take(LIKELIHOOD) if LIKELIHOOD in self._totals else 0.0
 
     def kl(self) -> dict[str, float]:
         """By layer, summed over the runs of the model since the last call."""
-        layers: dict[str, float] = defaultdict(float)
-        for name, densities in self._kl.items():
-            layers[self.layers.get(name, OTHER)] += float(torch.stack(densities).sum())
-        self._kl.clear()
-        return dict(layers)
+        return {term: self._take(term) for term in self._totals if term != LIKELIHOOD}
+
+    def _take(self, term: str) -> float:
+        total = float(self._totals[term])
+        self._totals[term].zero_()
+        return total

@@ -7,12 +7,13 @@ from typing import Any
 import pyro.distributions as dist
 
 from ..catalogue import LIKELIHOODS, name_of
-from ..core.codecs import CUSTOM, INFERENCE_CODECS, Codec
+from ..core.codecs import CUSTOM, INFERENCE_CODECS, Codec, describe
 from ..core.schedule import Schedule
 from .coresets import Coreset
 from .model.images import FlipsAndCrops, blank_patches, cnn
 from .model.network import BuiltinNetwork, Network, mlp, random_features
 from .model.priors import NamedPrior
+from .state import Spec
 
 DISTRIBUTIONS = {c.__name__: c for c in (dist.Normal, dist.Laplace, dist.StudentT, dist.Cauchy)}
 
@@ -78,3 +79,8 @@ CODECS = {
     "refinement": _SCHEDULE,
     **INFERENCE_CODECS,
 }
+
+
+def has_own_code(spec: Spec) -> bool:
+    """Whether a step of its fits runs any of the user's code."""
+    return any(part == CUSTOM for name, part in describe(spec, CODECS).items() if name != "coreset")

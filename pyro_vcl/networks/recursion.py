@@ -6,6 +6,8 @@ from functools import partial
 
 from ..core.history import History
 from ..core.posterior import Posterior
+from ..core.schedule import Schedule
+from .codecs import has_own_code
 from .coresets import TaskRows
 from .rows.batches import group_by_head
 from .schedules import refinement_for
@@ -21,7 +23,7 @@ def observe(
     spec: Spec, state: State, task: TaskRows, outputs: int, progress: Progress, watch: Watch
 ) -> State:
     """The state after `task`, whose head needs this many `outputs`."""
-    method, schedule, head = spec.method, spec.schedule, task.head
+    method, schedule, head = spec.method, _for_parts(spec, spec.schedule), task.head
     network = state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
     prior = start = state.posterior
     if outputs > state.architecture.heads.get(head, outputs):  # new classes for an old head
@@ -55,8 +57,15 @@ def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior
     coreset = group_by_head(kept)
     if not coreset or not spec.method.refines:
         return state.posterior
-    network, schedule = state.architecture, refinement_for(spec.refinement, kept)
+    network, schedule = state.architecture, refinement_for(_for_parts(spec, spec.refinement), kept)
     prior = state.posterior.covering(network.sites([head]))
     on_step = partial(progress, "refine")
     refined, _ = spec.method.update(network, prior, coreset, schedule, on_step=on_step)
     return refined
+
+
+def _for_parts(spec: Spec, schedule: Schedule) -> Schedule:
+    """A user's own code may do other work in each step, so it is recorded only on request."""
+    if schedule.cuda_graph is None and has_own_code(spec):
+        return replace(schedule, cuda_graph=False)
+    return schedule

@@ -7,7 +7,7 @@ from ...core.guides import Fit, gaussian_factors
 from ...core.mean_field import AutoMeanField
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import moments
-from ...devices import require_memory
+from ...devices import for_doubles, require_memory
 from ...errors import require_positive
 from ..model.multi_head import MultiHead
 from .curvature import layer_statistics, weight_sites
@@ -16,8 +16,8 @@ EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in dou
 
 
 def eigenvectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues and eigenvectors in double precision, on the CPU: not every GPU has doubles."""
-    return torch.linalg.eigh(matrix.cpu().double())
+    """Eigenvalues and eigenvectors, in double precision."""
+    return torch.linalg.eigh(matrix.to(for_doubles(matrix.device)).double())
 
 
 class AutoKronecker(AutoMeanField):

@@ -6,26 +6,30 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 import pyro
 import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
+from ...core.elbo import DeviceELBO
 from ...core.guides import Fit, mean_field_scales, start_at
 from ...core.history import History, extended, recorded_epochs
 from ...core.objective import WeighTerms
-from ...core.optimizer import NaturalAdam
+from ...core.optimizer import FusedAdam, NaturalAdam
 from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, Projection
 from ...core.schedule import Schedule
 from ...core.tally import Tally
 from ...devices import seeded
 from ..layers.natural import SquaredGradients
+from ..layers.norms import LEAST_MOMENTUM
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
+from .cuda_graph import StepGraphs
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -49,6 +53,8 @@ class NetworkProjection(Projection):
         schedule: Schedule,
         start: Posterior | None = None,
     ) -> None:
+        if inference.loss is None and model.device.type != "cpu":
+            inference = replace(inference, loss=DeviceELBO())
         super().__init__(network_fit(model, data, prior, inference), inference)
         self.rows, self.weights = count_rows(data), schedule.weights
         self.batch_size = min(schedule.batch_size or self.rows, self.rows)
@@ -66,8 +72,12 @@ class NetworkProjection(Projection):
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
+        is_cuda = model.device.type == "cuda"
+        lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
         if natural:
-            self.svi.optim = NaturalAdam(dict(self.scales[name] for name in natural))
+            self.svi.optim = NaturalAdam(lr, dict(self.scales[name] for name in natural))
+        elif inference.optim is None:
+            self.svi.optim = FusedAdam(lr)
         self.reparameterize = SquaredGradients(
             {name: None if name in model.correlated else model.priors[name] for name in local},
             natural,
@@ -77,13 +87,26 @@ class NetworkProjection(Projection):
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
+        self.graphs = None
+        # A batch of several heads' rows has a new shape each time. A user's optimizer may
+        # change its rate in Python.
+        if is_cuda and schedule.cuda_graph is not False and len(data) == 1 and not inference.optim:
+            # A new batch norm's momentum falls during its first steps.
+            ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
+            self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
 
-    def step(self, batch: Data) -> float:
-        optimizer, augment = self.svi.optim, self.fit.model.architecture.augment
-        if isinstance(optimizer, NaturalAdam):
-            natural = self.reparameterize.natural_sites
-            self.reparameterize.frozen_variances = () if optimizer.rate else natural
-        if augment:
+    def step(self, batch: Data) -> float | Tensor:
+        natural_rate = getattr(self.svi.optim, "rate", 0.0)
+        natural = self.reparameterize.natural_sites
+        self.reparameterize.frozen_variances = () if natural_rate else natural
+        if self.graphs is None:
+            return self._ordinary_step(batch)
+        [(head, tensors)] = batch.items()
+        kind = natural_rate, self.tally.reads_kl
+        return self.graphs.take(lambda *rows: self._ordinary_step({head: rows}), tensors, kind)
+
+    def _ordinary_step(self, batch: Any) -> Any:
+        if augment := self.fit.model.architecture.augment:
             batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
         with self.fit.model.in_training():
             return self._loss_of(self.svi.step, batch, self.tally) / self.rows
@@ -96,7 +119,7 @@ class NetworkProjection(Projection):
         }
         return super().posterior().updated(Posterior(statistics=known))
 
-    def _loss_of(self, run: Callable[..., float], batch: Data, tally: Tally | None = None) -> float:
+    def _loss_of(self, run: Callable[..., Any], batch: Data, tally: Tally | None = None) -> Any:
         # A short last batch counts by its size, or its few rows would jolt the whole fit.
         share = count_rows(batch) / self.batch_size
         likelihood, kl = (share * weight for weight in self.weights)
@@ -110,7 +133,10 @@ class NetworkProjection(Projection):
     def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
         passes = self.schedule.passes(self.rows)
         steps = passes * self.schedule.batches(self.rows)
-        self.optimise(self._epochs(passes, on_record), steps, self.schedule, on_step)
+        try:
+            self.optimise(self._epochs(passes, on_record), steps, self.schedule, on_step)
+        finally:
+            self.graphs = None  # now, for the garbage collector might free one during a recording
         posterior = self.posterior()
         converged, variances = self._has_converged(), self.schedule.variances
         return posterior, replace(self.history, converged=converged, variances=variances)
