@@ -1,11 +1,14 @@
 """What a fit did: its ELBO epoch by epoch, and whether it converged."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 MAX_RECORDS = 50
+
+Progress = Callable[[str, int, int, float], None]
+"""Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..core.history import History
+from ..core.history import History, Progress
 from ..core.posterior import Posterior
 from ..core.schedule import Schedule
 from .codecs import has_own_code
@@ -13,8 +13,6 @@ from .rows.batches import group_by_head
 from .schedules import refinement_for
 from .state import Spec, State
 
-Progress = Callable[[str, int, int, float], None]
-"""Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
 Watch = Callable[[History, Callable[[], State]], bool]
 """Given a fit's history so far and a way to get its state, it says whether to stop the fit."""
 

@@ -10,8 +10,8 @@ import pandas as pd
 
 from ..catalogue import DEFAULT_HEAD
 from ..config.documents import read
+from ..core.history import Progress
 from ..errors import InputError, unknown
-from ..networks.recursion import Progress
 from . import arithmetic, output
 from .drift import checked_forget
 from .encoders.batches import Data, Reading, read_first

@@ -14,8 +14,8 @@ from ..config import format_3
 from ..config.documents import Layer
 from ..config.recipes import resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
+from ..core.history import Progress
 from ..errors import InputError, listing, require_format, unknown
-from ..networks.recursion import Progress
 from ..predictions import ClassPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
 from ..storage.migrations import FORMAT
@@ -27,7 +27,7 @@ from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import TablePrediction, Target
 from .journal import Update, described, now, standing
-from .learners.protocol import LEARNERS, Learner, learner_for
+from .learners.protocol import FILE_KINDS, Learner, learner_for, learner_in
 from .readers.cells import Cells
 from .readers.frames import from_frame
 from .readers.images import ImageShape
@@ -75,9 +75,8 @@ class TableModel:
         """Read the file at `path`, or else its `content`, which messages then call `path`."""
         if content is None and path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
-        learners = {learner.file_kind: learner for learner in LEARNERS}
-        file = ModelFile.read(path, *learners, content=content)
-        note, learner = file.note(TableNote), learners[file.document["kind"]]
+        file = ModelFile.read(path, *FILE_KINDS, content=content)
+        note, learner = file.note(TableNote), learner_in(file)
         if note is None:
             raise InputError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "

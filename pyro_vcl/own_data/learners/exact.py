@@ -11,6 +11,7 @@ from torch import Tensor
 from ...config.documents import Layer
 from ...config.recipes import needs_network, resolve_for_tables
 from ...config.settings import ModelConfig
+from ...core.history import Progress
 from ...devices import for_doubles, resolve_device
 from ...errors import InputError
 from ...exact.basis import Basis
@@ -19,7 +20,6 @@ from ...exact.classes import ClassHead
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
 from ...exact.sums import CPU
-from ...networks.recursion import Progress
 from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
@@ -34,7 +34,6 @@ class ExactLearner:
     """An exact head for each task. They share the input columns, and nothing else."""
 
     name: ClassVar[str] = "exact-head"
-    file_kind: ClassVar[str] = exact_file.KIND
     schema_type: ClassVar[type[Schema]] = GrowingSchema
 
     config: ModelConfig

@@ -15,10 +15,9 @@ from ...config.build import adjust, build_learner
 from ...config.documents import Layer
 from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
+from ...core.history import Progress
 from ...errors import InputError, expecting_early_stop, listing
-from ...networks import vcl_file
 from ...networks.learner import VCL, from_file, may_forget, serialise, with_forgetting
-from ...networks.recursion import Progress
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
@@ -36,7 +35,6 @@ class NetworkLearner:
     """A `VCL` with a head for each task. Unlike the exact head, it changes as it learns."""
 
     name: ClassVar[str] = "network"
-    file_kind: ClassVar[str] = vcl_file.KIND
     schema_type: ClassVar[type[Schema]] = Schema
 
     config: ModelConfig

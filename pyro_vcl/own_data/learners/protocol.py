@@ -8,15 +8,17 @@ from torch import Tensor
 from ...config.documents import Layer
 from ...config.recipes import needs_network
 from ...config.settings import ModelConfig
-from ...networks.recursion import Progress
+from ...core.history import Progress
 from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.schema import Schema
 from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
+from . import exact_file
 from .exact import ExactLearner
-from .network import NetworkLearner
+
+FILE_KINDS = (exact_file.KIND, "VCL")
 
 
 class Learner(Protocol):
@@ -24,7 +26,6 @@ class Learner(Protocol):
 
     name: ClassVar[str]
     """What a config's `learner` and a model's summary call it."""
-    file_kind: ClassVar[str]
     schema_type: ClassVar[type[Schema]]
     """How it has columns encoded."""
 
@@ -64,9 +65,17 @@ class Learner(Protocol):
         """Its `description`, `stored_rows`, `config`, and `departures` from the VCL objective."""
 
 
-LEARNERS: tuple[type[Learner], ...] = (ExactLearner, NetworkLearner)
-
-
 def learner_for(layers: Sequence[Layer]) -> type[Learner]:
     """The learner that a new model's settings ask for."""
-    return NetworkLearner if needs_network(layers) else ExactLearner
+    return _network_learner() if needs_network(layers) else ExactLearner
+
+
+def learner_in(file: ModelFile) -> type[Learner]:
+    """The learner that wrote a file of one of the `FILE_KINDS`."""
+    return ExactLearner if file.document["kind"] == exact_file.KIND else _network_learner()
+
+
+def _network_learner() -> type[Learner]:
+    from .network import NetworkLearner  # it imports Pyro, which the exact head does without
+
+    return NetworkLearner

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...core.history import Progress
 from ...devices import resolve_device
 from ...errors import InputError, require_count
-from ...networks.recursion import Progress
 from . import cache
 from .hub import Files, Kind
 from .networks import Network, load
