@@ -20,7 +20,7 @@ from .pretrained.embedder import Embedder
 from .pretrained.hub import RECOMMENDED
 from .readers.request import Dialect
 from .suggestions import suggested
-from .versions import only_writer, replace_model, stamp
+from .versions import Stamp, only_writer, replace_model, require_unchanged, stamp
 
 Settings = str | PathLike[str] | Mapping[str, Any] | None
 PHOTO_ADVICE = f"For photos, start again with --encoder {RECOMMENDED['image']}."
@@ -96,7 +96,7 @@ class Model:
         self._dialect, self._device = Dialect(**dialect or {}), device
         self._model: TableModel | None = None
         self._path: Path | None = None
-        self._stamp: tuple[object, ...] | None = None
+        self._stamp: Stamp | None = None
 
     def learn(
         self,
@@ -307,12 +307,7 @@ class Model:
         """
         content, path = bytes(self), Path(path)
         with only_writer(path):
-            then, now = self._stamp, stamp(path)
-            if then and now and then[0] == now[0] and then != now:
-                raise InputError(
-                    f"{path} has changed since this model read it, and saving would lose that "
-                    "change. Save under another name, or load it and learn the batch again."
-                )
+            require_unchanged(path, self._stamp)
             replace_model(path, content)
             self._stamp = stamp(path)
 
