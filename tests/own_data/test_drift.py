@@ -17,7 +17,7 @@ from pyro_vcl.exact.evidence import DESCENT_STEP, Prior
 from pyro_vcl.exact.sums import Sums
 
 pytestmark = pytest.mark.usefixtures("few_units")
-NETWORK = {"epochs": 60, "width": 8, "lr": 0.03, "draws": 20}
+NETWORK = {"epochs": 20, "width": 8, "lr": 0.1, "draws": 20}
 quiet = pytest.mark.filterwarnings("ignore:This batch surprises")
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -13,10 +14,11 @@ from tables import customers
 
 from pyro_vcl import VCLClassifier, VCLRegressor
 
-QUICK = {"epochs": 30, "width": 16, "lr": 0.05, "config": {"draws": 10}}
+QUICK = {"epochs": 20, "width": 16, "lr": 0.1, "config": {"draws": 10}}
 EXCEPTIONS = {
     "check_sample_weight_equivalence_on_dense_data": "weights are relative, not counts of rows"
 }
+NEED_A_GOOD_FIT = ("_train", "classifiers_classes", "class_weight")  # in the names of checks
 
 
 @parametrize_with_checks(
@@ -24,18 +26,21 @@ EXCEPTIONS = {
     expected_failed_checks=lambda estimator: EXCEPTIONS,
 )
 def test_scikit_learns_checks(estimator, check, monkeypatch):
-    monkeypatch.setattr("pyro_vcl.exact.basis.MAX_UNITS", 100)
+    monkeypatch.setattr("pyro_vcl.exact.basis.MAX_UNITS", 30)
+    name = getattr(check, "func", check).__name__
+    if estimator.epochs and not any(word in name for word in NEED_A_GOOD_FIT):
+        estimator = clone(estimator).set_params(epochs=2)
     check(estimator)
 
 
 def test_a_grid_search_over_a_pipeline():
     pipeline = make_pipeline(StandardScaler(), VCLClassifier(**QUICK, random_state=0))
-    search = GridSearchCV(pipeline, {"vclclassifier__lr": [1e-7, 0.05]}, cv=2)
+    search = GridSearchCV(pipeline, {"vclclassifier__lr": [1e-7, 0.1]}, cv=2)
     search.fit(*load_wine(return_X_y=True))
-    assert search.best_params_ == {"vclclassifier__lr": 0.05} and search.best_score_ > 0.9
+    assert search.best_params_ == {"vclclassifier__lr": 0.1} and search.best_score_ > 0.9
 
 
-@pytest.mark.parametrize("options", [{}, {"config": "new-classes", "width": 300}])
+@pytest.mark.parametrize("options", [{}, {"config": "new-classes", "width": 100}])
 def test_a_later_class_takes_its_sorted_place(options):
     x, y = load_wine(return_X_y=True)
     y = np.array(["m", "z", "a-longer-name"])[y]
@@ -49,7 +54,7 @@ def test_a_later_class_takes_its_sorted_place(options):
 
 def test_a_regressors_deviation_is_in_the_targets_units():
     x = np.random.default_rng(0).normal(size=(400, 2))
-    model = VCLRegressor(epochs=150, width=8, random_state=0).fit(
+    model = VCLRegressor(epochs=50, lr=0.03, width=8, random_state=0).fit(
         x[:, :1], 50 * x[:, 0] + 20 * x[:, 1]
     )
     mean, deviation = model.predict([[1.0]], return_std=True)
@@ -106,7 +111,7 @@ def test_a_frame_of_numbers_keeps_its_columns_order():
 
 
 def test_set_params_reaches_the_next_batch():
-    Path("mine.toml").write_text("epochs = 4\nwidth = 3")
+    Path("mine.toml").write_text("epochs = 4\nwidth = 3\nrefine_epochs = 2")
     x, y = load_wine(return_X_y=True)
     model = VCLClassifier(config=Path("mine.toml")).partial_fit(x, y)
     model.set_params(epochs=7, coreset="random", size=5).partial_fit(x, y)

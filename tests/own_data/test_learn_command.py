@@ -12,7 +12,7 @@ from streams import line, noisy_classes, parts, taught
 import pyro_vcl as vcl
 
 
-@pytest.mark.parametrize("config", [None, {"epochs": 60, "width": 8, "lr": 0.03}])
+@pytest.mark.parametrize("config", [None, {"epochs": 30, "width": 8, "lr": 0.05}])
 def test_weights_are_relative_and_a_zero_drops_its_row(random, config):
     frame = pd.DataFrame({"x": random.normal(size=600), "y": [0, 1, 2] * 200, "w": [1, 3, 0] * 200})
 
@@ -103,6 +103,7 @@ def test_tasks_share_the_columns_and_leave_each_other_alone(cli, random):
         ("--regression --config network", "network", 0.2),
     ],
 )
+@pytest.mark.usefixtures("few_units")
 def test_which_options_ask_for_the_network(cli, random, monkeypatch, flags, learner, kl_weight):
     monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
     noisy_classes(random, 300)[0].to_csv("a.csv", index=False)

@@ -21,7 +21,7 @@ from pyro_vcl.own_data import update
 from pyro_vcl.own_data.model import TableModel
 
 MODEL = Path("model.safetensors")
-FAST = "--width 16 --epochs 40 --lr 0.02 --draws 10 --refine-epochs 5 --device cpu"
+FAST = "--width 16 --epochs 10 --lr 0.08 --draws 10 --refine-epochs 5 --device cpu"
 CENTRES = {"ash": (4, 0), "elm": (0, 4), "oak": (-4, 0), "yew": (0, -4)}
 
 
@@ -97,7 +97,7 @@ def test_options_are_remembered_and_predictions_are_refined_unasked(cli):
     cli("learn", MODEL, "b.csv")
     cli("learn", MODEL, "c.csv --size 3")
     summary = json.loads(cli("inspect --json", MODEL).stdout)
-    assert (summary["stored_rows"], summary["config"]["epochs"]) == (15, 40)
+    assert (summary["stored_rows"], summary["config"]["epochs"]) == (15, 10)
     scores = (
         json.loads(cli("evaluate --json", MODEL, "a.csv", flag).stdout)
         for flag in ("", "--no-refine")
@@ -261,7 +261,7 @@ def learn_until_killed(step, operation):
 def test_twenty_kills_never_lose_or_damage_the_model(cli, first):
     batch("february.csv")
     survivors = []
-    for moment in [*((step, None) for step in range(1, 41, 4)), *((None, n) for n in range(10))]:
+    for moment in [*((step, None) for step in range(1, 11)), *((None, n) for n in range(10))]:
         before = MODEL.read_bytes()
         process = multiprocessing.get_context("fork").Process(
             target=learn_until_killed, args=moment

@@ -46,7 +46,7 @@ def test_a_format_1_model_of_own_data_predicts_and_learns(cli):
     rows = cli("predict model.safetensors", data).stdout.splitlines()[1:]
     assert [row.split(",")[0] for row in rows] == ["ash", "elm"] * 3
     cli("learn model.safetensors", data, fails="same rows as update 1")
-    assert "update 2" in cli("learn model.safetensors", data, "--force").stdout
+    assert "update 2" in cli("learn model.safetensors", data, "--force --epochs 2").stdout
 
 
 def test_format_2_opens(cli):

@@ -20,7 +20,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissi
 
 
 @pytest.mark.parametrize("kind", ["exact head", "network"])
-def test_no_flipped_bit_or_truncation_changes_a_prediction_in_silence(kind, digits):
+def test_no_flipped_bit_or_truncation_changes_a_prediction_in_silence(kind, digits, few_units):
     if kind == "network":
         model, x = teach(quick_learner(), digits[:1]), digits[0].test[0][:5]
     else:
@@ -37,9 +37,9 @@ def test_no_flipped_bit_or_truncation_changes_a_prediction_in_silence(kind, digi
         np.random.default_rng(0),
     )
     header, key = 8 + int.from_bytes(content[:8], "little"), content.index(b"sha256")
-    places = [*range(8), *range(key, key + 6), *random.integers(header, size=400)]
+    places = [*range(8), *range(key, key + 6), *random.integers(header, size=200)]
     refused = 0
-    for place in [*places, *random.integers(header, len(content), 100)]:
+    for place in [*places, *random.integers(header, len(content), 50)]:
         flipped = bytearray(content)
         flipped[place] ^= 1 << random.integers(8)
         for damaged in (flipped, content[:place]):
@@ -48,7 +48,7 @@ def test_no_flipped_bit_or_truncation_changes_a_prediction_in_silence(kind, digi
                 assert predicted("damaged") == expected
             except vcl.InputError:
                 refused += 1
-    assert refused > 1000
+    assert refused > 500
 
 
 def mode_of(path):

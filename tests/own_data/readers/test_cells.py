@@ -12,7 +12,10 @@ from tables import as_csv, is_same, labels_of, later, read, save, values_of
 import pyro_vcl as vcl
 from pyro_vcl import InputError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.usefixtures("few_units"),
+]
 
 
 def table(delimiter=",", **columns):

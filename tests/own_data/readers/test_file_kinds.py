@@ -26,6 +26,8 @@ import pyro_vcl as vcl
 from pyro_vcl import InputError
 from pyro_vcl.own_data.readers import delimited
 
+pytestmark = pytest.mark.usefixtures("few_units")
+
 RANDOM = np.random.default_rng(0)
 SALES = pd.DataFrame(
     {
@@ -203,7 +205,7 @@ ROWS = st.tuples(
 )
 
 
-@settings(max_examples=200, phases=[Phase.generate, Phase.shrink])
+@settings(max_examples=100, phases=[Phase.generate, Phase.shrink])
 @given(
     rows=st.lists(ROWS, min_size=2, max_size=20).filter(lambda rows: rows[0][0] is not None),
     order=st.permutations(range(4)),

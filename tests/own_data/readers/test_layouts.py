@@ -105,7 +105,8 @@ def test_cells_with_line_breaks_keep_later_rows_numbers_right(monkeypatch):
 
 @pytest.mark.parametrize("row", [0, 11])
 def test_a_very_long_cell_in_an_ignored_column(row):
-    rows = [[*cells, "a,b " * 3_000_000 * (n == row)] for n, cells in enumerate(BODY)]
+    blob = "a,b ".ljust(1000, "c") * 12_000
+    rows = [[*cells, blob * (n == row)] for n, cells in enumerate(BODY)]
     assert_whole(read(save(as_csv([[*HEADER, "blob"], *rows])), None, ignore=["blob"]))
 
 
