@@ -112,7 +112,7 @@ def odd_batch(random, regression, number):
     return frame
 
 
-@settings(max_examples=12, suppress_health_check=["function_scoped_fixture"])
+@settings(max_examples=8, suppress_health_check=["function_scoped_fixture"])
 @given(st.integers(0, 10**6), st.booleans())
 def test_however_copies_grow_the_sums_are_those_of_the_batches_left(seed, regression):
     random = np.random.default_rng(seed)

@@ -49,7 +49,7 @@ def test_a_later_class_takes_its_sorted_place(options):
     assert model.classes_.tolist() == ["a-longer-name", "m", "z"]
     assert model.score(x, y) > 0.97
     with pytest.warns(UserWarning, match="forgets old classes"):
-        VCLClassifier(**QUICK).partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
+        VCLClassifier(epochs=1).partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
 
 
 def test_a_regressors_deviation_is_in_the_targets_units():

@@ -15,7 +15,7 @@ from pyro_vcl.experiments.monitor import Resources
 pytestmark = pytest.mark.usefixtures("few_units")
 UNWARNED = pytest.mark.filterwarnings("error:.*letter case")
 MERGED = "'genotype', 'AA', 'Aa', 'aa' count as one category.*--categorical"
-NETWORK = {"epochs": 60, "width": 16, "lr": 0.05}
+NETWORK = {"epochs": 25, "width": 16, "lr": 0.1}
 
 
 def patients(seed, genotypes=("AA", "Aa", "aa")):

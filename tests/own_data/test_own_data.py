@@ -141,7 +141,7 @@ def test_regression_gives_a_mean_and_an_interval_in_the_labels_units(cli):
     frame = pd.DataFrame({"x": x[0], "y": 5000 + 100 * x[0] + 30 * x[1]})
     frame[:300].to_csv("a.csv", index=False)
     frame[300:].to_csv("b.csv", index=False)
-    cli("learn", MODEL, "a.csv --regression --epochs 200 --width 16")
+    cli("learn", MODEL, "a.csv --regression --epochs 100 --lr 0.05 --width 16")
     rows = pd.DataFrame(table(cli("predict", MODEL, "b.csv --id y"))).astype(float)
     scores = json.loads(cli("evaluate --json", MODEL, "b.csv").stdout)
     assert scores["rmse"] == pytest.approx(((rows.prediction - rows.y) ** 2).mean() ** 0.5)
