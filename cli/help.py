@@ -16,7 +16,7 @@ SECTIONS = {
     "Posterior and prior": "guide rank curvature_weight temperature draws prior prior_scale "
     "centre_prior",
     "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight loss variances "
-    "start start_log_variance",
+    "start start_log_variance precision",
     "Coreset and refinement": "coreset size budget refine_epochs refine_lr refine_batch_size "
     "refine_kl_weight",
     "Scoring": "score validation forward_transfer unseen",

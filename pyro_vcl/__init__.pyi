@@ -28,6 +28,7 @@ from .networks.likelihoods.gaussian import Gaussian as Gaussian
 from .networks.likelihoods.heteroscedastic import Heteroscedastic as Heteroscedastic
 from .networks.likelihoods.multi_label import MultiLabel as MultiLabel
 from .networks.likelihoods.poisson import Poisson as Poisson
+from .networks.methods.eigen import AutoEigen as AutoEigen
 from .networks.methods.kronecker import AutoKronecker as AutoKronecker
 from .networks.model.images import FlipsAndCrops as FlipsAndCrops
 from .networks.model.images import cnn as cnn

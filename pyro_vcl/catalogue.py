@@ -20,7 +20,7 @@ DEFAULT_HEAD = "default"
 
 # The settings that say how a model learns, in the groups that guides and methods declare.
 STEPS = frozenset({"epochs", "init_epochs", "batch_size", "lr", "lr_decay", "start", "loss"})
-VARIANCES = frozenset({"variances", "start_log_variance"})
+VARIANCES = frozenset({"variances", "start_log_variance", "precision"})
 OBJECTIVE = frozenset({"objective", "kl_weight"})
 PRIOR = frozenset({"prior", "prior_scale", "centre_prior"})
 REFINEMENT = frozenset({"refine_epochs", "refine_lr", "refine_batch_size", "refine_kl_weight"})
@@ -133,6 +133,7 @@ GUIDES = {
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
+    "eigen": Guide(".networks.methods.eigen:AutoEigen", is_mean_field=True),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight", "temperature"),

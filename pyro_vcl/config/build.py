@@ -132,5 +132,6 @@ def _schedule(config: ModelConfig, prefix: str, base: Schedule) -> Schedule:
     for field in fields(Schedule):
         value = getattr(config, prefix + field.name, None)
         if value is not None:
-            changes[field.name] = None if value in ("auto", "full") else value
+            is_count = field.name in ("epochs", "batch_size")
+            changes[field.name] = None if is_count and value in ("auto", "full") else value
     return replace(base, **changes)

@@ -100,6 +100,9 @@ class ModelConfig(BaseModel):
     means. With restart, only the variances that take natural-gradient steps are capped."""
     start_log_variance: float = Field(_FIT.start_log_variance, ge=-40, le=10)
     """The log of the variance that new weights start at, and that a capped start is held to."""
+    precision: Literal["auto", "full", "bfloat16"] = _FIT.precision
+    """The type of a fit's large matrix products. With auto, it is bfloat16 for natural steps on
+    images, if the CPU has instructions for it."""
 
     refine_epochs: Count | Literal["auto"] = "auto"
     """The number of passes over the coreset when the posterior is refined for prediction."""

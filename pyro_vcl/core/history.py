@@ -23,6 +23,7 @@ class History:
         converged: False if the fit ended far from the optimum. `None` if that is not known.
         learned: False if the model predicts the task's own rows little better than their mean.
         variances: How the fit updated the variances: by `"natural"` steps, or by `"adam"`.
+        precision: `"bfloat16"` if the fit's large matrix products had that type, or else `"full"`.
     """
 
     epochs: tuple[int, ...] = ()
@@ -31,6 +32,7 @@ class History:
     converged: bool | None = None
     learned: bool | None = None
     variances: str | None = None
+    precision: str = "full"
 
     @property
     def kl(self) -> tuple[float, ...]:
@@ -61,4 +63,5 @@ def to_json(history: History) -> dict[str, Any]:
         "converged": history.converged,
         "learned": history.learned,
         "variances": history.variances,
+        "precision": history.precision,
     }

@@ -73,5 +73,8 @@ class AutoMeanField(AutoNormal):
         for name, (loc, log_scale) in self._site_parameters.items():
             loc = pyro.param(f"{self._pyro_name}.{name}.loc", loc)
             log_scale = pyro.param(f"{self._pyro_name}.{name}.log_scale", log_scale)
-            draws[name] = pyro.sample(name, LogScaleNormal(loc, log_scale))
+            draws[name] = pyro.sample(name, self._distribution(name, loc, log_scale))
         return draws
+
+    def _distribution(self, site: str, loc: Tensor, log_scale: Tensor) -> dist.Distribution:
+        return LogScaleNormal(loc, log_scale)

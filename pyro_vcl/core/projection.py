@@ -78,12 +78,13 @@ class Inference:
 class Projection:
     """Maximises E_q[log p(data | θ)] − KL(q ‖ prior) by SVI (Nguyen et al., 2018).
 
-    Use it inside `fitting()`, and in a parameter store that holds no other guide.
+    Use it inside `fitting()`, and in a parameter store that holds no other guide. A `guide`
+    is one that `checked_guide` has already made for this fit.
     """
 
-    def __init__(self, fit: Fit, inference: Inference) -> None:
+    def __init__(self, fit: Fit, inference: Inference, guide: Any = None) -> None:
         self.fit = fit
-        self.guide = checked_guide(inference.guide, fit)
+        self.guide = checked_guide(inference.guide, fit) if guide is None else guide
         self.guide(*fit.example, **fit.keywords)  # creates its parameters
         # Copies: a loss remembers its model's plates, and an optimizer its parameters.
         self.loss = copy.copy(inference.loss or Trace_ELBO())

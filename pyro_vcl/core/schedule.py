@@ -9,6 +9,7 @@ from ..errors import InputError, require_count, require_positive, unknown
 
 CHOICES = {
     "variances": ("natural", "adam"),
+    "precision": ("auto", "full", "bfloat16"),
     "objective": ("elbo", "likelihood", "kl"),
     "start": ("restart", "posterior", "capped", "random"),
 }
@@ -45,6 +46,10 @@ class Schedule:
             converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
             guide, with no `optim` of your own, and Adam updates all other variances. The default
             is natural steps, unless you choose another `start`.
+        precision: The type of the matrix products of large dense layers during a fit: `"full"` or
+            `"bfloat16"`. With `"auto"` it is bfloat16 for natural steps on classes of images that
+            are given as bytes, on a CPU that has instructions for it. The weights, the KL and
+            predictions always have full precision.
         cuda_graph: Whether a fit on a CUDA GPU records its step once and replays it, which gives
             the same result sooner. By default it does, unless the learner has code of your own.
             A replay runs no Python, so your code must do the same work in every step.
@@ -63,6 +68,7 @@ class Schedule:
     start: Literal["restart", "posterior", "capped", "random"] = None  # type: ignore[assignment]
     start_log_variance: float = -8.0
     variances: Literal["natural", "adam"] | None = None
+    precision: Literal["auto", "full", "bfloat16"] = "auto"
     cuda_graph: bool | None = None
 
     # The arguments that took their default, which a guide's may replace.

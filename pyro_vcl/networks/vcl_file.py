@@ -18,6 +18,7 @@ from .coresets import TaskRows
 from .state import Spec, State
 
 KIND = "VCL"
+HISTORY_FACTS = ("converged", "learned", "variances", "precision")
 Refined = dict[str, Posterior]
 
 
@@ -91,15 +92,15 @@ def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> d
     if history.epochs:
         curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
         tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
-    verdicts = {"converged": history.converged, "learned": history.learned}
-    return {"layers": list(history.kl_by_layer), "variances": history.variances, **verdicts}
+    facts = {name: getattr(history, name) for name in HISTORY_FACTS}
+    return {"layers": list(history.kl_by_layer), **facts}
 
 
 def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
     epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
     by_layer = dict(zip(stored["layers"], kl, strict=True))
-    verdicts = stored["converged"], stored["learned"]
-    return History(tuple(map(int, epochs)), fit, by_layer, *verdicts, stored.get("variances"))
+    facts = {name: stored[name] for name in HISTORY_FACTS if name in stored}
+    return History(tuple(map(int, epochs)), fit, by_layer, **facts)
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

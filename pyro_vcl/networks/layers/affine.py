@@ -61,6 +61,16 @@ class Layer(PyroModule):
 
         The inputs are in the layer's basis, with the bias's 1.
         """
+        by_use = self.output_rows(gradient)
+        for inputs, columns in self.input_rows(x):
+            yield inputs, by_use[:, columns], columns
+
+    def output_rows(self, output: Tensor) -> Tensor:
+        """An output, or its gradient, with a row for each use of the weights."""
+        raise NotImplementedError
+
+    def input_rows(self, x: Tensor, uses: Tensor | None = None) -> Iterator[tuple[Tensor, slice]]:
+        """The inputs of the numbered `uses`, or of all, and the outputs that they feed."""
         raise NotImplementedError
 
     def _with_one(self, rows: Tensor) -> Tensor:
@@ -89,8 +99,12 @@ class Dense(Layer):
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
         return affine(x, weight)
 
-    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
-        yield self._with_one(x.flatten(0, -2)), gradient.flatten(0, -2), slice(None)
+    def output_rows(self, output: Tensor) -> Tensor:
+        return output.flatten(0, -2)
+
+    def input_rows(self, x: Tensor, uses: Tensor | None = None) -> Iterator[tuple[Tensor, slice]]:
+        rows = x.flatten(0, -2)
+        yield self._with_one(rows if uses is None else rows[uses]), slice(None)
 
     def forward(self, x: Tensor) -> Tensor:
         # One input too many would pass for the 1 of the bias.
@@ -120,7 +134,10 @@ class Conv(Layer):
             x, padding = F.pad(x, self.margins, mode=self.padding_mode), 0
         return self.convolve(x, kernel, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[call-overload]
 
-    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
+    def output_rows(self, output: Tensor) -> Tensor:
+        return output.movedim(1, -1).flatten(0, -2)
+
+    def input_rows(self, x: Tensor, uses: Tensor | None = None) -> Iterator[tuple[Tensor, slice]]:
         """Each position's patch is a row. Each group of channels has rows of its own."""
         x = F.pad(
             x, self.margins, "constant" if self.padding_mode == "zeros" else self.padding_mode
@@ -128,11 +145,15 @@ class Conv(Layer):
         windows = zip(self.kernel_shape[2:], self.stride, self.dilation, strict=True)
         for side, (size, stride, dilation) in enumerate(windows, 2):
             x = x.unfold(side, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        patches = x.movedim(1, gradient.ndim - 1).reshape(-1, self.groups, self.inputs)
-        gradient, outputs = gradient.movedim(1, -1).flatten(0, -2), self.shape[1] // self.groups
+        sides = len(self.stride)
+        x = x.movedim(1, sides + 1)  # by row and position, then by channel and offset
+        if uses is not None:  # before the patches are copied
+            sizes = x.shape[: sides + 1]
+            x = x[tuple(uses // sizes[at + 1 :].numel() % size for at, size in enumerate(sizes))]
+        patches, outputs = x.reshape(-1, self.groups, self.inputs), self.shape[1] // self.groups
         for group, rows in enumerate(map(self._with_one, patches.unbind(1))):
             own = slice(group * outputs, (group + 1) * outputs)
-            yield rows if self.basis is None else rows @ self.basis, gradient[:, own], own
+            yield rows if self.basis is None else rows @ self.basis, own
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from .affine import Layer
 from .fused import VarianceGradient
 from .reparam import LocalReparameterization
+from .uses import curvature_rows
 
 
 class SquaredGradients(LocalReparameterization):
@@ -38,9 +41,9 @@ class SquaredGradients(LocalReparameterization):
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
 
-    def variance_gradient(self, site: str) -> VarianceGradient | None:
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
         probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
-        return partial(self._estimate, probes) if site in self.natural_sites else None
+        return partial(self._estimate, probes) if layer.site in self.natural_sites else None
 
     def _estimate(self, probes: list[Tensor], d_output: Tensor, d_variance: Tensor) -> None:
         if self._is_probing:
@@ -66,3 +69,24 @@ class SquaredGradients(LocalReparameterization):
             self._is_probing = True
             torch.autograd.grad(outputs, moments, root, retain_graph=True, allow_unused=True)
         self._is_probing = False
+
+
+class InputCurvature(SquaredGradients):
+    """Also sums Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ over each layer's inputs a, scaled as the loss is."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.draws_convolutions = True
+        self.sums: dict[str, Tensor] = {}
+
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        probes: list[Tensor] = []
+
+        def estimate(d_output: Tensor, d_variance: Tensor) -> None:
+            self._estimate(probes, d_output, d_variance)
+            if not self._is_probing:
+                for inputs, halves, _ in curvature_rows(layer, x.detach(), d_variance):
+                    outer = inputs.T @ (inputs * (2 * halves.sum(1, keepdim=True)))
+                    self.sums[layer.site] = outer.add_(self.sums.get(layer.site, 0))
+
+        return estimate

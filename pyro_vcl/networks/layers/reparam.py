@@ -11,8 +11,9 @@ from torch import Tensor
 from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
-from .affine import Conv, Dense, Layer
+from .affine import Conv, Dense, Layer, affine
 from .fused import MomentsAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceGradient
+from .uses import CurvatureByUse
 
 
 def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
@@ -55,9 +56,9 @@ class LocalReparameterization(Messenger):
     """Draw layers' outputs in place of their weights, and use the KL's closed form.
 
     Wrap it around `SVI.step`, so that it sees the guide and then the model. It acts on each
-    site of `priors`, whose guide must be independent Normals that no other site depends on. With
-    a Normal prior the weight is never drawn: the site holds its mean, and scores −KL. Any other
-    prior, or `None` for one that is part of a joint factor, keeps a draw for the KL.
+    site of `priors`, whose guide must be independent Normals or a `RotatedNormal`, on which no
+    other site depends. With a Normal prior the weight is never drawn: the site holds its mean, and
+    scores −KL. Any other prior, or `None` for part of a joint factor, keeps a draw for the KL.
     """
 
     def __init__(self, priors: Mapping[str, dist.Distribution | None]) -> None:
@@ -69,12 +70,17 @@ class LocalReparameterization(Messenger):
         """Dense layers whose variances get no gradient in this step, which saves a product."""
         self.draws_convolutions = False
         """Whether their weights are drawn, which halves their cost."""
+        self.dtypes: Mapping[str, torch.dtype] = {}
+        """The type of a dense layer's matrix products, if it is not that of its weights."""
+        self.rotated_inputs: dict[str, Tensor] = {}
+        """This batch's inputs of a layer, in the basis of its variances, if they are known."""
         self.moments: dict[str, Tensor] = {}
+        self.rotations: dict[str, Tensor | None] = {}
         self._kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
 
-    def variance_gradient(self, site: str) -> VarianceGradient | None:
-        """A subclass's estimate for a dense layer, in place of the sampled gradient."""
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        """A subclass's estimate for this run of a layer, in place of the sampled gradient."""
         return None
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -88,11 +94,14 @@ class LocalReparameterization(Messenger):
             if name in self.frozen_variances:
                 log_scale = log_scale.detach()
             self._drawn.pop(name, None)
+            rotation = self.rotations[name] = getattr(msg["fn"], "rotation", None)
+            dtype = self.dtypes.get(name, loc.dtype)
             if prior := self.normal_priors.get(name):
-                self.moments[name], self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior)
+                moments, self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior, rotation, dtype)
                 msg["fn"] = KnownDensity(loc)
             else:
-                self.moments[name] = torch.stack([loc, (2 * log_scale).exp()])
+                moments = torch.stack([loc, (2 * log_scale).exp()]).to(dtype)
+            self.moments[name] = moments
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
@@ -102,14 +111,25 @@ class LocalReparameterization(Messenger):
         # those of a rotated convolution, which are not independent.
         draws_convolution = self.draws_convolutions or layer.basis is not None
         if layer.is_reused or (isinstance(layer, Conv) and draws_convolution):
-            if layer.site not in self._drawn:
-                mean, variance = moments
-                self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)
-            msg["value"] = layer.linear_map(x, self._drawn[layer.site])
+            msg["value"] = self._from_drawn_weights(layer, x)
         elif isinstance(layer, Dense):
-            estimate = self.variance_gradient(layer.site)
-            msg["value"] = NoisyAffine.apply(
-                x, moments, estimate, layer.site in self.frozen_variances
-            )
+            rotation, rotated = self.rotations[layer.site], self.rotated_inputs.get(layer.site)
+            if rotation is not None and rotated is None:
+                rotated = affine(x.to(moments), rotation.to(moments))
+            estimate = self.variance_gradient(layer, x)
+            is_frozen = layer.site in self.frozen_variances
+            msg["value"] = NoisyAffine.apply(x, moments, estimate, is_frozen, rotated)
         else:
             msg["value"] = draw_preactivation(layer, x, moments)
+
+    def _from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
+        site, estimate = layer.site, self.variance_gradient(layer, x)
+        moments, rotation = self.moments[site], self.rotations[site]
+        if site not in self._drawn:
+            mean, variance = moments
+            noise = (variance.detach() if estimate else variance).sqrt() * torch.randn_like(mean)
+            self._drawn[site] = mean + (noise if rotation is None else rotation @ noise)
+        output = layer.linear_map(x, self._drawn[site])
+        if estimate is None or site in self.frozen_variances:
+            return output
+        return CurvatureByUse.apply(output, moments, layer, x.detach(), rotation, estimate)

@@ -1,23 +1,14 @@
 """A guide that is diagonal in the eigenbasis of each layer's inputs."""
 
 import torch
-from torch import Tensor
 
 from ...core.guides import Fit, gaussian_factors
 from ...core.mean_field import AutoMeanField
-from ...core.posterior import Diagonal, Posterior
-from ...core.priors import moments
-from ...devices import for_doubles, require_memory
+from ...core.posterior import Posterior
 from ...errors import require_positive
 from ..model.multi_head import MultiHead
-from .curvature import layer_statistics, weight_sites
-
-EIGH_FLOATS = 12  # for each entry of a matrix: its copies and workspace, in double precision
-
-
-def eigenvectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues and eigenvectors, in double precision."""
-    return torch.linalg.eigh(matrix.to(for_doubles(matrix.device)).double())
+from .basis import eigenvectors, in_new_bases, rotatable_sites
+from .curvature import layer_statistics
 
 
 class AutoKronecker(AutoMeanField):
@@ -56,11 +47,7 @@ class AutoKronecker(AutoMeanField):
         require_positive("temperature", temperature)
         super().__init__(model)
         self.curvature_weight, self.temperature = curvature_weight, temperature
-        self.weight_sites = weight_sites(model, "Kronecker")
-        for site in self.weight_sites:
-            moments(model.priors[site], site)  # refuses a prior with no variance before the fit
-        floats = EIGH_FLOATS * sum(model.active[n].shape[0] ** 2 for n in self.weight_sites)
-        require_memory(floats, model.device, "The Kronecker guide", "Use narrower layers.")
+        self.weight_sites = rotatable_sites(model, "Kronecker")
 
     def to_posterior(self, fit: Fit) -> Posterior:
         """The fitted means, in the new basis, with precisions from the curvature on `fit.data`."""
@@ -70,16 +57,12 @@ class AutoKronecker(AutoMeanField):
         curvatures = {site: torch.diag(precision.sum(1)) for site, precision in old.items()}
         for site, a, g2, _ in layer_statistics(fit, fitted, self.temperature):
             curvatures[site].addmm_(a.T, a * g2.sum(1, keepdim=True), alpha=self.curvature_weight)
-        rotations = {site: eigenvectors(A)[1].to(A) for site, A in curvatures.items()}
+        rotations = {site: eigenvectors(A) for site, A in curvatures.items()}
 
         new = {site: U.square().T @ old[site] for site, U in rotations.items()}
         for site, a, g2, columns in layer_statistics(fit, fitted, self.temperature):
             squares = (a @ rotations[site]).square_()
             new[site][:, columns].addmm_(squares.T, g2, alpha=self.curvature_weight)
 
-        factors = [Diagonal(s, U.T @ fitted[s].loc, new[s].rsqrt()) for s, U in rotations.items()]
-        bases = {
-            site: fit.prior.bases[site] @ U if site in fit.prior.bases else U.contiguous()
-            for site, U in rotations.items()
-        }
-        return fitted.updated(Posterior(factors, bases))
+        scales = {site: precision.rsqrt() for site, precision in new.items()}
+        return in_new_bases(fitted, fit.prior, rotations, scales)

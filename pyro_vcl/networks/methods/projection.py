@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -14,7 +14,7 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, mean_field_scales, start_at
+from ...core.guides import Fit, checked_guide, mean_field_scales, start_at
 from ...core.history import History, extended, recorded_epochs
 from ...core.objective import WeighTerms
 from ...core.optimizer import FusedAdam, NaturalAdam
@@ -30,6 +30,7 @@ from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
+from .precision import product_types
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -39,6 +40,20 @@ TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway
 
 def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
     return Fit(model, data, prior, inference.point_scale, example_arguments(data))
+
+
+def new_projection(
+    model: MultiHead,
+    prior: Posterior,
+    data: Data,
+    inference: Inference,
+    schedule: Schedule,
+    start: Posterior | None = None,
+) -> "NetworkProjection":
+    """A guide that has work to do between epochs names its own class of `projection`."""
+    guide = checked_guide(inference.guide, network_fit(model, data, prior, inference))
+    kind = getattr(guide, "projection", NetworkProjection)
+    return kind(model, prior, data, inference, schedule, start, guide)
 
 
 class NetworkProjection(Projection):
@@ -52,10 +67,11 @@ class NetworkProjection(Projection):
         inference: Inference,
         schedule: Schedule,
         start: Posterior | None = None,
+        guide: Any = None,
     ) -> None:
         if inference.loss is None and model.device.type != "cpu":
             inference = replace(inference, loss=DeviceELBO())
-        super().__init__(network_fit(model, data, prior, inference), inference)
+        super().__init__(network_fit(model, data, prior, inference), inference, guide)
         self.rows, self.weights = count_rows(data), schedule.weights
         self.batch_size = min(schedule.batch_size or self.rows, self.rows)
         self.particles = getattr(self.loss, "num_particles", 1)
@@ -66,34 +82,38 @@ class NetworkProjection(Projection):
             local = [name for name in mean_field if model.active[name].is_weight]
         natural = []  # those of them whose variances take natural steps
         if schedule.variances == "natural" and inference.optim is None:
-            reused = model.architecture.traits.reused
-            natural = [name for name in local if model.active[name].is_dense and name not in reused]
+            natural = [name for name in local if self.takes_natural_steps(name)]
         self.schedule = schedule if natural else replace(schedule, variances="adam")
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
-        is_cuda = model.device.type == "cuda"
-        lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
-        if natural:
-            self.svi.optim = NaturalAdam(lr, dict(self.scales[name] for name in natural))
-        elif inference.optim is None:
-            self.svi.optim = FusedAdam(lr)
-        self.reparameterize = SquaredGradients(
-            {name: None if name in model.correlated else model.priors[name] for name in local},
-            natural,
-            row_weight=self.rows / self.batch_size / self.particles,
-        )
+        row_weight = self.rows / self.batch_size / self.particles
+        self.reparameterize = SquaredGradients(self.independent_priors(local), natural, row_weight)
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
+        self.reparameterize.dtypes = product_types(model, local, schedule)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
+
         self.graphs = None
-        # A batch of several heads' rows has a new shape each time. A user's optimizer may
-        # change its rate in Python.
-        if is_cuda and schedule.cuda_graph is not False and len(data) == 1 and not inference.optim:
-            # A new batch norm's momentum falls during its first steps.
-            ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
-            self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+        if inference.optim is None:  # the user's may change its rate in Python
+            is_cuda = model.device.type == "cuda"
+            lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
+            scales = dict(self.scales[name] for name in natural)
+            self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
+            # A batch of several heads' rows has a new shape each time.
+            if is_cuda and schedule.cuda_graph is not False and len(data) == 1:
+                # A new batch norm's momentum falls during its first steps.
+                ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
+                self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+
+    def takes_natural_steps(self, site: str) -> bool:
+        return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
+
+    def independent_priors(self, sites: Iterable[str]) -> dict[str, Any]:
+        """Each site's prior, or `None` if that is part of a joint factor."""
+        model = self.fit.model
+        return {name: None if name in model.correlated else model.priors[name] for name in sites}
 
     def step(self, batch: Data) -> float | Tensor:
         natural_rate = getattr(self.svi.optim, "rate", 0.0)
@@ -109,7 +129,7 @@ class NetworkProjection(Projection):
         if augment := self.fit.model.architecture.augment:
             batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
         with self.fit.model.in_training():
-            return self._loss_of(self.svi.step, batch, self.tally) / self.rows
+            return self.loss_of(self.svi.step, batch, self.tally, self.reparameterize) / self.rows
 
     def posterior(self) -> Posterior:
         known = {
@@ -119,15 +139,16 @@ class NetworkProjection(Projection):
         }
         return super().posterior().updated(Posterior(statistics=known))
 
-    def _loss_of(self, run: Callable[..., Any], batch: Data, tally: Tally | None = None) -> Any:
+    def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:
+        """Call `run` on a batch, with the objective's weights and then `handlers` around it."""
         # A short last batch counts by its size, or its few rows would jolt the whole fit.
         share = count_rows(batch) / self.batch_size
         likelihood, kl = (share * weight for weight in self.weights)
-        with ExitStack() as handlers:
+        with ExitStack() as stack:
             if (likelihood, kl) != (1, 1):
-                handlers.enter_context(WeighTerms(likelihood, kl))
-            handlers.enter_context(tally or nullcontext())
-            handlers.enter_context(self.reparameterize)
+                stack.enter_context(WeighTerms(likelihood, kl))
+            for handler in handlers:
+                stack.enter_context(handler)
             return run(batch, self.rows) / share
 
     def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
@@ -138,17 +159,25 @@ class NetworkProjection(Projection):
         finally:
             self.graphs = None  # now, for the garbage collector might free one during a recording
         posterior = self.posterior()
-        converged, variances = self._has_converged(), self.schedule.variances
-        return posterior, replace(self.history, converged=converged, variances=variances)
+        return posterior, replace(
+            self.history,
+            converged=self._has_converged(),
+            variances=self.schedule.variances,
+            precision="bfloat16" if self.reparameterize.dtypes else "full",
+        )
+
+    def before_epoch(self, done: int, passes: int) -> None:
+        """A subclass's work once `done` of the fit's `passes` are over."""
 
     def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
         for epoch in range(1, passes + 1):
+            self.before_epoch(epoch - 1, passes)
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
-            yield self._batches(is_recorded=epoch in recorded)
+            yield self._tallied_batches(is_recorded=epoch in recorded)
             if epoch in recorded:
                 fit = self.tally.log_likelihood() / self.particles / (epoch - last)
                 kl = {site: nats / self.particles for site, nats in self.tally.kl().items()}
@@ -158,14 +187,18 @@ class NetworkProjection(Projection):
                     if on_record and on_record(self.history, self.posterior):
                         return
 
-    def _shuffled(self) -> Iterator[Data]:
-        # Among many heads, each would have too few rows of a mixed batch to normalise by.
-        by_head = sum(map(self.fit.model.measures_statistics, self.fit.data)) > 1
-        return shuffled_batches(self.fit.data, self.batch_size, by_head)
+    def batches(self) -> Iterator[Data]:
+        """One epoch's batches, as `step` and `loss_of` take them."""
+        return self.shuffled(self.fit.data)
 
-    def _batches(self, is_recorded: bool) -> Iterator[Data]:
+    def shuffled(self, data: Data) -> Iterator[Data]:
+        # Among many heads, each would have too few rows of a mixed batch to normalise by.
+        by_head = sum(map(self.fit.model.measures_statistics, data)) > 1
+        return shuffled_batches(data, self.batch_size, by_head)
+
+    def _tallied_batches(self, is_recorded: bool) -> Iterator[Data]:
         last = self.schedule.batches(self.rows)
-        for number, batch in enumerate(self._shuffled(), 1):
+        for number, batch in enumerate(self.batches(), 1):
             self.tally.reads_kl = is_recorded and number == last
             yield batch
 
@@ -176,17 +209,18 @@ class NetworkProjection(Projection):
         def loss() -> float:
             with seeded(0, device):
                 losses, sizes = [], []
-                for batch in islice(self._shuffled(), TRIAL_BATCHES):
-                    losses.append(self._loss_of(self.svi.evaluate_loss, batch))
+                for batch in islice(self.batches(), TRIAL_BATCHES):
+                    losses.append(self.loss_of(self.svi.evaluate_loss, batch, self.reparameterize))
                     sizes.append(count_rows(batch))
             return fmean(losses, weights=sizes)
 
-        priors, no_limit = (
-            self.reparameterize.normal_priors,
-            torch.full((), math.inf, device=device),
-        )
+        limits = {
+            name: prior.precision_along(self.reparameterize.rotations.get(name)).rsqrt()
+            for name, prior in self.reparameterize.normal_priors.items()
+        }
+        no_limit = torch.full((), math.inf, device=device)
         scales = {
-            parameter: (transform, priors[name].precision.rsqrt() if name in priors else no_limit)
+            parameter: (transform, limits.get(name, no_limit))
             for name, (parameter, transform) in self.scales.items()
         }
         return has_converged(loss, self.history.kl[-1], scales, self._halfway, self.weights[1])

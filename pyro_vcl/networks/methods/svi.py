@@ -21,7 +21,8 @@ from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
-from .projection import NetworkProjection, network_fit
+from .precision import with_precision
+from .projection import network_fit, new_projection
 
 
 class SVIMethod(Method):
@@ -54,6 +55,7 @@ class SVIMethod(Method):
         on_record: OnRecord | None = None,
     ) -> tuple[Posterior, History]:
         _require_feasible(architecture, data, schedule)
+        schedule = with_precision(schedule, architecture, data)
         model = MultiHead(architecture, prior, data.keys())
         fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
         traits = architecture.traits
@@ -62,7 +64,7 @@ class SVIMethod(Method):
             if stemmed:
                 model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
         with pyro.get_param_store().scope(), fitting():
-            projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
+            projection = new_projection(model, prior, data, self.inference, schedule, start)
             fitted = projection.run(on_step, on_record)
         _require_unchanged(fixed, model.fixed_tensors())
         return fitted

@@ -84,6 +84,10 @@ class Architecture:
             sites[name] = NetworkSite(tuple(norm.initial.shape), is_weight=False, is_dense=False)
         return sites
 
+    def is_plain_dense(self, name: str, site: NetworkSite) -> bool:
+        """Whether the site is a dense layer that each row meets once."""
+        return site.is_dense and name not in self.traits.reused
+
     def norm_sites(self, head: str) -> list[str]:
         return [f"heads.{self.head_number(head)}.norm_{at}" for at in range(len(self.trunk.norms))]
 

@@ -1,5 +1,6 @@
 """The start of a network that is the same for every draw, so need not be computed for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -32,15 +33,21 @@ class Stem:
         """The stem's output for all of `data`, if computing it is costly and it fits in memory."""
         if self.basis is None and not list(self.layers.buffers()):
             return None
-        if any(isinstance(x, LazyRows) for x, _ in data.values()):
-            return None
-        row = self(as_float(next(iter(data.values()))[0][:1]))
-        if row.nbytes * count_rows(data) > total_memory(row.device) / 8:
-            return None
-        stemmed = {}
-        for head, (x, y) in data.items():
-            output = row.new_empty(len(x), *row.shape[1:])
-            for rows, part in zip(x.split(chunk_rows), output.split(chunk_rows), strict=True):
-                part.copy_(self(as_float(rows)))
-            stemmed[head] = output, y
-        return stemmed
+        outputs = for_every_row(self, data, chunk_rows)
+        return {head: (outputs[head], y) for head, (_, y) in data.items()} if outputs else None
+
+
+def for_every_row(
+    function: Callable[[Tensor], Tensor], data: Data, chunk_rows: int
+) -> dict[str, Tensor] | None:
+    """`function` of each head's inputs, if those are in memory and the results fit there."""
+    if any(isinstance(x, LazyRows) for x, _ in data.values()):
+        return None
+    row = function(as_float(next(iter(data.values()))[0][:1]))
+    if row.nbytes * count_rows(data) > total_memory(row.device) / 8:
+        return None
+    outputs = {head: row.new_empty(len(x), *row.shape[1:]) for head, (x, _) in data.items()}
+    for head, (x, _) in data.items():
+        for rows, part in zip(x.split(chunk_rows), outputs[head].split(chunk_rows), strict=True):
+            part.copy_(function(as_float(rows)))
+    return outputs

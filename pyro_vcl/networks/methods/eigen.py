@@ -1,0 +1,151 @@
+"""The eigenbasis guide: exact VCL, with variances in the eigenbasis of each layer's inputs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ...core.elbo import DeviceELBO
+from ...core.guides import Fit, gaussian_factors
+from ...core.mean_field import AutoMeanField
+from ...core.posterior import Posterior
+from ..layers.affine import affine
+from ..layers.natural import InputCurvature
+from ..layers.rotated import RotatedNormal
+from ..model.multi_head import MultiHead
+from ..model.stem import for_every_row
+from ..rows.batches import Data, count_rows
+from .basis import eigenvectors, in_new_bases, rotatable_sites
+from .projection import NetworkProjection
+
+BASIS_BATCHES = 16
+SECOND_CHOICE = 0.4  # the share of a fit after which the bases are chosen again
+
+
+class EigenProjection(NetworkProjection):
+    """Chooses the guide's bases before the first epoch, and again once the features have formed.
+
+    A basis only chooses the variational family, so the objective stays exact.
+    """
+
+    guide: "AutoEigen"
+    rotated_inputs: Mapping[str, Tensor] = {}
+    """By head, the first layer's inputs in the guide's basis, if they can be computed once."""
+
+    def takes_natural_steps(self, site: str) -> bool:
+        return True
+
+    def before_epoch(self, done: int, passes: int) -> None:
+        if done in (0, round(SECOND_CHOICE * passes)):
+            try:
+                self.guide.rotate({s: eigenvectors(A) for s, A in self._curvatures().items()})
+            except torch.linalg.LinAlgError as error:
+                raise self._diverged(done * self.schedule.batches(self.rows)) from error
+            self.rotated_inputs = {}  # to free the old ones first
+            self.rotated_inputs = self._rotate_inputs()
+            if self.graphs:
+                self.graphs.clear()
+
+    def _curvatures(self) -> dict[str, Tensor]:
+        """For each layer, the precision that its units need in all, over its inputs."""
+        model, sites = self.fit.model, self.guide.weight_sites
+        handler = InputCurvature(self.independent_priors(sites), sites, self.rows / self.batch_size)
+        rows = 0
+
+        def differentiate(*arguments: Any) -> Tensor:
+            return DeviceELBO().loss_and_grads(model, self.guide, *arguments).loss
+
+        for batch in islice(self.shuffled(self.fit.data), BASIS_BATCHES):
+            with model.in_training():
+                super().loss_of(differentiate, batch, handler)
+            rows += count_rows(batch)
+        self.guide.zero_grad()
+        weight = self.batch_size / rows / (self.weights[1] or 1)
+        prior = {site: self.fit.prior_variance(site).reciprocal().sum(1).diag() for site in sites}
+        return {site: prior[site] + weight * handler.sums.get(site, 0) for site in sites}
+
+    def _rotate_inputs(self) -> dict[str, Tensor]:
+        model, data = self.fit.model, self.fit.data
+        architecture, site = model.architecture, model.architecture.trunk.first_site
+        traits, runs_once = architecture.traits, len(data) == 1 or not architecture.trunk.norms
+        if architecture.augment or traits.needs_pairs or site in traits.reused or not runs_once:
+            return {}
+        if site not in self.reparameterize.sites:
+            return {}
+        rotation = self.guide.rotations[site].to(self.reparameterize.dtypes.get(site))
+
+        def rotated(x: Tensor) -> Tensor:
+            return affine(model.stem(x).to(rotation), rotation)
+
+        return for_every_row(rotated, data, architecture.chunk_rows) or {}
+
+    def batches(self) -> Iterator[Data]:
+        """With the rows' numbers in place of their targets, to find their rotated inputs by."""
+        data = self.fit.data.items()
+        return self.shuffled({h: (x, torch.arange(len(y), device=y.device)) for h, (x, y) in data})
+
+    def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:
+        if self.rotated_inputs:
+            parts = [self.rotated_inputs[h].index_select(0, at) for h, (_, at) in batch.items()]
+            site = self.fit.model.architecture.trunk.first_site
+            self.reparameterize.rotated_inputs[site] = torch.cat(parts) if parts[1:] else parts[0]
+        batch = {head: (x, self.fit.data[head][1][at]) for head, (x, at) in batch.items()}
+        return super().loss_of(run, batch, *handlers)
+
+
+class AutoEigen(AutoMeanField):
+    """`AutoNormal` whose variances are diagonal in the eigenbasis of each layer's inputs.
+
+    A layer's inputs are correlated, so a mean-field posterior cannot hold the directions that old
+    tasks use and leave the rest free. This one can, and so deep networks forget far less. SVI fits
+    it with the exact KL, and the fitted guide is the next prior.
+
+    The means m stay in the prior's basis, where the prior has means m₀ and precisions P₀. The
+    precisions P are diagonal in that basis turned by U. With squares taken entry by entry:
+
+        outputs ~ N(aᵀ m, (Uᵀa)²ᵀ (1 / P))                  for inputs a
+        KL = ½ Σ [P₀ (m − m₀)² + (U²ᵀ P₀) / P − 1 + log P − log P₀]
+        U = the eigenvectors of diag(Σⱼ P₀[:, j]) + Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ
+
+    Here gₙ is the gradient of a row's log-likelihood in the layer's outputs. A layer that runs at
+    several positions draws its weights, and each position counts as a row of its curvature.
+
+    Args:
+        model: The network, which `VCL` passes in.
+
+    Example:
+        >>> learner = vcl.VCL(vcl.mlp(2, 4), guide=vcl.AutoEigen, schedule=vcl.Schedule(epochs=200))
+        >>> learner.observe(torch.eye(2).repeat(50, 1), [0, 1] * 50).predict(torch.eye(2)).labels
+        tensor([0, 1])
+    """
+
+    draws_convolutions = True
+    projection = EigenProjection
+
+    def __init__(self, model: MultiHead) -> None:
+        super().__init__(model)
+        self.weight_sites = rotatable_sites(model, "eigenbasis")
+        self.rotations: dict[str, Tensor] = {}
+
+    def _distribution(self, site: str, loc: Tensor, log_scale: Tensor) -> dist.Distribution:
+        if site in self.rotations:
+            return RotatedNormal(loc, log_scale, self.rotations[site])
+        return super()._distribution(site, loc, log_scale)
+
+    @torch.no_grad()
+    def rotate(self, rotations: Mapping[str, Tensor]) -> None:
+        """Take these as the sites' U. Each new direction keeps the precision that it had."""
+        for site, new in rotations.items():
+            _, log_scale = self._site_parameters[site]
+            turn = new.T @ self.rotations[site] if site in self.rotations else new.T
+            log_scale.copy_((turn.square() @ (-2 * log_scale).exp()).log() / -2)
+            self.rotations[site] = new
+
+    def to_posterior(self, fit: Fit) -> Posterior:
+        """The guide as it is, with its means turned into the basis of its variances."""
+        fitted = Posterior(gaussian_factors(self, fit))
+        scales = {site: fitted[site].marginal(site)[1] for site in self.rotations}
+        return in_new_bases(fitted, fit.prior, self.rotations, scales)
