@@ -7,15 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from .affine import affine
+
 MIN_VARIANCE = 1e-16  # the gradient of a square root is infinite at zero
+LEAST_GRADIENT = 1e-10  # the square of a smaller one could be subnormal, which slows some CPUs
 
 
-VarianceGradient = Callable[[Tensor, Tensor], None]
-"""From the gradient of a layer's outputs, it writes that of their variances into its second
-argument."""
+VarianceGradient = Callable[[Tensor], Tensor]
+"""From the gradient of a layer's outputs, it estimates that of their variances."""
 
 
 class NormalPrior:
@@ -36,43 +39,46 @@ class NormalPrior:
         return self._rotated[1]
 
 
-class MomentsAndKL(Function):
-    """For q = N(loc, e^(2·log_scale)): its stacked mean and variance, and its KL to a prior.
+class MeanAndKL(Function):
+    """The means in the type `dtype`, and their part of the KL: ½ Σ P₀ (loc − μ₀)²."""
 
-    KL = Σ ½ P (loc − μ)² + ½ F variance − log_scale + constant, for a prior mean μ and precision P.
-    F is the prior's precision along the directions of the variances, so P if there is no
-    `rotation`. The moments have the type `dtype`, which never affects the KL.
+    @staticmethod
+    def forward(
+        ctx: Any, loc: Tensor, prior: NormalPrior, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        shift = loc - prior.loc
+        pull = shift * prior.precision
+        ctx.save_for_backward(pull)
+        return loc.detach().to(dtype), _dot(shift, pull) / 2
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_mean: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
+        [pull] = ctx.saved_tensors
+        return d_mean.to(pull.dtype, copy=True).addcmul_(pull, d_kl), None, None
+
+
+class VarianceAndKL(Function):
+    """The variances in the type `dtype`, and the rest of the KL: Σ ½ F variance − log_scale + c.
+
+    F is the prior's precision along the variances' directions, the columns of `rotation`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        loc: Tensor,
-        log_scale: Tensor,
-        prior: NormalPrior,
-        rotation: Tensor | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> tuple[Tensor, ...]:
-        moments = loc.new_empty(2, *loc.shape, dtype=dtype)
-        shift = loc - prior.loc
-        pull, precision = shift * prior.precision, prior.precision_along(rotation)
-        quadratic = _dot(shift, pull)
-        moments[0] = loc
-        moments[1] = variance = torch.add(log_scale, log_scale, out=shift).exp_()  # still in cache
-        quadratic += _dot(variance, precision)
-        ctx.save_for_backward(variance, pull, precision)
-        return moments, torch.add(prior.constant - log_scale.sum(), quadratic, alpha=0.5)
+        ctx: Any, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        variance, precision = (2 * log_scale).exp_(), prior.precision_along(rotation)
+        ctx.save_for_backward(variance, precision)
+        kl = torch.add(prior.constant - log_scale.sum(), _dot(variance, precision), alpha=0.5)
+        return variance.to(dtype), kl
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_moments: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
-        variance, pull, precision = ctx.saved_tensors
-        d_mean, d_variance = d_moments.unbind()
-        d_log_scale = None
-        if ctx.needs_input_grad[1]:
-            d_log_scale = torch.addcmul(d_variance, precision, d_kl, value=0.5)
-            torch.addcmul(-d_kl, d_log_scale, variance, value=2, out=d_log_scale)
-        return torch.addcmul(d_mean, pull, d_kl), d_log_scale, None, None, None
+    def backward(ctx: Any, d_variance: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
+        variance, precision = ctx.saved_tensors
+        total = d_variance.to(variance.dtype, copy=True).addcmul_(precision, d_kl, value=0.5)
+        return torch.addcmul(-d_kl, total, variance, value=2, out=total), None, None, None
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -82,59 +88,61 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 class NoisyAffine(Function):
     """A dense layer's output, drawn from N(x·mean, x²·variance) independently for each row.
 
-    Means and variances go through each product as a batch of two, bias included. That halves
-    the calls, and two threads take one product each. An `estimate` changes the gradient of the
-    weights' variances, and no other. With `skips_variances`, that gradient is meaningless.
-    If the variances have a basis of their own, they meet `rotated`, the inputs in that basis.
-    The products have the type of `moments`, and everything else has that of `x`.
+    An `estimate` changes the gradient of the weights' variances, and no other. If the variances
+    have a basis of their own, they meet `rotated`, the inputs in that basis. The products have the
+    type of `mean`, and the output has that of `x`.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        moments: Tensor,
+        mean: Tensor,
+        variance: Tensor,
         estimate: VarianceGradient | None = None,
-        skips_variances: bool = False,
         rotated: Tensor | None = None,
     ) -> Tensor:
-        ctx.estimate, ctx.skips_variances = estimate, skips_variances
-        width = x.shape[1]
-        powers = moments.new_empty(2, len(x), moments.shape[1])
-        powers[:, :, width:].fill_(1)
-        powers[0, :, :width] = x
-        noisy = powers[0] if rotated is None else rotated
-        torch.mul(noisy, noisy, out=powers[1])
-        mean, variance = torch.bmm(powers, moments).to(x.dtype).unbind()
-        stddev = variance.clamp_min_(MIN_VARIANCE).sqrt_()
+        inputs = x.to(mean.dtype)
+        noisy = inputs if rotated is None else rotated
+        squares = noisy * noisy
+        output = affine(inputs, mean).to(x.dtype)
+        stddev = affine(squares, variance).to(x.dtype).clamp_min_(MIN_VARIANCE).sqrt_()
         noise = torch.randn_like(stddev)
-        output = torch.addcmul(mean, stddev, noise)
-        ctx.save_for_backward(x, rotated, powers, moments, noise.div_(stddev))
+        output.addcmul_(stddev, noise)
+        ctx.estimate = estimate
+        ctx.save_for_backward(inputs, rotated, squares, mean, variance, noise, stddev)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
-        x, rotated, powers, moments, slope = ctx.saved_tensors
-        d_x = d_rotated = None
-        d_products = moments.new_empty(2, *d_output.shape)
-        d_means, d_variances = d_products.unbind()
-        d_means.copy_(d_output)
-        if ctx.needs_input_grad[0] or not (ctx.skips_variances or ctx.estimate):
-            torch.mul(d_output, slope, out=d_variances).mul_(0.5)
-        if ctx.needs_input_grad[0] and rotated is None:
-            d_powers = torch.bmm(d_products, moments[:, : x.shape[1]].mT).to(x.dtype)
-            d_x = d_powers[0].addcmul_(x, d_powers[1], value=2)
-        elif ctx.needs_input_grad[0]:
-            d_first, d_second = torch.bmm(d_products, moments.mT).unbind()
-            d_x, d_rotated = d_first[:, : x.shape[1]], d_second.mul_(rotated).mul_(2)
-        if ctx.skips_variances:
-            d_moments = torch.mm(powers[0].T, d_means).expand_as(moments)
-        else:
-            if ctx.estimate:
-                ctx.estimate(d_output, d_variances)
-            d_moments = torch.bmm(powers.mT, d_products)
-        return d_x, d_moments, None, None, d_rotated
+        inputs, rotated, squares, mean, variance, noise, stddev = ctx.saved_tensors
+        needs_x, _, needs_variance, *_ = ctx.needs_input_grad
+        d_output = F.hardshrink(d_output, LEAST_GRADIENT)
+        d_means = d_output.to(mean.dtype)
+        d_x = d_variance = d_rotated = None
+        if needs_x or (needs_variance and not ctx.estimate):
+            doubled = (d_output * noise).div_(stddev).to(mean.dtype)  # the variances' gradient × 2
+        if needs_x:
+            d_x = d_means @ mean[: inputs.shape[1]].T
+            d_squares = doubled @ variance[: squares.shape[1]].T
+            if rotated is None:
+                d_x.addcmul_(inputs, d_squares)
+            else:
+                d_rotated = d_squares.mul_(rotated)
+        if needs_variance:
+            d_variances = ctx.estimate(d_output).to(mean.dtype) if ctx.estimate else doubled / 2
+            d_variance = _matrix_gradient(squares, d_variances, like=variance)
+        return d_x, _matrix_gradient(inputs, d_means, like=mean), d_variance, None, d_rotated
+
+
+def _matrix_gradient(x: Tensor, d_output: Tensor, like: Tensor) -> Tensor:
+    """Of the matrix in `affine`, whose last row may be a bias."""
+    gradient, width = torch.empty_like(like, memory_format=torch.contiguous_format), x.shape[1]
+    torch.mm(x.T, d_output, out=gradient[:width])
+    if len(gradient) > width:
+        torch.sum(d_output, 0, out=gradient[width])
+    return gradient
 
 
 class NormalDraw(Function):

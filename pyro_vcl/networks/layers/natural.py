@@ -45,13 +45,13 @@ class SquaredGradients(LocalReparameterization):
         probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
         return partial(self._estimate, probes) if layer.site in self.natural_sites else None
 
-    def _estimate(self, probes: list[Tensor], d_output: Tensor, d_variance: Tensor) -> None:
+    def _estimate(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
         if self._is_probing:
             probes.append(d_output.square())
-        elif probes:
-            torch.mul(sum(probes[1:], probes[0]), self.row_weight / 2, out=d_variance)
-        else:
-            torch.mul(d_output, d_output, out=d_variance).mul_(0.5 / self.row_weight)
+            return d_output  # any will do, as this pass's result is dropped
+        if probes:
+            return sum(probes[1:], probes[0]) * (self.row_weight / 2)
+        return d_output.square().mul_(0.5 / self.row_weight)
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
@@ -65,9 +65,9 @@ class SquaredGradients(LocalReparameterization):
         with suppress(NotImplementedError):
             noise = None if log_noise is None else log_noise.detach()
             root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
-            moments = [self.moments[site] for site in self.natural_sites]
+            variances = [self.moments[site].variance for site in self.natural_sites]
             self._is_probing = True
-            torch.autograd.grad(outputs, moments, root, retain_graph=True, allow_unused=True)
+            torch.autograd.grad(outputs, variances, root, retain_graph=True, allow_unused=True)
         self._is_probing = False
 
 
@@ -82,11 +82,12 @@ class InputCurvature(SquaredGradients):
     def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
         probes: list[Tensor] = []
 
-        def estimate(d_output: Tensor, d_variance: Tensor) -> None:
-            self._estimate(probes, d_output, d_variance)
+        def estimate(d_output: Tensor) -> Tensor:
+            d_variance = self._estimate(probes, d_output)
             if not self._is_probing:
                 for inputs, halves, _ in curvature_rows(layer, x.detach(), d_variance):
                     outer = inputs.T @ (inputs * (2 * halves.sum(1, keepdim=True)))
                     self.sums[layer.site] = outer.add_(self.sums.get(layer.site, 0))
+            return d_variance
 
         return estimate

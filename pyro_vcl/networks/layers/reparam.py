@@ -1,6 +1,7 @@
 """Local reparameterization and the closed-form KL, as an effect handler around `SVI.step`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -12,11 +13,16 @@ from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
 from .affine import Conv, Dense, Layer, affine
-from .fused import MomentsAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceGradient
+from .fused import MeanAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceAndKL, VarianceGradient
 from .uses import CurvatureByUse
 
 
-def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
+class Moments(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+
+
+def draw_preactivation(layer: Layer, x: Tensor, moments: Moments) -> Tensor:
     """Local reparameterization (Kingma, Salimans and Welling, 2015), for any layer.
 
     Under independent Normal weights each output is Normal, with these two moments. Where one
@@ -74,10 +80,11 @@ class LocalReparameterization(Messenger):
         """The type of a dense layer's matrix products, if it is not that of its weights."""
         self.rotated_inputs: dict[str, Tensor] = {}
         """This batch's inputs of a layer, in the basis of its variances, if they are known."""
-        self.moments: dict[str, Tensor] = {}
+        self.moments: dict[str, Moments] = {}
         self.rotations: dict[str, Tensor | None] = {}
         self._kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
+        self._kept: dict[str, tuple[Tensor, int, Tensor, Tensor]] = {}
 
     def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
         """A subclass's estimate for this run of a layer, in place of the sampled gradient."""
@@ -91,17 +98,31 @@ class LocalReparameterization(Messenger):
                 msg["fn"] = KnownDensity(msg["value"], -self._kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
-            if name in self.frozen_variances:
-                log_scale = log_scale.detach()
             self._drawn.pop(name, None)
-            rotation = self.rotations[name] = getattr(msg["fn"], "rotation", None)
+            self.rotations[name] = getattr(msg["fn"], "rotation", None)
             dtype = self.dtypes.get(name, loc.dtype)
             if prior := self.normal_priors.get(name):
-                moments, self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior, rotation, dtype)
+                mean, kl_of_means = MeanAndKL.apply(loc, prior, dtype)
+                variance, kl_of_variances = self._variance_and_kl(name, log_scale, dtype)
+                self._kl[name] = kl_of_means + kl_of_variances
                 msg["fn"] = KnownDensity(loc)
             else:
-                moments = torch.stack([loc, (2 * log_scale).exp()]).to(dtype)
-            self.moments[name] = moments
+                log_scale = log_scale.detach() if name in self.frozen_variances else log_scale
+                mean, variance = loc.to(dtype), (2 * log_scale).exp().to(dtype)
+            self.moments[name] = Moments(mean, variance)
+
+    def _variance_and_kl(
+        self, site: str, log_scale: Tensor, dtype: torch.dtype
+    ) -> Sequence[Tensor]:
+        """Frozen variances are reused until they change. A CUDA graph could not notice that."""
+        arguments = self.normal_priors[site], self.rotations[site], dtype
+        if site not in self.frozen_variances:
+            return VarianceAndKL.apply(log_scale, *arguments)
+        edits, kept = log_scale._version, self._kept.get(site)  # noqa: SLF001 (torch's only count)
+        if log_scale.is_cuda or not kept or kept[0] is not log_scale or kept[1] != edits:
+            kept = log_scale, edits, *VarianceAndKL.apply(log_scale.detach(), *arguments)
+            self._kept[site] = kept
+        return kept[2:]
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
@@ -115,21 +136,19 @@ class LocalReparameterization(Messenger):
         elif isinstance(layer, Dense):
             rotation, rotated = self.rotations[layer.site], self.rotated_inputs.get(layer.site)
             if rotation is not None and rotated is None:
-                rotated = affine(x.to(moments), rotation.to(moments))
+                rotated = affine(x.to(moments.mean), rotation.to(moments.mean))
             estimate = self.variance_gradient(layer, x)
-            is_frozen = layer.site in self.frozen_variances
-            msg["value"] = NoisyAffine.apply(x, moments, estimate, is_frozen, rotated)
+            msg["value"] = NoisyAffine.apply(x, *moments, estimate, rotated)
         else:
             msg["value"] = draw_preactivation(layer, x, moments)
 
     def _from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
         site, estimate = layer.site, self.variance_gradient(layer, x)
-        moments, rotation = self.moments[site], self.rotations[site]
+        (mean, variance), rotation = self.moments[site], self.rotations[site]
         if site not in self._drawn:
-            mean, variance = moments
             noise = (variance.detach() if estimate else variance).sqrt() * torch.randn_like(mean)
             self._drawn[site] = mean + (noise if rotation is None else rotation @ noise)
         output = layer.linear_map(x, self._drawn[site])
         if estimate is None or site in self.frozen_variances:
             return output
-        return CurvatureByUse.apply(output, moments, layer, x.detach(), rotation, estimate)
+        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, estimate)

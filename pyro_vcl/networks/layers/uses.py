@@ -42,7 +42,7 @@ class CurvatureByUse(Function):
     def forward(
         ctx: Any,
         output: Tensor,
-        moments: Tensor,
+        variance: Tensor,
         layer: Layer,
         x: Tensor,
         rotation: Tensor | None,
@@ -57,9 +57,8 @@ class CurvatureByUse(Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
         x, rotation = ctx.saved_tensors
-        d_moments, d_variances = x.new_zeros(2, *ctx.layer.shape), torch.zeros_like(d_output)
-        ctx.estimate(d_output, d_variances)
-        for inputs, gradient, columns in curvature_rows(ctx.layer, x, d_variances):
+        d_variance = x.new_empty(ctx.layer.shape)
+        for inputs, gradient, columns in curvature_rows(ctx.layer, x, ctx.estimate(d_output)):
             inputs = inputs if rotation is None else inputs @ rotation
-            d_moments[1, :, columns] = inputs.square().T @ gradient
-        return d_output, d_moments, None, None, None, None
+            d_variance[:, columns] = inputs.square().T @ gradient
+        return d_output, d_variance, None, None, None, None

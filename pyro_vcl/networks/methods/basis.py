@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.posterior import Diagonal, Posterior
@@ -26,7 +27,9 @@ def rotatable_sites(model: MultiHead, guide: str) -> list[str]:
 
 def eigenvectors(matrix: Tensor) -> Tensor:
     """Of a symmetric matrix, as columns. They are found in double precision."""
-    return torch.linalg.eigh(matrix.to(for_doubles(matrix.device)).double())[1].to(matrix)
+    vectors = torch.linalg.eigh(matrix.to(for_doubles(matrix.device)).double())[1].to(matrix)
+    # Rounding error in place of a zero would give subnormal products, which slow some CPUs.
+    return F.hardshrink(vectors, torch.finfo(matrix.dtype).eps / 100)
 
 
 def in_new_bases(

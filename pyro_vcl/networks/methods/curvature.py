@@ -20,7 +20,7 @@ class _Recorder(Substitute):
     def __init__(self, posterior: Posterior, noisy: bool) -> None:
         marginals = {name: posterior[name].marginal(name) for name in posterior}
         super().__init__({name: loc for name, (loc, _) in marginals.items()})
-        self.moments = {n: torch.stack([loc, scale**2]) for n, (loc, scale) in marginals.items()}
+        self.moments = {name: (loc, scale**2) for name, (loc, scale) in marginals.items()}
         self.posterior, self.noisy = posterior, noisy
         self.records: list[tuple[Layer, Tensor, Tensor]] = []
 
@@ -29,7 +29,7 @@ class _Recorder(Substitute):
         if not self.noisy:
             output = layer.linear_map(x, loc)
         elif isinstance(layer, Dense):
-            output = NoisyAffine.apply(x.reshape(-1, x.shape[-1]), self.moments[layer.site])
+            output = NoisyAffine.apply(x.reshape(-1, x.shape[-1]), *self.moments[layer.site])
             output = output.view(*x.shape[:-1], -1)
         else:
             output = layer.linear_map(x, self.posterior[layer.site].draw()[layer.site])

@@ -19,7 +19,7 @@ from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
 from pyro_vcl.networks.layers.affine import Dense, as_bayesian
-from pyro_vcl.networks.layers.fused import MomentsAndKL, NoisyAffine, NormalPrior
+from pyro_vcl.networks.layers.fused import MeanAndKL, NoisyAffine, NormalPrior, VarianceAndKL
 from pyro_vcl.networks.layers.reparam import LocalReparameterization, draw_preactivation
 from pyro_vcl.networks.methods.projection import NetworkProjection
 from pyro_vcl.networks.model.multi_head import MultiHead
@@ -209,7 +209,7 @@ def test_local_reparameterization_has_the_moments_of_weight_sampling(kind):
     loc, scale = torch.randn(layer.shape), torch.rand(layer.shape) + 0.2
     copies = x.expand(20_000, *x.shape[1:])
     if kind == "dense":
-        local = NoisyAffine.apply(copies, torch.stack([loc, scale**2]))
+        local = NoisyAffine.apply(copies, loc, scale**2)
     else:
         local = draw_preactivation(layer, copies, torch.stack([loc, scale**2]))
     weights = loc + scale * torch.randn(20_000, *layer.shape)
@@ -224,6 +224,10 @@ def test_in_training_equal_rows_get_different_noise():
     with pyro.poutine.trace() as tracer:
         pyro.poutine.block(hide_fn=lambda msg: msg["name"] != "y.0")(problem.pyro_loss)(batch, 6)
     assert len(tracer.trace.nodes["y.0"]["fn"].base_dist.logits.unique(dim=0)) == 6
+
+
+def fused_draw(x, moments):
+    return NoisyAffine.apply(x, *moments)
 
 
 def plain_draw(layer, x, moments):
@@ -242,7 +246,7 @@ def test_the_fused_layer_equals_autograd(kind, bias):
     if kind == "channels last":
         x = x.contiguous(memory_format=torch.channels_last)
     inputs = [t.requires_grad_() for t in (x, torch.rand(2, *layer.shape))]
-    fused = NoisyAffine.apply if kind == "dense" else partial(draw_preactivation, layer)
+    fused = fused_draw if kind == "dense" else partial(draw_preactivation, layer)
     results = []
     for function in (fused, partial(plain_draw, layer)):
         torch.manual_seed(1)
@@ -256,8 +260,14 @@ def test_the_fused_kl_equals_torchs_and_its_gradient_equals_finite_differences()
     prior = dist.Normal(torch.randn(3, 2), torch.rand(3, 2) + 0.1)
     terms = NormalPrior(prior.loc, prior.scale)
     expected = torch.distributions.kl_divergence(dist.Normal(loc, log_scale.exp()), prior).sum()
-    torch.testing.assert_close(MomentsAndKL.apply(loc, log_scale, terms)[1], expected)
-    assert torch.autograd.gradcheck(lambda *q: MomentsAndKL.apply(*q, terms), (loc, log_scale))
+
+    def fused(loc, log_scale):
+        mean, of_means = MeanAndKL.apply(loc, terms, loc.dtype)
+        variance, of_variances = VarianceAndKL.apply(log_scale, terms, None, loc.dtype)
+        return mean, variance, of_means + of_variances
+
+    torch.testing.assert_close(fused(loc, log_scale), (loc, (2 * log_scale).exp(), expected))
+    assert torch.autograd.gradcheck(fused, (loc, log_scale))
 
 
 def test_fused_adam_equals_pyros():
