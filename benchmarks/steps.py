@@ -1,4 +1,4 @@
-"""One training step, five ways, on the same batch."""
+"""One training step, by us and by our peers, on the same batch."""
 
 import importlib.util
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, pairwise
 from operator import attrgetter
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -18,9 +19,10 @@ from timing import medians, print_table
 from torch import Tensor, nn
 
 import pyro_vcl as vcl
-from pyro_vcl.core.projection import Inference
+from pyro_vcl.catalogue import GUIDES
+from pyro_vcl.core.projection import fitting
 from pyro_vcl.core.schedule import MAX_NATURAL_GAP
-from pyro_vcl.networks.methods.projection import NetworkProjection
+from pyro_vcl.networks.methods.svi import SVIMethod
 
 ROWS = 12_000
 CYCLE = MAX_NATURAL_GAP
@@ -32,20 +34,24 @@ def unvalidated(step: Step) -> Step:
     return pyro.validation_enabled(False)(step)
 
 
-def ours(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
-    """The step that `VCL.observe` takes on a second task, under the same handlers."""
-    schedule = vcl.Schedule(epochs=1)
-    learner = vcl.VCL(vcl.mlp(*widths[:-1]), schedule=schedule, init_epochs=0, device=x.device)
-    learner.observe(x[:8], y[:8], classes=widths[-1])
-    every_row = {"default": tuple(t[:1].expand(ROWS, *t.shape[1:]) for t in (x, y))}
-    model, inference = learner.as_pyro()[0].network, Inference(vcl.AutoMeanField, 0.02)
-    schedule = vcl.Schedule(batch_size=len(x))
-    projection = NetworkProjection(model, learner.posterior, every_row, inference, schedule)
+def ours(widths: Sequence[int], x: Tensor, y: Tensor, guide: str = "normal", **fit: Any) -> Step:
+    """The step that `VCL.observe` takes on a second task of images, under the same handlers."""
+    repeats = ROWS // len(x)
+    pixels, labels = (255 * x).round().byte().repeat(repeats, 1), y.repeat(repeats)
+    schedule = vcl.Schedule(epochs=1, batch_size=len(x), **fit)
+    learner = vcl.VCL(vcl.mlp(*widths[:-1]), guide=guide, schedule=schedule, device=x.device)
+    learner.observe(pixels, labels, classes=widths[-1])
+    architecture, prior = learner.as_pyro()[0].network.architecture, learner.posterior
+    method = SVIMethod(GUIDES[guide].load(), point_scale=0.02)
+    with fitting():
+        projection = method.projection(architecture, prior, {"default": (pixels, labels)}, schedule)
+        projection.before_epoch(0, passes=1)
+    batch = next(projection.batches())
     numbers = cycle(range(1200))  # one step in each `CYCLE` moves the variances
 
-    def step() -> float:
+    def step() -> object:
         projection.svi.optim.follow(schedule, next(numbers), 1200)
-        return projection.step({"default": (x, y)})
+        return projection.step(batch)
 
     return unvalidated(step)
 
@@ -133,38 +139,37 @@ def plain_torch(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
     return step
 
 
-def matrix_products(widths: Sequence[int], x: Tensor, y: Tensor) -> Step:
-    """For means and for variances: forward, the weights' gradient, and the inputs' gradient."""
-    shapes = [[(len(x), a), (a, b), (len(x), b)] for a, b in pairwise(widths)]
-    layers = [[torch.rand(shape, device=x.device) for shape in layer] for layer in shapes]
-
-    def step() -> None:
-        for depth, (inputs, weight, gradient) in enumerate(layers):
-            for _ in ("mean", "variance"):
-                torch.mm(inputs, weight)
-                torch.mm(inputs.T, gradient)
-                if depth:
-                    torch.mm(gradient, weight.T)
-
-    return step
-
-
 def run(task: vcl.Task, device: torch.device) -> None:
-    rivals = {"Ours": ours}
+    rivals = {"Ours": ours, "Ours, eigen": partial(ours, guide="eigen")}
+    if device.type == "cuda":
+        rivals["Ours, no graph"] = partial(ours, cuda_graph=False)
+    else:
+        rivals["Ours, full precision"] = partial(ours, precision="full")
+        rivals["Eigen, full precision"] = partial(ours, guide="eigen", precision="full")
     if importlib.util.find_spec("tyxe"):
         rivals |= {"TyXe": tyxe, "TyXe, checks off": lambda *case: unvalidated(tyxe(*case))}
     else:
         print("\nTyXe is left out. To include it: pip install --no-deps tyxe==0.0.2")
-    rivals |= {"Stock Pyro": stock_pyro, "Plain torch": plain_torch, "Products": matrix_products}
-    rows = []
+    rivals |= {"Stock Pyro": stock_pyro, "Plain torch": plain_torch}
     cases = [((784, 256, 256, 2), 256), ((784, 256, 256, 2), ROWS), ((784, 100, 100, 10), 256)]
+    rows = [[name] for name in rivals]
     for widths, batch in cases:
         x, y = (tensor[:batch].to(device) for tensor in task.train)
-        with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore"):
-            steps = {name: make(widths, x / 255, y) for name, make in rivals.items()}
-            cycles = {name: lambda f=f: [f() for _ in range(CYCLE)] for name, f in steps.items()}
-            medians(cycles, rounds=1)
-            seconds = medians(cycles, *((12, 5) if batch < ROWS else (2, 1)))
-        cells = [f"{1000 * s / CYCLE:.1f} ({s / seconds['Ours']:.2f}×)" for s in seconds.values()]
-        rows.append([f"{'-'.join(map(str, widths))}, batch {batch:,}", *cells])
-    print_table("One step: median ms, and the ratio to ours", ["Network", *rivals], rows)
+        cycles = {}
+        with warnings.catch_warnings(action="ignore"):
+            for name, make in rivals.items():
+                with pyro.get_param_store().scope() as store:
+                    cycles[name] = partial(_cycle, make(widths, x / 255, y), store)
+            medians(cycles, rounds=3)  # to warm up, and to record the graphs
+            seconds = medians(cycles, *((12, 4) if batch < ROWS else (2, 1)))
+        for row, each in zip(rows, seconds.values(), strict=True):
+            row.append(f"{1000 * each / CYCLE:.2f} ({each / seconds['Ours']:.2f}×)")
+    columns = [f"{'-'.join(map(str, widths))}, batch {batch:,}" for widths, batch in cases]
+    print_table("One step: median ms, and the ratio to ours", ["", *columns], rows)
+
+
+def _cycle(step: Step, store: dict) -> None:
+    """Each rival has its own parameter store, as guides of one class share their names."""
+    with pyro.get_param_store().scope(store):
+        for _ in range(CYCLE):
+            step()

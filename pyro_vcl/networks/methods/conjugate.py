@@ -25,8 +25,8 @@ from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, Rows, chunks
 from .base import Method, OnRecord, new_columns
+from .basis import EIGH_FLOATS
 from .calibration import CalibrationRows
-from .kronecker import EIGH_FLOATS
 
 GRAM_ROWS = 2048  # with fewer at a time, adding to the Gram matrix costs more than the product
 

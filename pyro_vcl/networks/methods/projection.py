@@ -14,7 +14,7 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, checked_guide, mean_field_scales, start_at
+from ...core.guides import Fit, mean_field_scales, start_at
 from ...core.history import History, extended, recorded_epochs
 from ...core.objective import WeighTerms
 from ...core.optimizer import FusedAdam, NaturalAdam
@@ -40,20 +40,6 @@ TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway
 
 def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
     return Fit(model, data, prior, inference.point_scale, example_arguments(data))
-
-
-def new_projection(
-    model: MultiHead,
-    prior: Posterior,
-    data: Data,
-    inference: Inference,
-    schedule: Schedule,
-    start: Posterior | None = None,
-) -> "NetworkProjection":
-    """A guide that has work to do between epochs names its own class of `projection`."""
-    guide = checked_guide(inference.guide, network_fit(model, data, prior, inference))
-    kind = getattr(guide, "projection", NetworkProjection)
-    return kind(model, prior, data, inference, schedule, start, guide)
 
 
 class NetworkProjection(Projection):

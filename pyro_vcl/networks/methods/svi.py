@@ -22,7 +22,7 @@ from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
 from .precision import with_precision
-from .projection import network_fit, new_projection
+from .projection import NetworkProjection, network_fit
 
 
 class SVIMethod(Method):
@@ -55,19 +55,34 @@ class SVIMethod(Method):
         on_record: OnRecord | None = None,
     ) -> tuple[Posterior, History]:
         _require_feasible(architecture, data, schedule)
+        fixed = {
+            name: tensor.clone() for name, tensor in architecture.trunk.fixed_tensors().items()
+        }
+        with pyro.get_param_store().scope(), fitting():
+            projection = self.projection(architecture, prior, data, schedule, start)
+            fitted = projection.run(on_step, on_record)
+        _require_unchanged(fixed, projection.fit.model.fixed_tensors())
+        return fitted
+
+    def projection(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        data: Data,
+        schedule: Schedule,
+        start: Posterior | None = None,
+    ) -> NetworkProjection:
+        """A fit that is ready for its first step. Call it as `Projection` says."""
         schedule = with_precision(schedule, architecture, data)
-        model = MultiHead(architecture, prior, data.keys())
-        fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
-        traits = architecture.traits
+        model, traits = MultiHead(architecture, prior, data.keys()), architecture.traits
         if traits.stem_gives_tensor and not traits.needs_pairs and not architecture.augment:
             stemmed = model.stem.precomputed(data, architecture.chunk_rows)
             if stemmed:
                 model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
-        with pyro.get_param_store().scope(), fitting():
-            projection = new_projection(model, prior, data, self.inference, schedule, start)
-            fitted = projection.run(on_step, on_record)
-        _require_unchanged(fixed, model.fixed_tensors())
-        return fitted
+        guide = checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
+        # A guide that has work to do between epochs names its own kind of projection.
+        kind = getattr(guide, "projection", NetworkProjection)
+        return kind(model, prior, data, self.inference, schedule, start, guide)
 
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
