@@ -70,8 +70,11 @@ class Guide(Entry):
 
     @property
     def declared_defaults(self) -> dict[str, Any]:
-        """`defaults`, and Adam for the variances of a guide that cannot take natural steps."""
-        return {**({} if self.is_mean_field else {"variances": "adam"}), **self.defaults}
+        """`defaults`, and how a guide that cannot take natural steps updates its variances."""
+        if self.is_mean_field:
+            return dict(self.defaults)
+        is_gaussian = "variances" in self.uses and not self.is_point
+        return {"variances": "separate" if is_gaussian else "adam", **self.defaults}
 
 
 @dataclass(frozen=True)
@@ -230,7 +233,7 @@ def guide_factory(guide: Any) -> Any:
 
 
 def guide_named(name: str) -> Guide:
-    """A user's own guide may be mean-field. Its fit will tell, and use Adam if it is not."""
+    """A user's own guide may be mean-field. Its fit uses separate rates if it is not."""
     return GUIDES.get(name) or Guide(name, is_mean_field=True)
 
 

@@ -12,14 +12,15 @@ from pyro import poutine
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from ..core.guides import FLAT_GUIDES, Fit, parts
+from ..core.guides import Fit, covariance_factors
+from ..core.objective import PathDerivative
 from ..core.optimizer import FusedAdam
 from ..core.projection import Inference, Projection
 from ..core.schedule import Schedule
 from ..devices import seeded
 from ..errors import DivergenceError
 from .comparison import LOSS_DRAWS, has_improved, has_worsened, margin_of_error
-from .gradients import PathDerivative, ScaledAdam
+from .scaled_adam import ScaledAdam
 from .survey import SetLatents
 
 STAGES = (100, 200, 400, 800, 1600, 3200, 6400)  # the steps in each
@@ -39,7 +40,8 @@ class StagedProjection(Projection):
         super().__init__(fit, inference)
         self.path_derivative = path_derivative
         # The gradient noise of a whole row of a covariance factor adds up in one variance.
-        self.rate = FIRST_RATE * min(MAX_STABLE_RANK / _covariance_rank(self.guide), 1)
+        rank = max((factor.shape[1] for factor in covariance_factors(self.guide)), default=1)
+        self.rate = FIRST_RATE * min(MAX_STABLE_RANK / rank, 1)
 
     def step(self, batch: Any) -> float | Tensor:
         with PathDerivative() if self.path_derivative else nullcontext():
@@ -128,13 +130,6 @@ class StagedProjection(Projection):
                     counts[leaf] += score != 0  # a subsampled entry is not in every draw
         units = {leaf: (counts[leaf] / squares[leaf]).sqrt() for leaf in leaves}
         return {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
-
-
-def _covariance_rank(guide: Any) -> int:
-    """The most columns in any covariance factor of the guide, or 1 if it has none."""
-    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
-    factors = [param for part in flat for param in part.parameters() if param.ndim == 2]
-    return max((factor.shape[1] for factor in factors), default=1)
 
 
 def _has_density(name: str, site: Message) -> bool:

@@ -1,7 +1,5 @@
 """From a configuration to a learner."""
 
-import warnings
-from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ from ..networks.learner import VCL
 from ..networks.model.images import FlipsAndCrops
 from ..networks.model.network import Network, mlp, random_features
 from ..networks.model.priors import NamedPrior
+from ..networks.schedules import as_run
 from .own_code import is_own_code, part
 from .settings import ModelConfig
 
@@ -61,17 +60,12 @@ def own_arguments(config: ModelConfig) -> dict[str, Any]:
 
 
 def own_defaults(config: ModelConfig) -> dict[str, Any]:
-    """The optimiser defaults of the user's own guide and loss.
-
-    One step on a toy network shows whether they take natural steps. If they cannot run on that
-    network, the real fit will show it.
-    """
+    """The optimiser defaults of the user's own guide and loss."""
     arguments = own_arguments(config)
-    defaults = guide_entry(arguments["guide"]).declared_defaults if "guide" in arguments else {}
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        learner = VCL(mlp(1, 1), schedule=Schedule(epochs=1), **arguments)
-        if learner.observe(torch.ones(2, 1), [0, 1]).schedule.variances == "adam":
-            defaults["variances"] = "adam"
+    guide, loss = arguments.get("guide"), arguments.get("loss")
+    defaults = guide_entry(guide).declared_defaults if guide else {}
+    if as_run(Schedule(), guide, loss, optim=None).variances == "adam":
+        defaults["variances"] = "adam"
     return defaults
 
 

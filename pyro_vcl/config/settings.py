@@ -93,8 +93,9 @@ class ModelConfig(BaseModel):
     """Adam's learning rate when it fits a task."""
     lr_decay: bool = _FIT.lr_decay
     """Let the learning rate fall to zero over the second half of each fit."""
-    variances: Literal["natural", "adam"] = _FIT.variances or "natural"
-    """How the guide's variances are updated: by natural-gradient steps, or by Adam."""
+    variances: Literal["natural", "separate", "adam"] = _FIT.variances or "natural"
+    """How the guide's variances are updated: by natural-gradient steps, by Adam at separate rates
+    for scales and correlations, or by Adam at the rate of the means."""
     start: Literal["restart", "posterior", "capped", "random"] = _FIT.start
     """Where each fit starts: at the last posterior; at it with every variance capped; or at random
     means. With restart, only the variances that take natural-gradient steps are capped."""
@@ -171,7 +172,7 @@ class ModelConfig(BaseModel):
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
         if self.variances == "natural" and "variances" in entry.uses and not entry.is_mean_field:
             raise InputError(
-                "--variances natural needs VCL with a mean-field guide. Use --variances adam."
+                "--variances natural needs VCL with a mean-field guide. Use --variances separate."
             )
         required = entry.requires if self.has_dense_network else {}
         if any(getattr(self, key) != value for key, value in required.items()):

@@ -60,7 +60,7 @@ def _by_schedule(config: ModelConfig) -> Unused:
         cause = Cause("--objective likelihood")
         yield ["kl_weight", "refine_kl_weight"], cause
         if "curvature_weight" not in guide.options:  # which is added to the prior's precision
-            adds_a_start = config.init_epochs == "auto" and config.variances == "natural"
+            adds_a_start = config.init_epochs == "auto" and config.variances != "adam"
             yield PRIOR - {"centre_prior"} if adds_a_start else PRIOR, cause
     if config.start == "random" and not config.centre_prior:
         yield ["init_epochs"], Cause("--start random")

@@ -146,7 +146,19 @@ def mean_field_scales(guide: Any) -> dict[str, tuple[Tensor, Transform]]:
     }
 
 
-def _to_scale(guide: AutoNormal) -> Transform:
+def flat_scales(guide: Any) -> dict[Tensor, tuple[Transform, list[str]]]:
+    """The scale parameter of each flat guide, its transform, and the sites that it spans."""
+    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
+    return {part.scale_unconstrained: (_to_scale(part), sites_of(part)) for part in flat}
+
+
+def covariance_factors(guide: Any) -> list[Tensor]:
+    """The parameters that hold the guide's correlations, each with a column for each direction."""
+    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
+    return [parameter for part in flat for parameter in part.parameters() if parameter.ndim == 2]
+
+
+def _to_scale(guide: AutoGuide) -> Transform:
     is_log = guide.scale_constraint is constraints.positive
     return ExpTransform() if is_log else transform_to(guide.scale_constraint)
 

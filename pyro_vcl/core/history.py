@@ -25,7 +25,7 @@ class History:
             prior ties together, and point estimates, are summed under `"other"`.
         converged: False if the fit ended far from the optimum. `None` if that is not known.
         learned: False if the model predicts the task's own rows little better than their mean.
-        variances: How the fit updated the variances: by `"natural"` steps, or by `"adam"`.
+        variances: How the fit really updated the variances, by one of the names in `Schedule`.
         precision: `"bfloat16"` if the fit's large matrix products had that type, or else `"full"`.
     """
 

@@ -1,6 +1,7 @@
 """Effect handlers that go around `SVI.step`, and so see the guide first and then the model."""
 
 import pyro.distributions as dist
+from pyro.distributions.util import detach
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 
@@ -24,3 +25,16 @@ class WeighTerms(Messenger):
             msg["scale"] = msg["scale"] * weight
         elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
             msg["fn"] = msg["fn"].mask(False)
+
+
+class PathDerivative(Messenger):
+    """Differentiate log q through the draw alone (Roeder, Wu and Duvenaud, 2017).
+
+    The dropped term has mean zero, so the ELBO's gradient stays unbiased. Its noise now
+    vanishes as the guide nears the true posterior.
+    """
+
+    def _pyro_sample(self, msg: Message) -> None:
+        is_in_guide = msg["value"] is None and not msg["done"]
+        if is_in_guide and msg["fn"].has_rsample and not isinstance(msg["fn"], dist.Delta):
+            msg["value"], msg["fn"] = msg["fn"].rsample(), detach(msg["fn"])

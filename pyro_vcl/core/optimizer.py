@@ -1,5 +1,6 @@
 """Optimizers for `SVI`: Adam as one fused update of all parameters, and a natural variant."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -25,6 +26,8 @@ class FusedAdam(PyroOptim):
     def __init__(self, lr: float | Tensor) -> None:
         super().__init__(torch.optim.Adam, {"lr": lr})
         self.lr = lr
+        self.lr_factors: Mapping[Tensor, float] = {}
+        """For the parameters that have a rate of their own, its ratio to `lr`."""
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
@@ -34,7 +37,14 @@ class FusedAdam(PyroOptim):
             self.lr = schedule.lr_at(step, steps)
 
     def __call__(self, params: Iterable[Tensor]) -> None:
-        gradients = {p: p.grad for p in params if p.grad is not None}
+        groups: dict[float, dict[Tensor, Tensor]] = defaultdict(dict)
+        for p in params:
+            if p.grad is not None:
+                groups[self.lr_factors.get(p, 1.0)][p] = p.grad
+        for factor, gradients in groups.items():
+            self._update(gradients, self.lr if factor == 1 else self.lr * factor)
+
+    def _update(self, gradients: Mapping[Tensor, Tensor], lr: float | Tensor) -> None:
         for p in gradients:
             p.grad = None  # or SVI would fill it with zeros
             if p not in self._state:
@@ -53,7 +63,7 @@ class FusedAdam(PyroOptim):
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
-                lr=self.lr,
+                lr=lr,
                 weight_decay=0.0,
                 eps=self.eps,
                 maximize=False,

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Literal
 from ..errors import InputError, require_count, require_positive, unknown
 
 CHOICES = {
-    "variances": ("natural", "adam"),
+    "variances": ("natural", "separate", "adam"),
     "precision": ("auto", "full", "bfloat16"),
     "objective": ("elbo", "likelihood", "kl"),
     "start": ("restart", "posterior", "capped", "random"),
 }
-LEARNING_RATES = {"natural": 5e-3, "adam": 2e-3}
-AUTOMATIC_STEPS = {"natural": 1200, "adam": 500}
+LEARNING_RATES = {"natural": 5e-3, "separate": 5e-3, "adam": 2e-3}
+AUTOMATIC_STEPS = {"natural": 1200, "separate": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
 ADAM_REFINEMENT_EPOCHS = 100
 TOTAL_NATURAL_RATE = 20  # the sum of the natural steps' rates over a fit
@@ -31,9 +31,9 @@ class Schedule:
 
     Args:
         epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
-            500 if Adam moves the variances.
+            500 with `variances="adam"`.
         batch_size: Rows in a step. `None` takes them all.
-        lr: Adam's learning rate. By default 0.005 beside natural steps, and otherwise 0.002.
+        lr: Adam's learning rate. By default 0.005, or 0.002 with `variances="adam"`.
         lr_decay: Whether the rate falls linearly to zero over the second half of the steps.
         objective: The whole ELBO, or only its `"likelihood"` or `"kl"` term.
         kl_weight: Multiplies the KL. Anything but 1 is not the exact VCL objective.
@@ -42,10 +42,11 @@ class Schedule:
             `"restart"`, the default, caps only the variances that take natural steps, which can
             grow back.
         start_log_variance: The starting variance of weights that have no posterior yet.
-        variances: How the guide's variances are updated: by `"natural"` gradient steps, which
-            converge, or by `"adam"`. Natural steps apply to dense layers under an `AutoNormal`
-            guide, with no `optim` of your own, and Adam updates all other variances. The default
-            is natural steps, unless you choose another `start`.
+        variances: How the guide's variances are updated: by `"natural"` gradient steps; by Adam
+            at `"separate"` rates, which are higher for scales and lower for correlations; or by
+            `"adam"` at the rate of the means, which seldom converges. Natural steps need an
+            `AutoNormal` guide, and any other falls back to separate rates. The default is natural
+            steps, but `"adam"` if you choose another `start`, or an `optim` of your own.
         precision: The type of the matrix products of large dense layers during a fit: `"full"` or
             `"bfloat16"`. With `"auto"` it is bfloat16 for natural steps on classes of images that
             are given as bytes, on a CPU that has instructions for it. The weights, the KL and
@@ -67,7 +68,7 @@ class Schedule:
     kl_weight: float = 1.0
     start: Literal["restart", "posterior", "capped", "random"] = None  # type: ignore[assignment]
     start_log_variance: float = -8.0
-    variances: Literal["natural", "adam"] | None = None
+    variances: Literal["natural", "separate", "adam"] | None = None
     precision: Literal["auto", "full", "bfloat16"] = "auto"
     cuda_graph: bool | None = None
 
@@ -131,7 +132,7 @@ def with_defaults(schedule: Schedule, defaults: Mapping[str, Any]) -> Schedule:
 
 def default_refinement(schedule: Schedule) -> Schedule:
     """The task's objective at half its rate, from the posterior rather than from new means."""
-    if schedule.variances == "natural":
+    if schedule.variances != "adam":
         return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
     start = "posterior" if schedule.start in ("random", "restart") else schedule.start
     return replace(schedule, epochs=ADAM_REFINEMENT_EPOCHS, lr=schedule.lr / 2, start=start)

@@ -143,8 +143,7 @@ def rescore(
     with explained(config.own_code):
         place, tasks = resolve_device(resources.device), folder.tasks(resources)
         learner, stored = folder.load(place, **own_parts(config, tasks))
-        # A user's own guide may have turned out to take no natural steps.
-        adjust(learner, config.model_copy(update={"variances": learner.schedule.variances}))
+        adjust(learner, config)
         *earlier, _ = stored["accuracy"]
         scoring = scoring_of(config, tasks, resources)
         scores = score(learner, tasks[: len(earlier) + 1], scoring, resources.monitor, refine)

@@ -44,7 +44,7 @@ from .model.priors import Prior
 from .recursion import Progress
 from .rows.arrays import checked_inputs, checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .schedules import as_run, default_init_epochs, default_schedule
+from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -74,12 +74,11 @@ class VCL:
             default `Categorical()`, or `OneHot()` under the exact guide.
         coreset: Which rows to keep for refinement. By default, none.
         schedule: How each task is fitted. What it leaves out takes the guide's default, as on the
-            command line. The learner's `schedule` then says what really runs. A guide of your own
-            gets Adam's steps by default, so pass `Schedule()` if it is mean-field.
+            command line. The learner's `schedule` then says what really runs.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
-            least 300 steps if tasks share the head, or 100 passes if Adam moves the variances.
+            least 300 steps if tasks share the head, or 100 passes with `variances="adam"`.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
-            By default 3, but none before natural steps or under the Kronecker guide.
+            By default none, but 3 with `variances="adam"` under any guide but the Kronecker.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
@@ -123,7 +122,7 @@ class VCL:
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        schedule = as_run(schedule or default_schedule(guide), guide, loss, optim)
+        schedule = as_run(schedule or Schedule(), guide, loss, optim)
         if init_epochs is None:
             init_epochs = default_init_epochs(schedule, guide, centre_prior)
         self._spec = Spec(
@@ -213,10 +212,6 @@ class VCL:
             if self._state is not before:
                 raise InputError("A callback taught this learner. Teach a deepcopy of it.")
             self._state, self._refined = after, {}
-            if self.schedule.variances == "natural" and after.history[-1].variances == "adam":
-                # Only a fit can tell that a user's own guide takes no natural steps.
-                self.schedule = replace(self.schedule, variances="adam")
-                self.refinement = replace(self.refinement, variances="adam")
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:

@@ -14,15 +14,17 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, mean_field_scales, start_at
+from ...core.guides import Fit, flat_scales, mean_field_scales, start_at
 from ...core.history import History, extended, recorded_epochs
-from ...core.objective import WeighTerms
+from ...core.objective import PathDerivative, WeighTerms
 from ...core.optimizer import FusedAdam, NaturalAdam
 from ...core.posterior import Posterior
+from ...core.priors import normal_parameters
 from ...core.projection import Inference, OnStep, Projection
 from ...core.schedule import Schedule
 from ...core.tally import Tally
 from ...devices import seeded
+from ..layers.fused import NormalPrior
 from ..layers.natural import SquaredGradients
 from ..layers.norms import LEAST_MOMENTUM
 from ..model.multi_head import MultiHead
@@ -31,6 +33,7 @@ from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
 from .precision import product_types
+from .rates import separate_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -69,7 +72,9 @@ class NetworkProjection(Projection):
         natural = []  # those of them whose variances take natural steps
         if schedule.variances == "natural" and inference.optim is None:
             natural = [name for name in local if self.takes_natural_steps(name)]
-        self.schedule = schedule if natural else replace(schedule, variances="adam")
+        if schedule.variances == "natural" and not natural:
+            schedule = replace(schedule, variances="separate")
+        self.schedule = schedule
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
@@ -78,6 +83,9 @@ class NetworkProjection(Projection):
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.reparameterize.dtypes = product_types(model, local, schedule)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
+        self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
+        if schedule.variances == "separate" and not local and isinstance(self.loss, PLAIN_ELBOS):
+            self.handlers.insert(0, PathDerivative())
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
 
@@ -87,6 +95,7 @@ class NetworkProjection(Projection):
             lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
             scales = dict(self.scales[name] for name in natural)
             self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
+            self.svi.optim.lr_factors = separate_rates(self.guide, schedule)
             # A batch of several heads' rows has a new shape each time.
             if is_cuda and schedule.cuda_graph is not False and len(data) == 1:
                 # A new batch norm's momentum falls during its first steps.
@@ -115,7 +124,7 @@ class NetworkProjection(Projection):
         if augment := self.fit.model.architecture.augment:
             batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
         with self.fit.model.in_training():
-            return self.loss_of(self.svi.step, batch, self.tally, self.reparameterize) / self.rows
+            return self.loss_of(self.svi.step, batch, *self.handlers) / self.rows
 
     def posterior(self) -> Posterior:
         known = {
@@ -200,13 +209,19 @@ class NetworkProjection(Projection):
                     sizes.append(count_rows(batch))
             return fmean(losses, weights=sizes)
 
-        limits = {
-            name: prior.precision_along(self.reparameterize.rotations.get(name)).rsqrt()
-            for name, prior in self.reparameterize.normal_priors.items()
-        }
-        no_limit = torch.full((), math.inf, device=device)
         scales = {
-            parameter: (transform, limits.get(name, no_limit))
-            for name, (parameter, transform) in self.scales.items()
+            parameter: (transform, self._prior_scale(site))
+            for site, (parameter, transform) in self.scales.items()
         }
+        for parameter, (transform, sites) in flat_scales(self.guide).items():
+            limits = torch.cat([self._prior_scale(site).flatten() for site in sites])
+            scales[parameter] = transform, limits
         return has_converged(loss, self.history.kl[-1], scales, self._halfway, self.weights[1])
+
+    def _prior_scale(self, site: str) -> Tensor:
+        """A Normal prior's standard deviations, along those of the guide. Otherwise no limit."""
+        model = self.fit.model
+        if prior := normal_parameters(model.priors[site]):
+            rotation = self.reparameterize.rotations.get(site)
+            return NormalPrior(*prior).precision_along(rotation).rsqrt()
+        return torch.full(model.active[site].shape, math.inf, device=model.device)

@@ -1,28 +1,11 @@
-"""Less noise in the gradients of SVI, and steps that suit each parameter's scale."""
+"""Steps of Adam that suit each parameter's scale."""
 
 from collections.abc import Iterable, Mapping
 
-import pyro.distributions as dist
 import torch
-from pyro.distributions.util import detach
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ..core.optimizer import FusedAdam
-
-
-class PathDerivative(Messenger):
-    """Differentiate log q through the draw alone (Roeder, Wu and Duvenaud, 2017).
-
-    The dropped term has mean zero, so the ELBO's gradient stays unbiased. Its noise now
-    vanishes as the guide nears the true posterior.
-    """
-
-    def _pyro_sample(self, msg: Message) -> None:
-        is_in_guide = msg["value"] is None and not msg["done"]
-        if is_in_guide and msg["fn"].has_rsample and not isinstance(msg["fn"], dist.Delta):
-            msg["value"], msg["fn"] = msg["fn"].rsample(), detach(msg["fn"])
 
 
 class ScaledAdam(FusedAdam):
