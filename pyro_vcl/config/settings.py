@@ -172,7 +172,8 @@ class ModelConfig(BaseModel):
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
         if self.variances == "natural" and "variances" in entry.uses and not entry.is_mean_field:
             raise InputError(
-                "--variances natural needs VCL with a mean-field guide. Use --variances separate."
+                "--variances natural needs VCL with a mean-field guide. Use --variances "
+                f"{entry.declared_defaults['variances']}."
             )
         required = entry.requires if self.has_dense_network else {}
         if any(getattr(self, key) != value for key, value in required.items()):

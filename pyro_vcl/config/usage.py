@@ -44,6 +44,8 @@ def _by_method(config: ModelConfig) -> Unused:
         remedy = "" if "epochs" in guide.uses else TO_TRAIN_A_NETWORK
         uses, cause = guide.uses, Cause(f"The {config.guide} guide", remedy)
     yield (SVI_SETTINGS | GUIDE_OPTIONS) - uses - set(guide.options), cause
+    if not guide.is_mean_field:
+        yield ["precision"], cause
     if guide.is_point:
         yield ["variances"], cause
         if config.start != "random":  # the other starts differ only in their variances

@@ -47,10 +47,10 @@ class Schedule:
             `"adam"` at the rate of the means, which seldom converges. Natural steps need an
             `AutoNormal` guide, and any other falls back to separate rates. The default is natural
             steps, but `"adam"` if you choose another `start`, or an `optim` of your own.
-        precision: The type of the matrix products of large dense layers during a fit: `"full"` or
-            `"bfloat16"`. With `"auto"` it is bfloat16 for natural steps on classes of images that
-            are given as bytes, on a CPU that has instructions for it. The weights, the KL and
-            predictions always have full precision.
+        precision: The type of the matrix products of dense layers under an `AutoNormal` guide:
+            `"full"` or `"bfloat16"`. With `"auto"`, large layers use bfloat16 for natural steps on
+            classes of images that are given as bytes, if the CPU has instructions for it. The
+            weights, the KL and predictions always have full precision.
         cuda_graph: Whether a fit on a CUDA GPU records its step once and replays it, which gives
             the same result sooner. By default it does, unless the learner has code of your own.
             A replay runs no Python, so your code must do the same work in every step.

@@ -212,6 +212,9 @@ class VCL:
             if self._state is not before:
                 raise InputError("A callback taught this learner. Teach a deepcopy of it.")
             self._state, self._refined = after, {}
+            if (self.schedule.variances, after.history[-1].variances) == ("natural", "separate"):
+                # Only a fit can tell that a user's own guide takes no natural steps.
+                self.schedule = replace(self.schedule, variances="separate")
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:

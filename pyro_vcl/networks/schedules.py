@@ -15,10 +15,7 @@ REFINEMENT_EPOCHS, SHARED_REFINEMENT_STEPS = 20, 300
 
 
 def as_run(schedule: Schedule, guide: Any, loss: Any, optim: Any) -> Schedule:
-    """`schedule` with the guide's defaults, and an update of the variances that its parts allow.
-
-    Only a fit can tell whether a user's own guide takes natural steps. Its `History` says.
-    """
+    """`schedule` with the guide's defaults, and an update of the variances that its parts allow."""
     entry = guide_entry(guide)
     if optim is not None or not (loss is None or isinstance(loss, PLAIN_ELBOS)):
         schedule = with_defaults(schedule, {**entry.defaults, "variances": "adam"})

@@ -117,7 +117,7 @@ def test_an_own_guide_gets_the_optimiser_of_its_kind(cli, own, named):
 def test_an_own_guide_that_takes_no_natural_steps_evaluates_as_it_trained(cli):
     flags = "--guide parts:diagonal --variances natural --size 3 --order 0/1 --width 2 --epochs 2"
     trained = json.loads(cli("train --out run --json", flags).stdout)
-    assert trained["history"][0]["variances"] == "adam"
+    assert trained["history"][0]["variances"] == "separate"
     assert json.loads(cli("evaluate run --import parts --json").stdout)["nll"] == trained["nll"]
 
 

@@ -68,7 +68,7 @@ def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(cli):
     [
         *(
             {"guide": guide}
-            for guide in ("diagonal", "low-rank", "full", "delta", "kronecker", "exact")
+            for guide in ("diagonal", "low-rank", "full", "delta", "eigen", "kronecker", "exact")
         ),
         *({"prior": prior} for prior in ("laplace", "student-t", "mixture", "fan-in")),
         *({"method": method, "coreset": "none"} for method in ("finetune", "ewc", "joint")),

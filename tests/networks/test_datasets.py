@@ -29,6 +29,7 @@ LEARNERS = {
     "k-center": {"coreset": vcl.Coreset("kcenter", 10)},
     "budget": {"coreset": vcl.Coreset("random", budget=30)},
     "own selector": {"coreset": vcl.Coreset(lambda x, y, n: x.sum(1).argsort()[:n], 10)},
+    "eigen": {"guide": "eigen", "coreset": vcl.Coreset("balanced", 10)},
     "kronecker": {"guide": "kronecker", "coreset": vcl.Coreset("balanced", 10)},
     "ewc": {"guide": "ewc"},
     "replay": {"guide": "replay"},

@@ -119,7 +119,7 @@ def test_a_warning_that_is_an_error_leaves_the_learner_as_it_was(digits):
     assert not learner.heads and not learner.history
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
 def test_a_callback_sees_each_epoch_and_predicts_without_changing_the_fit(digits, guide):
     seen, (x, _) = [], digits[1].test
 

@@ -21,7 +21,7 @@ def own_store():
         yield
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker", "low-rank", "exact"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker", "low-rank", "exact"])
 def test_predictive_on_the_pyro_pair_agrees_with_predict(guide):
     network = vcl.random_features(2, 4) if guide == "exact" else vcl.mlp(2, 3)
     schedule = vcl.Schedule(epochs=5, start_log_variance=-2)

@@ -1,6 +1,7 @@
 """Guides, priors, networks and selectors, each replaced by another."""
 
 from functools import partial
+from itertools import product
 
 import pyro
 import pyro.distributions as dist
@@ -53,6 +54,7 @@ GUIDES = {
     "full": autoguide.AutoMultivariateNormal,
     "delta": autoguide.AutoDelta,
     "kronecker": partial(vcl.AutoKronecker, temperature=2.0),
+    "eigen": vcl.AutoEigen,
     "list": guide_list,
     "own": HandWritten,
 }
@@ -71,8 +73,14 @@ def two_blobs(shift):
     return torch.randn(40, 3) * 0.3 + (2 * y[:, None] - 1) * torch.tensor(shift), y
 
 
-@pytest.mark.parametrize("prior", PRIORS)
-@pytest.mark.parametrize("guide", GUIDES)
+# Every guide meets a closed-form KL and a sampled one, and every prior meets each kind of guide.
+PAIRS = {
+    *product(GUIDES, ["normal", "by-layer"]),
+    *product(["default", "low-rank", "eigen"], PRIORS),
+}
+
+
+@pytest.mark.parametrize(("guide", "prior"), sorted(PAIRS))
 def test_two_tasks_a_refinement_a_save_and_a_load(guide, prior):
     parts = {"guide": GUIDES[guide], "prior": PRIORS[prior]}
     schedule = vcl.Schedule(epochs=12, lr=0.08, kl_weight=0.01)
@@ -191,7 +199,7 @@ class Trunk(nn.Module):
         return self.dense(hidden.flatten(1)).relu()
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "kronecker", "eigen"])
 def test_a_frozen_part_stays_bit_for_bit_and_the_users_module_is_untouched(digits, guide):
     trunk = Trunk()
     trunk(digits[0].train[0])  # moves the batch-norm statistics off their defaults

@@ -92,7 +92,8 @@ def test_hand_written_configs_of_formats_1_to_3_resolve_as_they_did():
     for text, expected in resolved.items():
         Path("mine.toml").write_text(text)
         config = recipes.explain([documents.read("mine.toml")], RunConfig).config
-        assert config.model_dump(exclude_none=True) == expected | {"outputs_by_task": False}, text
+        newer = {"outputs_by_task": False, "precision": "auto"}
+        assert config.model_dump(exclude_none=True) == expected | newer, text
 
 
 @pytest.mark.parametrize("kind", ["classes", "quantity"])

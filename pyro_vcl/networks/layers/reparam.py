@@ -86,6 +86,10 @@ class LocalReparameterization(Messenger):
         self._drawn: dict[str, Tensor] = {}
         self._kept: dict[str, tuple[Tensor, int, Tensor, Tensor]] = {}
 
+    def use_bfloat16(self, sites: Collection[str]) -> None:
+        """Multiply in that type, at those of these dense layers that the handler acts on."""
+        self.dtypes = {site: torch.bfloat16 for site in sites if site in self.sites}
+
     def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
         """A subclass's estimate for this run of a layer, in place of the sampled gradient."""
         return None

@@ -32,7 +32,6 @@ from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
-from .precision import product_types
 from .rates import separate_rates
 from .start import starting_point
 
@@ -81,7 +80,6 @@ class NetworkProjection(Projection):
         row_weight = self.rows / self.batch_size / self.particles
         self.reparameterize = SquaredGradients(self.independent_priors(local), natural, row_weight)
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
-        self.reparameterize.dtypes = product_types(model, local, schedule)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
         if schedule.variances == "separate" and not local and isinstance(self.loss, PLAIN_ELBOS):

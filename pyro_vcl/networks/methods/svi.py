@@ -21,7 +21,7 @@ from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
-from .precision import with_precision
+from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
 
 
@@ -73,7 +73,7 @@ class SVIMethod(Method):
         start: Posterior | None = None,
     ) -> NetworkProjection:
         """A fit that is ready for its first step. Call it as `Projection` says."""
-        schedule = with_precision(schedule, architecture, data)
+        lowered = bfloat16_sites(architecture, data, schedule)
         model, traits = MultiHead(architecture, prior, data.keys()), architecture.traits
         if traits.stem_gives_tensor and not traits.needs_pairs and not architecture.augment:
             stemmed = model.stem.precomputed(data, architecture.chunk_rows)
@@ -82,7 +82,9 @@ class SVIMethod(Method):
         guide = checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
         # A guide that has work to do between epochs names its own kind of projection.
         kind = getattr(guide, "projection", NetworkProjection)
-        return kind(model, prior, data, self.inference, schedule, start, guide)
+        projection = kind(model, prior, data, self.inference, schedule, start, guide)
+        projection.reparameterize.use_bfloat16(lowered)
+        return projection
 
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None

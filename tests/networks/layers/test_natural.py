@@ -149,12 +149,11 @@ def test_a_blank_pixel_keeps_the_prior_and_others_narrow(digits, prior, optimum)
 @pytest.mark.parametrize(
     "parts",
     [
-        {"guide": "diagonal"},
         {"guide": "delta"},
         {"optim": pyro.optim.Adam({"lr": 0.01})},
         {"loss": pyro.infer.RenyiELBO(num_particles=2)},
     ],
-    ids=["flat guide", "point", "optim", "loss"],
+    ids=["point", "optim", "loss"],
 )
 def test_where_natural_steps_cannot_apply_the_fit_is_adams(digits, parts):
     def posterior(**schedule):
@@ -204,8 +203,14 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
     assert (learner.refinement.epochs, learner.refinement.lr) == (100, 2e-3)
 
 
-@pytest.mark.parametrize("parts", [{"guide": "low-rank"}, {"optim": pyro.optim.Adam({})}])
-def test_other_guides_and_optimizers_keep_the_first_releases_defaults(parts):
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"guide": "low-rank", "schedule": vcl.Schedule(variances="adam")},
+        {"optim": pyro.optim.Adam({})},
+    ],
+)
+def test_adam_and_other_optimizers_keep_the_first_releases_defaults(parts):
     learner = vcl.VCL(vcl.mlp(5), **parts)
     assert (learner.schedule.lr, learner.schedule.passes(1), learner.init_epochs) == (2e-3, 500, 3)
     assert (learner.refinement.lr, learner.refinement.epochs) == (1e-3, 100)
@@ -227,7 +232,7 @@ def test_natural_steps_on_the_kl_alone_return_to_the_prior():
 
 
 def test_natural_steps_are_refused_for_a_guide_that_cannot_take_them(cli):
-    cli("train --guide low-rank --variances natural", fails="Use --variances adam")
+    cli("train --guide low-rank --variances natural", fails="Use --variances separate")
     cli("train --method ewc --variances natural", fails="Use --variances adam")
 
 
@@ -250,5 +255,5 @@ def test_a_refinement_never_restarts_the_variances(digits):
 
 def test_a_centred_prior_still_gets_its_maximum_likelihood_start():
     configured = build_learner(resolve([{"centre_prior": True}], RunConfig), 5, "cpu")
-    learners = configured, vcl.VCL(vcl.mlp(5), guide="full"), vcl.VCL(vcl.mlp(5))
+    learners = configured, vcl.VCL(vcl.mlp(5), guide="delta"), vcl.VCL(vcl.mlp(5))
     assert [learner.init_epochs for learner in learners] == [3, 3, 0]

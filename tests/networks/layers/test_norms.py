@@ -31,7 +31,7 @@ def own_norm(learner):
     return copy.deepcopy((snapshot(first), dict(first.statistics)))
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker", "ewc", "delta"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker", "ewc", "delta"])
 def test_a_tasks_norm_trains_and_is_then_the_same_bit_for_bit(guide, digits):
     learner = teach(quick_learner(network(), guide=guide), digits[:1])
     before = own_norm(learner)
@@ -131,7 +131,7 @@ def test_a_row_that_is_doubled_for_a_squeeze_is_not_measured_as_a_batch(digits):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
 def test_a_norm_before_the_first_layer_is_drawn_anew_for_each_network(guide, digits):
     trunk = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 6), nn.ReLU())
     schedule = vcl.Schedule(epochs=3, lr=1e-2, start_log_variance=-2, variances="adam")

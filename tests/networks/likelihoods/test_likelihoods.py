@@ -94,9 +94,10 @@ def test_fisher_roots_have_the_fisher_information(likelihood, fisher):
 
 
 @pytest.mark.parametrize("likelihood", [vcl.Poisson(), vcl.MultiLabel(), vcl.Heteroscedastic()])
-def test_the_shipped_ones_save_and_work_with_the_kronecker_guide(likelihood):
+@pytest.mark.parametrize("guide", ["eigen", "kronecker"])
+def test_the_shipped_ones_save_and_work_with_a_rotated_guide(likelihood, guide):
     x, schedule = torch.randn(20, 2), vcl.Schedule(epochs=2)
-    learner = vcl.VCL(vcl.mlp(2, 3), likelihood=likelihood, guide="kronecker", schedule=schedule)
+    learner = vcl.VCL(vcl.mlp(2, 3), likelihood=likelihood, guide=guide, schedule=schedule)
     learner.observe(x, x > 0).save("model.safetensors")
     torch.testing.assert_close(
         *(vars(m.predict(x)) for m in (learner, vcl.VCL.load("model.safetensors")))

@@ -112,7 +112,7 @@ def test_a_layer_may_pass_on_a_tuple():
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
 def test_a_network_that_squeezes_away_a_batch_of_one_row_still_works(guide):
     trunk = Custom(lambda layer, x: layer(x)[:, None].squeeze(), nn.Linear(4, 3))
     schedule = vcl.Schedule(epochs=2, batch_size=19)

@@ -1,0 +1,214 @@
+"""The eigenbasis guide, against dense Gaussians, closed forms and brute force."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import architecture, snapshot
+from pyro.infer import Trace_ELBO
+from torch import nn
+from torch.distributions import kl_divergence
+
+import pyro_vcl as vcl
+from pyro_vcl.core.guides import start_at
+from pyro_vcl.core.objective import WeighTerms
+from pyro_vcl.core.projection import fitting
+from pyro_vcl.networks.layers import uses
+from pyro_vcl.networks.layers.affine import Dense, as_bayesian
+from pyro_vcl.networks.layers.fused import NoisyAffine
+from pyro_vcl.networks.layers.reparam import LocalReparameterization
+from pyro_vcl.networks.layers.rotated import RotatedNormal
+from pyro_vcl.networks.methods.eigen import EigenProjection
+from pyro_vcl.networks.methods.projection import network_fit
+from pyro_vcl.networks.methods.svi import SVIMethod
+from pyro_vcl.networks.model.multi_head import MultiHead
+
+HEAD = "heads.0.0.weight"
+
+
+def orthogonal(size):
+    return torch.linalg.qr(torch.randn(size, size)).Q
+
+
+def random_posterior(network):
+    sites = network.sites(network.heads).items()
+    scales = {name: 0.2 + torch.rand(site.shape) for name, site in sites}
+    factors = [vcl.Diagonal(name, torch.randn_like(s), s) for name, s in scales.items()]
+    return vcl.Posterior(factors, {name: orthogonal(len(s)) for name, s in scales.items()})
+
+
+def dense_gaussians(means, scales, basis):
+    """One for each unit's weights."""
+    covariances = basis @ torch.diag_embed(scales.T**2) @ basis.T
+    return dist.MultivariateNormal(means.T, covariances)
+
+
+def as_dense(posterior, site):
+    return dense_gaussians(posterior.mean(site), posterior[site].scale, posterior.bases[site])
+
+
+def test_the_kl_its_gradients_and_the_next_prior_are_those_of_dense_gaussians(doubles):
+    network = architecture(vcl.mlp(3, 4), 3, {"a": 2})
+    prior, data = random_posterior(network), {"a": (torch.randn(5, 3), torch.arange(5) % 2)}
+    with pyro.get_param_store().scope(), fitting():
+        model = MultiHead(network, prior, data)
+        guide = vcl.AutoEigen(model)
+        guide(data, 5)
+        start_at(guide, random_posterior(network))
+        guide.rotate({site: orthogonal(len(basis)) for site, basis in prior.bases.items()})
+        with WeighTerms(0, 1), LocalReparameterization(model.priors):
+            kl = Trace_ELBO().differentiable_loss(model, guide, data, 5)
+        frozen = guide.to_posterior(
+            network_fit(model, data, prior, SVIMethod(vcl.AutoEigen, point_scale=1).inference)
+        )
+
+    expected = 0
+    for site, (loc, log_scale) in guide._site_parameters.items():
+        basis = prior.bases[site]
+        q = dense_gaussians(basis @ loc, log_scale.exp(), basis @ guide.rotations[site])
+        expected += kl_divergence(q, as_dense(prior, site)).sum()
+        assert kl_divergence(q, as_dense(frozen, site)).abs().max() < 1e-10
+    parameters = list(guide.parameters())
+    torch.testing.assert_close(kl, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, parameters) for each in (kl, expected)))
+
+
+def test_a_rotated_normal_has_the_density_and_the_draws_of_a_dense_one(doubles):
+    loc, scale, rotation = torch.randn(3, 2), torch.rand(3, 2) + 0.1, orthogonal(3)
+    ours, dense = RotatedNormal(loc, scale.log(), rotation), dense_gaussians(loc, scale, rotation)
+    draws = ours.rsample((40_000,))
+    torch.testing.assert_close(ours.log_prob(draws), dense.log_prob(draws.mT).sum(1))
+    torch.testing.assert_close(draws[..., 1].T.cov(), dense.covariance_matrix[1], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_outputs_have_the_moments_and_gradients_of_the_dense_gaussian(bias, doubles):
+    rotation, x = orthogonal(4), torch.randn(6, 3 if bias else 4, requires_grad=True)
+    mean, variance = (torch.rand(4, 2, requires_grad=True) for _ in range(2))
+    a = F.pad(x, (0, 1), value=1.0) if bias else x
+    torch.manual_seed(1)
+    ours = NoisyAffine.apply(x, mean, variance, None, a @ rotation)
+    covariances = dense_gaussians(mean, variance.sqrt(), rotation).covariance_matrix
+    torch.manual_seed(1)
+    expected = a @ mean + torch.einsum("ni,jik,nk->nj", a, covariances, a).sqrt() * torch.randn(
+        6, 2
+    )
+    found, wanted = (
+        (output, torch.autograd.grad(output.sin().sum(), (x, mean, variance), retain_graph=True))
+        for output in (ours, expected)
+    )
+    torch.testing.assert_close(found, wanted)
+
+
+def test_linear_regression_with_correlated_inputs_reaches_the_closed_form_over_three_tasks():
+    schedule = vcl.Schedule(epochs=300, lr=0.03)
+    learners = {
+        guide: vcl.VCL(vcl.mlp(4), guide=guide, likelihood=vcl.Gaussian(0.5), schedule=schedule)
+        for guide in ("eigen", "normal")
+    }
+    weights, precision, shift = 0.5 * torch.randn(4), torch.eye(5), torch.zeros(5)
+    for _ in range(3):  # each task has correlations of its own
+        x = torch.randn(60, 2) @ torch.randn(2, 4) + 0.1 * torch.randn(60, 4)
+        y = x @ weights + 0.5 * torch.randn(60)
+        a = F.pad(x, (0, 1), value=1.0)
+        precision, shift = precision + a.T @ a / 0.25, shift + a.T @ y / 0.25
+        for learner in learners.values():
+            learner.observe(x, y)
+    found = as_dense(learners["eigen"].posterior, HEAD)
+    exact = dist.MultivariateNormal(precision.inverse() @ shift, precision_matrix=precision)
+    torch.testing.assert_close(found.precision_matrix[0], precision, rtol=1e-3, atol=0.5)
+    assert kl_divergence(found, exact) < 0.05
+    posterior = learners["normal"].posterior
+    mean_field = dense_gaussians(posterior.mean(HEAD), posterior.stddev(HEAD), torch.eye(5))
+    assert kl_divergence(mean_field, exact) > 0.5
+
+
+class AtEachPosition(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 3)
+
+    def forward(self, x):
+        return self.layer(x.view(len(x), 2, 2)).relu_().flatten(1)
+
+
+@pytest.mark.parametrize("kind", ["positions", "convolution"])
+def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
+    """P ← (1 − ρ) P + ρ (U²ᵀ P₀ + ((a Q U)²)ᵀ g²), with the patches cut out by hand."""
+    convolution = nn.Sequential(
+        nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 3, 2, stride=2), nn.ReLU(True)
+    )
+    trunk = convolution if kind == "convolution" else AtEachPosition()
+    network = architecture(vcl.Network(trunk), 4, {"a": 2})
+    [site], prior = network.trunk.sites, random_posterior(network)
+    x, y, gradients = torch.randn(7, 4), torch.arange(7) % 2, []
+    schedule = vcl.Schedule(start="posterior", variances="natural")
+
+    def watch(module, inputs, output):
+        output.register_hook(gradients.append)
+
+    with pyro.get_param_store().scope(), fitting():
+        method = SVIMethod(vcl.AutoEigen, point_scale=0.02)
+        projection = method.projection(network, prior, {"a": (x, y)}, schedule)
+        projection.before_epoch(0, 1)
+        before, rotation = projection.posterior(), projection.guide.rotations[site]
+        projection.fit.model.get_submodule(site.removesuffix(".weight")).register_forward_hook(
+            watch
+        )
+        projection.svi.optim.follow(schedule, 0, 100)
+        projection.step(next(projection.batches()))
+        after = projection.posterior()
+
+    a = F.pad(x.view(14, 2), (0, 1), value=1.0) @ after.bases[site]
+    g = (gradients[0].mT if kind == "convolution" else gradients[0]).reshape(14, 3)
+    target = rotation.T**2 @ prior[site].scale ** -2 + (a**2).T @ g**2
+    assert (rotation.abs() > 0.1).sum() > 3
+    torch.testing.assert_close(
+        after[site].scale ** -2, 0.9 * before[site].scale ** -2 + 0.1 * target
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (Dense(3, 4), (5, 6, 3)),
+        (as_bayesian(nn.Conv2d(4, 4, 2, padding=1, groups=2)), (3, 4, 2, 3)),
+    ],
+)
+def test_a_sample_of_the_positions_has_the_sums_of_them_all(layer, shape, monkeypatch):
+    x = torch.randn(shape)
+    curvature = torch.rand_like(layer.linear_map(x, torch.zeros(layer.shape))) ** 4
+
+    def sums(rows):
+        return torch.cat([inputs.square().T @ each for inputs, each, _ in rows], 1)
+
+    expected = sums(layer.as_rows(x, curvature))
+    monkeypatch.setattr(uses, "MOST_USES", 12)
+    assert len(next(uses.curvature_rows(layer, x, curvature))[0]) == 12
+    found = sum(sums(uses.curvature_rows(layer, x, curvature)) for _ in range(500)) / 500
+    torch.testing.assert_close(found, expected, rtol=0.1, atol=0.02)
+
+
+def test_rotating_the_inputs_once_equals_rotating_each_batch(digits, monkeypatch, doubles):
+    """A budget puts two heads' rows in one batch."""
+
+    def posterior():
+        schedule, coreset = vcl.Schedule(epochs=3, batch_size=100), vcl.Coreset("random", budget=40)
+        learner = vcl.VCL(vcl.mlp(64, 5), guide="eigen", schedule=schedule, coreset=coreset)
+        for task in digits[:2]:
+            learner.observe(*task.train, task.head)
+        return snapshot(learner.posterior)
+
+    rotate, heads = EigenProjection._rotate_inputs, []
+
+    def watched(projection):
+        rotated = rotate(projection)
+        heads.append(len(rotated))
+        return rotated
+
+    monkeypatch.setattr(EigenProjection, "_rotate_inputs", watched)
+    once = posterior()
+    assert heads == [1, 1, 2, 2]
+    monkeypatch.setattr(EigenProjection, "_rotate_inputs", lambda _: {})
+    torch.testing.assert_close(once, posterior(), rtol=1e-4, atol=1e-6)
