@@ -93,3 +93,7 @@ def _acquire(lock: Path, stack: ExitStack) -> None:
                 f"The lock {lock} belongs to another user. Ask them to share it, or delete it "
                 "while nobody is writing."
             ) from None
+
+
+def user_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)

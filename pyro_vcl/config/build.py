@@ -49,14 +49,11 @@ def build_learner(
 
 
 def own_arguments(config: ModelConfig) -> dict[str, Any]:
-    """The arguments of `VCL` that are the user's own code, other than the network."""
+    """The arguments of `VCL` that are the user's own code, but not its network or coreset."""
     names = {key: getattr(config, key, None) for key in ("guide", "prior", "likelihood", "loss")}
     if "loss" not in config.guide_entry.uses:
         del names["loss"]
-    arguments = {key: part(name) for key, name in names.items() if name and is_own_code(name)}
-    if is_own_code(config.coreset):
-        arguments["coreset"] = _coreset(config)
-    return arguments
+    return {key: part(name) for key, name in names.items() if name and is_own_code(name)}
 
 
 def own_defaults(config: ModelConfig) -> dict[str, Any]:
@@ -69,7 +66,7 @@ def own_defaults(config: ModelConfig) -> dict[str, Any]:
     return defaults
 
 
-def _coreset(config: ModelConfig) -> Coreset | None:
+def build_coreset(config: ModelConfig) -> Coreset | None:
     if config.coreset == "none":
         return None
     select = part(config.coreset) if is_own_code(config.coreset) else config.coreset
@@ -115,7 +112,7 @@ def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
     schedule = _schedule(config, "", Schedule())
     if not config.uses_prior:
         schedule = replace(schedule, objective="likelihood")
-    coreset = _coreset(config)
+    coreset = build_coreset(config)
     refinement = _schedule(config, "refine_", default_refinement(schedule))
     return {"schedule": schedule, "refinement": refinement, "coreset": coreset, "seed": config.seed}
 

@@ -1,7 +1,6 @@
 """Reading and writing the TOML files of settings."""
 
 import math
-import os
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -12,6 +11,7 @@ import tomli_w
 from charset_normalizer import from_bytes
 
 from ..errors import InputError, require_format, unknown
+from ..files import user_path
 from .settings import ModelConfig, from_format_1
 
 FORMAT = 4
@@ -47,10 +47,6 @@ class Document(dict[str, Any]):
 def is_saved(settings: Layer) -> bool:
     """Whether these are the resolved settings of a run or a model, and not a user's choices."""
     return settings.keys() >= IN_EVERY_SAVED_CONFIG
-
-
-def user_path(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def shipped() -> dict[str, Any]:

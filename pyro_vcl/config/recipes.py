@@ -8,18 +8,20 @@
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, guide_named, scenario_of
 from ..core.schedule import Schedule, default_refinement, with_defaults
 from ..errors import InputError, unknown
+from ..files import user_path
 from . import format_3
-from .documents import FORMAT, Layer, Source, read, user_path
+from .documents import FORMAT, Layer, Source, read
 from .own_code import explained, is_own_code
 from .run import RunConfig
 from .sections import OWN_BENCHMARK, OWN_DATA, OWN_REGRESSION, Section, merged, unfolded
 from .settings import ModelConfig, flag, is_for_numbers
-from .usage import unused
+from .usage import Cause, unused
 
 DEFAULT = Source("default", is_users=False)
 
@@ -33,14 +35,18 @@ class Resolution(Generic[Config]):
     config: Config
     sources: Mapping[str, Source]
 
+    @cached_property
+    def unused(self) -> dict[str, Cause]:
+        return unused(self.config)
+
     def warnings(self) -> list[str]:
         """One for each setting that the user gave, and that has no effect."""
         messages = []
-        for key, cause in unused(self.config).items():
+        for key, cause in self.unused.items():
             source = self.sources[key]
             if source.is_users and getattr(self.config, key) is not None:
                 name = f"{key}, which {source.name} sets" if source.is_file else flag(key)
-                messages.append(f"{cause.subject} does not use {name}. {cause.remedy}".strip())
+                messages.append(cause.warning(name))
         return messages
 
 

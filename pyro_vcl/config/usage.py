@@ -23,6 +23,9 @@ class Cause(NamedTuple):
     subject: str
     remedy: str = ""
 
+    def warning(self, setting: str) -> str:
+        return f"{self.subject} does not use {setting}. {self.remedy}".strip()
+
 
 Unused = Iterator[tuple[Iterable[str], Cause]]
 

@@ -12,7 +12,8 @@ from ..catalogue import GUIDES, LIKELIHOODS, guide_factory, name_of
 from ..config.run import RunConfig
 from ..config.usage import unused
 from ..core.schedule import Schedule, default_refinement
-from ..networks.learner import VCL, spec_of
+from ..networks.internals import spec_of
+from ..networks.learner import VCL
 from ..networks.model.network import BuiltinNetwork
 from ..networks.model.priors import NamedPrior
 from ..networks.state import Spec

@@ -19,7 +19,8 @@ from ..config.run import RunConfig
 from ..errors import InputError, require_format
 from ..files import write_atomically
 from ..networks import vcl_file
-from ..networks.learner import VCL, from_file, serialise
+from ..networks.internals import from_file, serialise
+from ..networks.learner import VCL
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
 from .encoded import digest_of, settings_digest_of

@@ -10,7 +10,8 @@ from .. import metrics
 from ..core import history
 from ..errors import InputError, expecting_early_stop
 from ..networks.callbacks import Callback
-from ..networks.learner import VCL, fresh_copy
+from ..networks.internals import fresh_copy
+from ..networks.learner import VCL
 from ..networks.rows.arrays import checked_inputs, finite_tensor
 from .baselines import BaselineLearner
 from .benchmarks.tasks import Task

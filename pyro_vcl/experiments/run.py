@@ -137,7 +137,7 @@ def rescore(
     config = RunConfig.checked(saved.model_dump() | settings)
     for key, cause in unused(config).items():
         if key in settings:
-            warnings.warn(f"{cause.subject} does not use {flag(key)}.", stacklevel=1)
+            warnings.warn(cause.warning(flag(key)), stacklevel=1)
     if out:
         RunFolder(out).require_vacant()
     with explained(config.own_code):

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from ..catalogue import BENCHMARKS
-from ..config.build import build_learner, own_arguments
+from ..config.build import build_coreset, build_learner, own_arguments
 from ..config.networks import build_augmentation, build_network
 from ..config.own_code import imported, is_own_code
 from ..config.run import RunConfig
 from ..config.usage import unused
 from ..devices import seeded
 from ..errors import InputError
-from ..networks.learner import VCL, check_task
+from ..networks.internals import check_task
+from ..networks.learner import VCL
 from ..networks.likelihoods.classes import CalibratedOneHot
 from ..networks.rows.arrays import finite_tensor
 from ..networks.rows.batches import Rows
@@ -96,6 +97,8 @@ def scoring_of(config: RunConfig, tasks: list[Task], resources: Resources) -> Sc
 def own_parts(config: RunConfig, tasks: list[Task]) -> dict[str, Any]:
     """The user's own code, which a model file cannot hold, as arguments for loading one."""
     parts = own_arguments(config)
+    if is_own_code(config.coreset):
+        parts["coreset"] = build_coreset(config)
     if is_own_code(config.network):
         parts["network"] = build_network(config, tasks[0].train[0])
     return parts

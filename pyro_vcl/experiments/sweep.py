@@ -17,7 +17,6 @@ from ..config.documents import Document, Layer, Source, normalised, read, table
 from ..config.recipes import explain
 from ..config.run import RunConfig
 from ..config.sections import check_setting
-from ..config.usage import unused
 from ..errors import InputError, unknown
 from ..files import write_atomically
 from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
@@ -109,7 +108,7 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
                 raise InputError(f"In {source}{where}{preview}: {error}") from None
             messages += resolution.warnings()
             # Runs that differ only in what they do not use are one run.
-            idle = unused(config).keys()
+            idle = resolution.unused.keys()
             varied = {key: getattr(config, key, point[key]) for key in point if key not in idle}
             identity = name + config.model_dump_json(exclude=set(idle))
             runs.setdefault(identity, Run(config, label | varied))

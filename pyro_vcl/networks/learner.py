@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -20,10 +20,8 @@ from ..core.history import History
 from ..core.mean_field import AutoMeanField
 from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
-from ..core.priors import moments
 from ..core.projection import Loss, exclusive, isolated
 from ..core.schedule import Schedule, default_refinement
-from ..core.tempering import tempered
 from ..devices import derive_seed, resolve_device
 from ..errors import DivergenceError, InputError, listing, require_count, unknown
 from ..files import write_atomically
@@ -35,14 +33,13 @@ from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
 from .diagnosis import with_diagnosis
 from .likelihoods.base import Function, Likelihood
-from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
 from .model.multi_head import MultiHead
 from .model.network import Network
 from .model.predictive import predict
 from .model.priors import Prior
 from .recursion import Progress
-from .rows.arrays import checked_inputs, checked_targets, column_names, with_columns_ordered
+from .rows.arrays import checked_inputs, column_names, new_task_targets, with_columns_ordered
 from .rows.batches import Rows, group_by_head
 from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
@@ -310,7 +307,11 @@ class VCL:
         Args:
             path: Where to write the safetensors file. A file that is there is replaced.
         """
-        write_atomically(Path(path), serialise(self))
+        write_atomically(Path(path), self._serialise())
+
+    def _serialise(self, note: Note | None = None) -> bytes:
+        with exclusive():
+            return vcl_file.serialise(self._spec, self._state, self._refined, note)
 
     @classmethod
     def load(
@@ -372,12 +373,8 @@ class VCL:
         architecture, head = self._state.architecture, str(head)
         with self._isolated("read"):
             x, y = checked_rows(with_columns_ordered(x, self._state.columns), y, architecture)
-        likelihood, outputs = architecture.likelihood, architecture.heads.get(head)
-        if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
-            y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
-            y, outputs = likelihood.numbered_after(outputs or 0, y, classes)
-        else:
-            y, outputs = checked_targets(y, len(x), likelihood, outputs, classes, self.device)
+        likelihood, known = architecture.likelihood, architecture.heads.get(head)
+        y, outputs = new_task_targets(y, len(x), likelihood, known, classes, self.device)
         return TaskRows(head, x, y), outputs
 
     def _isolated(self, *phase: str) -> Any:
@@ -392,54 +389,3 @@ class VCL:
         if head is not None and str(head) not in heads:
             raise unknown("head", head, heads)
         return next(iter(heads)) if head is None else str(head)
-
-
-# What the layers above need of a learner, beyond its public API.
-
-
-def serialise(learner: VCL, note: Note | None = None) -> bytes:
-    with exclusive():
-        return vcl_file.serialise(learner._spec, learner._state, learner._refined, note)
-
-
-def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
-    return VCL._from_file(file, device, parts)
-
-
-def spec_of(learner: VCL) -> Spec:
-    return learner._spec
-
-
-def fresh_copy(learner: VCL) -> VCL:
-    """A learner with the same settings, which has seen no data."""
-    settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
-    return VCL(**settings, device=learner.device)
-
-
-def may_forget(learner: VCL) -> bool:
-    """Whether, under its method, learning a task can cost what earlier tasks taught."""
-    return learner._spec.method.forgets
-
-
-def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
-    """A copy that keeps this share of the evidence about the trunk and about `head`."""
-    state, architecture = learner._state, learner._state.architecture
-    if rate >= 1 or not state.memory:
-        return copy.copy(learner)
-    sites = architecture.sites([head] if head in architecture.heads else [])
-    with learner._isolated("forget"):
-        first_prior = {
-            name: moments(architecture.initial_prior(name, site), name)
-            for name, site in sites.items()
-        }
-    posterior = tempered(state.posterior, first_prior, rate)
-    return learner._with_state(replace(state, posterior=posterior))
-
-
-def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
-    """Raise what `observe` would raise before its first step, and learn nothing."""
-    with learner._isolated("check"):
-        spec = learner._spec
-        task, outputs = learner._checked_task(x, y, head, classes)
-        network = learner._state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
-        spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)

@@ -257,6 +257,15 @@ def test_a_sweep_does_not_repeat_a_run_along_an_axis_that_has_no_effect(cli):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("epocs = 3", "Did you mean 'epochs'"),
+        ("epochs = true", "true or false"),
+        ("epochs = [1]", "valid integer"),
+        ("epochs = ", "not valid TOML"),
+        ("format = 99", "Upgrade pyro-vcl"),
+        ("device = 'cpu'", "Pass it as --device"),
+        ("recipe = 'mine.toml'", "starts from itself"),
+        ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),
+        ("[when.tasks.split-mnist]\nepocs = 3", "Did you mean 'epochs'"),
         ('learner = "bogus"', "Unknown learner 'bogus'"),
         ("recipe = 5", "recipe must be"),
         ('epochs = "many"', "epochs"),  # which the flag replaces

@@ -186,25 +186,6 @@ def test_bad_flags_get_one_message_before_training(cli, flags, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("epocs = 3", "Did you mean 'epochs'"),
-        ("epochs = true", "true or false"),
-        ("epochs = [1]", "valid integer"),
-        ("epochs = ", "not valid TOML"),
-        ("format = 99", "Upgrade pyro-vcl"),
-        ("device = 'cpu'", "Pass it as --device"),
-        ("recipe = 'mine.toml'", "starts from itself"),
-        ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),
-        ("[when.tasks.split-mnist]\nepocs = 3", "Did you mean 'epochs'"),
-    ],
-)
-def test_bad_configs(cli, text, message):
-    Path("mine.toml").write_text(text)
-    cli("train --config mine.toml", fails=message)
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_layers_on_its_recipe_in_any_encoding(encoding):
     text = "# café\r\nrecipe = 'paper'\r\nbatch-size = 7\r\n[when.tasks.split-mnist]\r\nlr = 0.5"

@@ -8,6 +8,7 @@ from platformdirs import user_cache_path
 
 from ...catalogue import BENCHMARKS, Scenario, check_division, scenario_of
 from ...errors import require_count, unknown
+from ...files import user_path
 from .download import OnBytes
 from .tasks import Task, parse_order, permuted_tasks, split_tasks
 
@@ -16,7 +17,7 @@ PERMUTED_TASKS = 10
 
 def data_folder(given: str | os.PathLike[str] | None) -> Path:
     folder = given or os.environ.get("PYRO_VCL_DATA")
-    return Path(folder).expanduser() if folder else user_cache_path("pyro-vcl")
+    return user_path(folder) if folder else user_cache_path("pyro-vcl")
 
 
 def benchmark(

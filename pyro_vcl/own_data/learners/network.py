@@ -17,7 +17,8 @@ from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
 from ...core.history import Progress
 from ...errors import InputError, expecting_early_stop, listing
-from ...networks.learner import VCL, from_file, may_forget, serialise, with_forgetting
+from ...networks.internals import from_file, may_forget, serialise, with_forgetting
+from ...networks.learner import VCL
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Note
 from ..encoders.batches import Batch

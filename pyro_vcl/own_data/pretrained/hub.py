@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from ...errors import InputError
+from ...files import user_path
 
 Kind = Literal["text", "image"]
 RECOMMENDED = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
@@ -48,7 +49,7 @@ class Files:
                 f"The encoder {name!r} needs the extra `pretrained`. Run: "
                 'pip install "pyro-vcl[pretrained]"'
             )
-        folder = Path(name).expanduser()
+        folder = user_path(name)
         if not revision and folder.is_dir():
             files = cls(str(folder.resolve()), None, folder.resolve())
         elif folder.is_absolute() or name.startswith((".", "~")) or not name:

@@ -8,7 +8,7 @@ from pyro import poutine
 from torch.utils.data import TensorDataset
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.learner import with_forgetting
+from pyro_vcl.networks.internals import with_forgetting
 
 
 def exact(network, likelihood, **arguments):
