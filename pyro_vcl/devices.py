@@ -97,3 +97,7 @@ def require_memory(floats: int, device: torch.device, what: str, remedy: str) ->
 def for_doubles(device: torch.device) -> torch.device:
     """Where to compute in double precision: on `device`, unless it is Apple's, which has none."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def as_doubles(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(for_doubles(tensor.device)).double()

@@ -1,40 +1,93 @@
 """Placement, checked on any machine, and real runs where there is a CUDA GPU."""
 
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from helpers import architecture, assert_same, quick_learner, snapshot, teach
-from pyro import poutine
+from pyro.infer import SVI, Trace_ELBO
+from torch import nn
 
 import pyro_vcl as vcl
+from pyro_vcl.catalogue import GUIDES
+from pyro_vcl.core.elbo import DeviceELBO
+from pyro_vcl.core.projection import Projection, fitting
 from pyro_vcl.networks.coresets import SELECTORS
-from pyro_vcl.networks.layers.reparam import LocalReparameterization
-from pyro_vcl.networks.model.multi_head import MultiHead
+from pyro_vcl.networks.methods import basis
+from pyro_vcl.networks.methods.svi import SVIMethod
 from pyro_vcl.networks.model.priors import FAMILIES, layer_prior
-from pyro_vcl.networks.rows.batches import shuffled_batches
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 META = torch.device("meta")
 
 
-def test_a_step_stays_on_its_device_and_never_reads_a_value():
+@pytest.mark.parametrize("guide", [name for name in GUIDES if name not in ("exact", "replay")])
+@pytest.mark.parametrize("kind", ["dense", "convolution", "regression"])
+def test_a_step_stays_on_its_device_and_never_reads_a_value(guide, kind, monkeypatch):
     """Meta tensors hold no values, so any wait for the host would raise."""
-    x, y = torch.empty(9, 5, dtype=torch.uint8, device=META), torch.empty(9, device=META).long()
-    with pyro.get_param_store().scope(), pyro.validation_enabled(False):
-        network = architecture(vcl.mlp(5, 4, 4), 5, {"a": 2, "b": 2}, device=META)
-        model = MultiHead(network, vcl.Posterior(), "ab")
-        batch = next(shuffled_batches({"a": (x, y), "b": (x, y)}, 8))
-        guide = vcl.AutoMeanField(model)
-        guide(batch, 18)
-        with LocalReparameterization(model.priors):
-            guide_trace = poutine.trace(guide).get_trace(batch, 18)
-            trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(batch, 18)
-        trace = poutine.util.prune_subsample_sites(trace)
-        trace.compute_log_prob()
-        terms = [site["log_prob_sum"] for site in trace.nodes.values() if site["type"] == "sample"]
-        sum(terms).backward()
-    assert {term.device for term in terms} == {META}
-    assert {parameter.grad.device for parameter in guide.parameters()} == {META}
+    x, y = torch.empty(9, 16, dtype=torch.uint8, device=META), torch.empty(9, device=META).long()
+    trunk = nn.Sequential(nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 3))
+    network = vcl.Network(trunk) if kind == "convolution" else vcl.mlp(16, 4, 4)
+    monkeypatch.setattr(basis, "moments", lambda *_: None)  # a check before the first step
+    with pyro.get_param_store().scope(), fitting():
+        network = architecture(network, 16, {"a": 2, "b": 2}, device=META)
+        if kind == "regression":
+            network, y = replace(network, likelihood=vcl.Gaussian()), torch.empty(9, 2, device=META)
+        sites = network.sites("ab").items()
+        ones = {name: torch.ones(site.shape, device=META) for name, site in sites}
+        prior = vcl.Posterior([vcl.Diagonal(name, one, one) for name, one in ones.items()])
+        method, schedule = (
+            SVIMethod(GUIDES[guide].load(), point_scale=1),
+            vcl.Schedule(batch_size=8),
+        )
+        projection = method.projection(network, prior, {"a": (x, y), "b": (x, y)}, schedule)
+        projection.before_epoch(0, passes=1)
+        projection.tally.reads_kl = True
+        for step, batch in enumerate(projection.batches()):  # the first moves the variances
+            projection.svi.optim.follow(schedule, step, 1200)
+            assert projection.step(batch).is_meta
+    assert step == 2 and len(projection.svi.optim._state) > 0
+
+
+@pytest.mark.parametrize("is_reparameterized", [True, False])
+def test_the_loss_that_stays_on_the_device_is_pyros(is_reparameterized):
+    def model():
+        pyro.sample(
+            "y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=torch.ones(())
+        )
+
+    def guide():
+        normal = dist.Normal(pyro.param("loc", torch.zeros(())), 0.5)
+        pyro.sample("z", normal.has_rsample_(is_reparameterized))
+
+    def steps(loss):
+        with pyro.get_param_store().scope():
+            torch.manual_seed(1)
+            svi = SVI(model, guide, pyro.optim.SGD({"lr": 0.1}), loss)
+            return [float(svi.step()) for _ in range(3)], pyro.param("loc").item()
+
+    torch.testing.assert_close(steps(DeviceELBO()), steps(Trace_ELBO()), rtol=1e-6, atol=1e-6)
+
+
+def test_off_the_cpu_the_loss_is_read_seldom_and_divergence_is_caught_in_its_epoch():
+    class Scripted(Projection):
+        def __init__(self):
+            self.fit = SimpleNamespace(model=SimpleNamespace(device=META))
+            self.svi = SimpleNamespace(optim=None)
+
+        def step(self, batch):
+            return torch.tensor(batch)
+
+    losses, shown = [float(step) for step in range(1, 241)], []
+    losses[114] = math.nan
+    with pytest.raises(vcl.DivergenceError, match="step 115 of 240"):
+        epochs = losses[:120], losses[120:]
+        Scripted().optimise(epochs, 240, vcl.Schedule(), lambda *step: shown.append(step[-1]))
+    assert len(shown) == 120 and sorted(set(shown)) == [1, 51, 101]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -51,7 +104,7 @@ def test_selectors_stay_on_the_device_and_never_read_a_value(name):
     assert SELECTORS[name](x, y, 5).device == META
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker", "diagonal", "delta", "exact"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker", "diagonal", "delta", "exact"])
 def test_nothing_lands_on_the_default_device(digits, guide):
     """With meta as the default, a tensor made without naming its device breaks a CPU run."""
     network = vcl.random_features(64, 8) if guide == "exact" else vcl.mlp(64, 3)
@@ -68,7 +121,7 @@ def test_nothing_lands_on_the_default_device(digits, guide):
 
 
 @needs_cuda
-@pytest.mark.parametrize("guide", ["normal", "kronecker", "low-rank", "delta"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker", "low-rank", "delta"])
 def test_a_model_learns_on_cuda_and_moves_between_devices(digits, guide):
     coreset, schedule = vcl.Coreset("kcenter", budget=40), vcl.Schedule(epochs=50, kl_weight=0.01)
     learner = quick_learner(

@@ -25,7 +25,7 @@ from pyro.infer.autoguide.guides import deep_setattr
 from torch import Tensor
 from torch.distributions import ExpTransform, Transform, biject_to, constraints, transform_to
 
-from ..devices import require_memory
+from ..devices import as_doubles, require_memory
 from ..errors import InputError, listing
 from .mean_field import AutoMeanField
 from .model import Model
@@ -197,12 +197,12 @@ def _start_flat(guide: AutoGuide, start: Posterior) -> None:
 
     guide.loc.copy_(loc)
     if isinstance(guide, AutoMultivariateNormal):
-        covariance = torch.diag(scale.square()).cpu().double()
+        covariance = as_doubles(torch.diag(scale.square()))
         for joint, rows, to in shared:
-            factor, to = joint.factor[rows].cpu().double(), to.cpu()
+            factor, to = as_doubles(joint.factor[rows]), to.to(covariance.device)
             covariance[to[:, None], to] = factor @ factor.T
             if joint.scale is not None:
-                covariance[to, to] += joint.scale[rows].cpu().double().square()
+                covariance[to, to] += as_doubles(joint.scale[rows]).square()
         tril = torch.linalg.cholesky(covariance).to(loc)
         scale = tril.diagonal().clone()
         guide.scale_tril = (tril / scale[:, None]).contiguous()

@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ..devices import as_doubles
 from ..errors import InputError
 from .model import Shape
 
@@ -130,7 +131,7 @@ class Joint:
         rows = self.rows(shapes)
         if self.scale is not None:
             return Joint(shapes, self.loc[rows], self.factor[rows], self.scale[rows])
-        upper = torch.linalg.qr(self.factor[rows].T.cpu().double(), "r").R
+        upper = torch.linalg.qr(as_doubles(self.factor[rows].T), "r").R
         return Joint(shapes, self.loc[rows], (upper.T * upper.diagonal().sign()).to(self.loc))
 
     def capped(self, scale: float) -> "Joint":

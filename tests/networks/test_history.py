@@ -209,3 +209,24 @@ def test_a_run_folder_and_its_report_show_the_fit(cli):
     cli("evaluate run --unseen fashion", fails="benchmark for --unseen")
     with warnings.catch_warnings(action="always"):
         assert "Warning: Task 1 ('0/1') stopped early" in cli("train --order 0/1", TINY).stderr
+
+
+@pytest.fixture(scope="module")
+def threes_and_eights():
+    """With 16 pixels and 4 units, so that a full covariance is quick to fit."""
+    x, y = vcl.benchmark(order="3/8")[0].train
+    x = x[:, 18:50:2]
+    return x, y, vcl.VCL(vcl.mlp(16, 4)).observe(x, y).history[0].elbo[-1]
+
+
+@pytest.mark.parametrize("guide", ["diagonal", "low-rank", "full"])
+def test_every_gaussian_guide_converges_by_default_and_not_by_a_few_of_adams_steps(
+    guide, threes_and_eights
+):
+    x, y, mean_field = threes_and_eights
+    [fit] = vcl.VCL(vcl.mlp(16, 4), guide=guide).observe(x, y).history
+    assert fit.converged and -fit.elbo[-1] < 1.5 * -mean_field
+    schedule = vcl.Schedule(variances="adam", epochs=50)
+    with pytest.warns(vcl.FitWarning, match="stopped early"):
+        [fit] = vcl.VCL(vcl.mlp(16, 4), guide=guide, schedule=schedule).observe(x, y).history
+    assert not fit.converged and -fit.elbo[-1] > 1.5 * -mean_field

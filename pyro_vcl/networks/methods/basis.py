@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import moments
-from ...devices import for_doubles, require_memory
+from ...devices import as_doubles, require_memory
 from ..model.multi_head import MultiHead
 from .curvature import weight_sites
 
@@ -27,7 +27,7 @@ def rotatable_sites(model: MultiHead, guide: str) -> list[str]:
 
 def eigenvectors(matrix: Tensor) -> Tensor:
     """Of a symmetric matrix, as columns. They are found in double precision."""
-    vectors = torch.linalg.eigh(matrix.to(for_doubles(matrix.device)).double())[1].to(matrix)
+    vectors = torch.linalg.eigh(as_doubles(matrix))[1].to(matrix)
     # Rounding error in place of a zero would give subnormal products, which slow some CPUs.
     return F.hardshrink(vectors, torch.finfo(matrix.dtype).eps / 100)
 
