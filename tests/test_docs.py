@@ -35,7 +35,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p != OWN_METHOD], ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
-    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
+    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", dict.fromkeys(AUTOMATIC_STEPS, 5))
     exec("\n".join(blocks(page, "python")), {})
     for text in blocks(page, "toml"):
         Path("example.toml").write_text(text)
@@ -43,7 +43,7 @@ def test_examples_run(page, monkeypatch):
 
 
 def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, monkeypatch):
-    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 5, "adam": 5})
+    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", dict.fromkeys(AUTOMATIC_STEPS, 5))
     two_tasks = replace(BENCHMARKS["split-digits"], order="0/1,2/3")
     monkeypatch.setitem(BENCHMARKS, "split-digits", two_tasks)
     monkeypatch.setattr("pyro_vcl.networks.schedules.SHARED_REFINEMENT_STEPS", 0)

@@ -39,11 +39,12 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_5(document: dict[str, Any]) -> dict[str, Any]:
-    """Adam updated the variances under one term of the ELBO, whatever the schedule said."""
+    """Every fit had full precision. Under one term of the ELBO, Adam updated the variances."""
     if document["kind"] != "VCL":
         return document
     settings = dict(document["settings"])
     for name in ("schedule", "refinement"):
+        settings[name] = settings[name] | {"precision": "full"}
         if settings[name]["objective"] != "elbo":
             settings[name] = settings[name] | {"variances": "adam"}
     return document | {"settings": settings}
