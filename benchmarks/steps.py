@@ -2,7 +2,7 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, pairwise
 from operator import attrgetter
@@ -19,10 +19,9 @@ from timing import medians, print_table
 from torch import Tensor, nn
 
 import pyro_vcl as vcl
-from pyro_vcl.catalogue import GUIDES
 from pyro_vcl.core.projection import fitting
 from pyro_vcl.core.schedule import MAX_NATURAL_GAP
-from pyro_vcl.networks.methods.svi import SVIMethod
+from pyro_vcl.networks.internals import spec_of
 
 ROWS = 12_000
 CYCLE = MAX_NATURAL_GAP
@@ -40,11 +39,18 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor, guide: str = "normal", **f
     pixels, labels = (255 * x).round().byte().repeat(repeats, 1), y.repeat(repeats)
     schedule = vcl.Schedule(epochs=1, batch_size=len(x), **fit)
     learner = vcl.VCL(vcl.mlp(*widths[:-1]), guide=guide, schedule=schedule, device=x.device)
-    learner.observe(pixels, labels, classes=widths[-1])
-    architecture, prior = learner.as_pyro()[0].network.architecture, learner.posterior
-    method = SVIMethod(GUIDES[guide].load(), point_scale=0.02)
+    learner.observe(pixels[:256], labels[:256], "first", classes=widths[-1])
+    return second_task_step(learner, pixels, labels, widths[-1])
+
+
+def second_task_step(learner: vcl.VCL, x: Tensor, y: Tensor, classes: int) -> Step:
+    method, schedule = spec_of(learner).method, learner.schedule
+    architecture = learner.as_pyro()[0].network.architecture
+    architecture = architecture.with_heads({"second": classes}, x.shape[1:])
     with fitting():
-        projection = method.projection(architecture, prior, {"default": (pixels, labels)}, schedule)
+        projection = method.projection(
+            architecture, learner.posterior, {"second": (x, y)}, schedule
+        )
         projection.before_epoch(0, passes=1)
     batch = next(projection.batches())
     numbers = cycle(range(1200))  # one step in each `CYCLE` moves the variances
@@ -155,21 +161,30 @@ def run(task: vcl.Task, device: torch.device) -> None:
     rows = [[name] for name in rivals]
     for widths, batch in cases:
         x, y = (tensor[:batch].to(device) for tensor in task.train)
-        cycles = {}
+        makers = {name: partial(make, widths, x / 255, y) for name, make in rivals.items()}
         with warnings.catch_warnings(action="ignore"):
-            for name, make in rivals.items():
-                with pyro.get_param_store().scope() as store:
-                    cycles[name] = partial(_cycle, make(widths, x / 255, y), store)
-            medians(cycles, rounds=3)  # to warm up, and to record the graphs
-            seconds = medians(cycles, *((12, 4) if batch < ROWS else (2, 1)))
+            seconds = medians(in_cycles(makers), *((12, 4) if batch < ROWS else (2, 1)))
         for row, each in zip(rows, seconds.values(), strict=True):
             row.append(f"{1000 * each / CYCLE:.2f} ({each / seconds['Ours']:.2f}×)")
     columns = [f"{'-'.join(map(str, widths))}, batch {batch:,}" for widths, batch in cases]
     print_table("One step: median ms, and the ratio to ours", ["", *columns], rows)
 
 
-def _cycle(step: Step, store: dict) -> None:
-    """Each rival has its own parameter store, as guides of one class share their names."""
-    with pyro.get_param_store().scope(store):
-        for _ in range(CYCLE):
-            step()
+def in_cycles(makers: Mapping[str, Callable[[], Step]]) -> dict[str, Step]:
+    """For each rival, a function that takes `CYCLE` steps. It has warmed up.
+
+    Each has its own parameter store, as guides of one class share their parameters' names.
+    """
+
+    def take(step: Step, store: dict) -> None:
+        with pyro.get_param_store().scope(store):
+            for _ in range(CYCLE):
+                step()
+
+    cycles: dict[str, Step] = {}
+    for name, make in makers.items():
+        with pyro.get_param_store().scope() as store:
+            cycles[name] = partial(take, make(), store)
+        for _ in range(3 if torch.cuda.is_initialized() else 1):  # a GPU records its graphs
+            cycles[name]()
+    return cycles

@@ -1,13 +1,10 @@
 """Jobs that each run in a process of their own, for their peak memory. Each prints JSON."""
 
-import contextlib
 import json
-import os
 import sys
 import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 BEGAN = time.perf_counter()
 
@@ -82,18 +79,6 @@ def draws(device: str, count: str) -> None:
     x = torch.randint(256, (10_000, 784), dtype=torch.uint8)
     learner = vcl.VCL(vcl.mlp(784, 256, 256), schedule=vcl.Schedule(epochs=1), device=device)
     learner.observe(x[:10], torch.arange(10)).predict(x, draws=int(count))
-
-
-def predict_file(device: str, model: str, data: str) -> float:
-    """Seconds, after start-up."""
-    from pyro_vcl_cli.main import main
-
-    import pyro_vcl.own_data.output  # noqa: F401
-
-    began = time.perf_counter()
-    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
-        main(["predict", model, data, "--device", device], standalone_mode=False)
-    return time.perf_counter() - began
 
 
 if __name__ == "__main__":
