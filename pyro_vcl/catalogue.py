@@ -20,7 +20,7 @@ DEFAULT_HEAD = "default"
 
 # The settings that say how a model learns, in the groups that guides and methods declare.
 STEPS = frozenset({"epochs", "init_epochs", "batch_size", "lr", "lr_decay", "start", "loss"})
-VARIANCES = frozenset({"variances", "start_log_variance"})
+VARIANCES = frozenset({"variances", "start_log_variance", "precision"})
 OBJECTIVE = frozenset({"objective", "kl_weight"})
 PRIOR = frozenset({"prior", "prior_scale", "centre_prior"})
 REFINEMENT = frozenset({"refine_epochs", "refine_lr", "refine_batch_size", "refine_kl_weight"})
@@ -70,8 +70,11 @@ class Guide(Entry):
 
     @property
     def declared_defaults(self) -> dict[str, Any]:
-        """`defaults`, and Adam for the variances of a guide that cannot take natural steps."""
-        return {**({} if self.is_mean_field else {"variances": "adam"}), **self.defaults}
+        """`defaults`, and how a guide that cannot take natural steps updates its variances."""
+        if self.is_mean_field:
+            return dict(self.defaults)
+        is_gaussian = "variances" in self.uses and not self.is_point
+        return {"variances": "separate" if is_gaussian else "adam", **self.defaults}
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ GUIDES = {
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
+    "eigen": Guide(".networks.methods.eigen:AutoEigen", is_mean_field=True),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight", "temperature"),
@@ -229,7 +233,7 @@ def guide_factory(guide: Any) -> Any:
 
 
 def guide_named(name: str) -> Guide:
-    """A user's own guide may be mean-field. Its fit will tell, and use Adam if it is not."""
+    """A user's own guide may be mean-field. Its fit uses separate rates if it is not."""
     return GUIDES.get(name) or Guide(name, is_mean_field=True)
 
 

@@ -1,7 +1,5 @@
 """From a configuration to a learner."""
 
-import warnings
-from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ from ..networks.learner import VCL
 from ..networks.model.images import FlipsAndCrops
 from ..networks.model.network import Network, mlp, random_features
 from ..networks.model.priors import NamedPrior
+from ..networks.schedules import as_run
 from .own_code import is_own_code, part
 from .settings import ModelConfig
 
@@ -50,32 +49,24 @@ def build_learner(
 
 
 def own_arguments(config: ModelConfig) -> dict[str, Any]:
-    """The arguments of `VCL` that are the user's own code, other than the network."""
+    """The arguments of `VCL` that are the user's own code, but not its network or coreset."""
     names = {key: getattr(config, key, None) for key in ("guide", "prior", "likelihood", "loss")}
     if "loss" not in config.guide_entry.uses:
         del names["loss"]
-    arguments = {key: part(name) for key, name in names.items() if name and is_own_code(name)}
-    if is_own_code(config.coreset):
-        arguments["coreset"] = _coreset(config)
-    return arguments
+    return {key: part(name) for key, name in names.items() if name and is_own_code(name)}
 
 
 def own_defaults(config: ModelConfig) -> dict[str, Any]:
-    """The optimiser defaults of the user's own guide and loss.
-
-    One step on a toy network shows whether they take natural steps. If they cannot run on that
-    network, the real fit will show it.
-    """
+    """The optimiser defaults of the user's own guide and loss."""
     arguments = own_arguments(config)
-    defaults = guide_entry(arguments["guide"]).declared_defaults if "guide" in arguments else {}
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        learner = VCL(mlp(1, 1), schedule=Schedule(epochs=1), **arguments)
-        if learner.observe(torch.ones(2, 1), [0, 1]).schedule.variances == "adam":
-            defaults["variances"] = "adam"
+    guide, loss = arguments.get("guide"), arguments.get("loss")
+    defaults = guide_entry(guide).declared_defaults if guide else {}
+    if as_run(Schedule(), guide, loss, optim=None).variances == "adam":
+        defaults["variances"] = "adam"
     return defaults
 
 
-def _coreset(config: ModelConfig) -> Coreset | None:
+def build_coreset(config: ModelConfig) -> Coreset | None:
     if config.coreset == "none":
         return None
     select = part(config.coreset) if is_own_code(config.coreset) else config.coreset
@@ -121,7 +112,7 @@ def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
     schedule = _schedule(config, "", Schedule())
     if not config.uses_prior:
         schedule = replace(schedule, objective="likelihood")
-    coreset = _coreset(config)
+    coreset = build_coreset(config)
     refinement = _schedule(config, "refine_", default_refinement(schedule))
     return {"schedule": schedule, "refinement": refinement, "coreset": coreset, "seed": config.seed}
 
@@ -132,5 +123,6 @@ def _schedule(config: ModelConfig, prefix: str, base: Schedule) -> Schedule:
     for field in fields(Schedule):
         value = getattr(config, prefix + field.name, None)
         if value is not None:
-            changes[field.name] = None if value in ("auto", "full") else value
+            is_count = field.name in ("epochs", "batch_size")
+            changes[field.name] = None if is_count and value in ("auto", "full") else value
     return replace(base, **changes)

@@ -93,13 +93,17 @@ class ModelConfig(BaseModel):
     """Adam's learning rate when it fits a task."""
     lr_decay: bool = _FIT.lr_decay
     """Let the learning rate fall to zero over the second half of each fit."""
-    variances: Literal["natural", "adam"] = _FIT.variances or "natural"
-    """How the guide's variances are updated: by natural-gradient steps, or by Adam."""
+    variances: Literal["natural", "separate", "adam"] = _FIT.variances or "natural"
+    """How the guide's variances are updated: by natural-gradient steps, by Adam at separate rates
+    for scales and correlations, or by Adam at the rate of the means."""
     start: Literal["restart", "posterior", "capped", "random"] = _FIT.start
     """Where each fit starts: at the last posterior; at it with every variance capped; or at random
     means. With restart, only the variances that take natural-gradient steps are capped."""
     start_log_variance: float = Field(_FIT.start_log_variance, ge=-40, le=10)
     """The log of the variance that new weights start at, and that a capped start is held to."""
+    precision: Literal["auto", "full", "bfloat16"] = _FIT.precision
+    """The type of a fit's large matrix products. With auto, it is bfloat16 for natural steps on
+    images, if the CPU has instructions for it."""
 
     refine_epochs: Count | Literal["auto"] = "auto"
     """The number of passes over the coreset when the posterior is refined for prediction."""
@@ -168,7 +172,8 @@ class ModelConfig(BaseModel):
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
         if self.variances == "natural" and "variances" in entry.uses and not entry.is_mean_field:
             raise InputError(
-                "--variances natural needs VCL with a mean-field guide. Use --variances adam."
+                "--variances natural needs VCL with a mean-field guide. Use --variances "
+                f"{entry.declared_defaults['variances']}."
             )
         required = entry.requires if self.has_dense_network else {}
         if any(getattr(self, key) != value for key, value in required.items()):

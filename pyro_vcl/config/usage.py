@@ -23,6 +23,9 @@ class Cause(NamedTuple):
     subject: str
     remedy: str = ""
 
+    def warning(self, setting: str) -> str:
+        return f"{self.subject} does not use {setting}. {self.remedy}".strip()
+
 
 Unused = Iterator[tuple[Iterable[str], Cause]]
 
@@ -44,6 +47,8 @@ def _by_method(config: ModelConfig) -> Unused:
         remedy = "" if "epochs" in guide.uses else TO_TRAIN_A_NETWORK
         uses, cause = guide.uses, Cause(f"The {config.guide} guide", remedy)
     yield (SVI_SETTINGS | GUIDE_OPTIONS) - uses - set(guide.options), cause
+    if not guide.is_mean_field:
+        yield ["precision"], cause
     if guide.is_point:
         yield ["variances"], cause
         if config.start != "random":  # the other starts differ only in their variances
@@ -60,7 +65,7 @@ def _by_schedule(config: ModelConfig) -> Unused:
         cause = Cause("--objective likelihood")
         yield ["kl_weight", "refine_kl_weight"], cause
         if "curvature_weight" not in guide.options:  # which is added to the prior's precision
-            adds_a_start = config.init_epochs == "auto" and config.variances == "natural"
+            adds_a_start = config.init_epochs == "auto" and config.variances != "adam"
             yield PRIOR - {"centre_prior"} if adds_a_start else PRIOR, cause
     if config.start == "random" and not config.centre_prior:
         yield ["init_epochs"], Cause("--start random")

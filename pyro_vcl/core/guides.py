@@ -25,7 +25,7 @@ from pyro.infer.autoguide.guides import deep_setattr
 from torch import Tensor
 from torch.distributions import ExpTransform, Transform, biject_to, constraints, transform_to
 
-from ..devices import require_memory
+from ..devices import as_doubles, require_memory
 from ..errors import InputError, listing
 from .mean_field import AutoMeanField
 from .model import Model
@@ -146,7 +146,19 @@ def mean_field_scales(guide: Any) -> dict[str, tuple[Tensor, Transform]]:
     }
 
 
-def _to_scale(guide: AutoNormal) -> Transform:
+def flat_scales(guide: Any) -> dict[Tensor, tuple[Transform, list[str]]]:
+    """The scale parameter of each flat guide, its transform, and the sites that it spans."""
+    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
+    return {part.scale_unconstrained: (_to_scale(part), sites_of(part)) for part in flat}
+
+
+def covariance_factors(guide: Any) -> list[Tensor]:
+    """The parameters that hold the guide's correlations, each with a column for each direction."""
+    flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]
+    return [parameter for part in flat for parameter in part.parameters() if parameter.ndim == 2]
+
+
+def _to_scale(guide: AutoGuide) -> Transform:
     is_log = guide.scale_constraint is constraints.positive
     return ExpTransform() if is_log else transform_to(guide.scale_constraint)
 
@@ -185,12 +197,12 @@ def _start_flat(guide: AutoGuide, start: Posterior) -> None:
 
     guide.loc.copy_(loc)
     if isinstance(guide, AutoMultivariateNormal):
-        covariance = torch.diag(scale.square()).cpu().double()
+        covariance = as_doubles(torch.diag(scale.square()))
         for joint, rows, to in shared:
-            factor, to = joint.factor[rows].cpu().double(), to.cpu()
+            factor, to = as_doubles(joint.factor[rows]), to.to(covariance.device)
             covariance[to[:, None], to] = factor @ factor.T
             if joint.scale is not None:
-                covariance[to, to] += joint.scale[rows].cpu().double().square()
+                covariance[to, to] += as_doubles(joint.scale[rows]).square()
         tril = torch.linalg.cholesky(covariance).to(loc)
         scale = tril.diagonal().clone()
         guide.scale_tril = (tril / scale[:, None]).contiguous()

@@ -137,14 +137,13 @@ def rescore(
     config = RunConfig.checked(saved.model_dump() | settings)
     for key, cause in unused(config).items():
         if key in settings:
-            warnings.warn(f"{cause.subject} does not use {flag(key)}.", stacklevel=1)
+            warnings.warn(cause.warning(flag(key)), stacklevel=1)
     if out:
         RunFolder(out).require_vacant()
     with explained(config.own_code):
         place, tasks = resolve_device(resources.device), folder.tasks(resources)
         learner, stored = folder.load(place, **own_parts(config, tasks))
-        # A user's own guide may have turned out to take no natural steps.
-        adjust(learner, config.model_copy(update={"variances": learner.schedule.variances}))
+        adjust(learner, config)
         *earlier, _ = stored["accuracy"]
         scoring = scoring_of(config, tasks, resources)
         scores = score(learner, tasks[: len(earlier) + 1], scoring, resources.monitor, refine)

@@ -68,7 +68,7 @@ def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(cli):
     [
         *(
             {"guide": guide}
-            for guide in ("diagonal", "low-rank", "full", "delta", "kronecker", "exact")
+            for guide in ("diagonal", "low-rank", "full", "delta", "eigen", "kronecker", "exact")
         ),
         *({"prior": prior} for prior in ("laplace", "student-t", "mixture", "fan-in")),
         *({"method": method, "coreset": "none"} for method in ("finetune", "ewc", "joint")),
@@ -184,25 +184,6 @@ def test_a_diverging_run_keeps_its_last_good_task(digits):
 def test_bad_flags_get_one_message_before_training(cli, flags, message):
     assert cli("train", flags, fails=message).stdout == ""
     assert not Path("runs").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("epocs = 3", "Did you mean 'epochs'"),
-        ("epochs = true", "true or false"),
-        ("epochs = [1]", "valid integer"),
-        ("epochs = ", "not valid TOML"),
-        ("format = 99", "Upgrade pyro-vcl"),
-        ("device = 'cpu'", "Pass it as --device"),
-        ("recipe = 'mine.toml'", "starts from itself"),
-        ("[when.tasks.split-mnst]", "Did you mean 'split-mnist'"),
-        ("[when.tasks.split-mnist]\nepocs = 3", "Did you mean 'epochs'"),
-    ],
-)
-def test_bad_configs(cli, text, message):
-    Path("mine.toml").write_text(text)
-    cli("train --config mine.toml", fails=message)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

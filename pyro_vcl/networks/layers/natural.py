@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from .affine import Layer
 from .fused import VarianceGradient
 from .reparam import LocalReparameterization
+from .uses import curvature_rows
 
 
 class SquaredGradients(LocalReparameterization):
@@ -38,17 +41,17 @@ class SquaredGradients(LocalReparameterization):
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
 
-    def variance_gradient(self, site: str) -> VarianceGradient | None:
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
         probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
-        return partial(self._estimate, probes) if site in self.natural_sites else None
+        return partial(self._estimate, probes) if layer.site in self.natural_sites else None
 
-    def _estimate(self, probes: list[Tensor], d_output: Tensor, d_variance: Tensor) -> None:
+    def _estimate(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
         if self._is_probing:
             probes.append(d_output.square())
-        elif probes:
-            torch.mul(sum(probes[1:], probes[0]), self.row_weight / 2, out=d_variance)
-        else:
-            torch.mul(d_output, d_output, out=d_variance).mul_(0.5 / self.row_weight)
+            return d_output  # any will do, as this pass's result is dropped
+        if probes:
+            return sum(probes[1:], probes[0]) * (self.row_weight / 2)
+        return d_output.square().mul_(0.5 / self.row_weight)
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
@@ -62,7 +65,29 @@ class SquaredGradients(LocalReparameterization):
         with suppress(NotImplementedError):
             noise = None if log_noise is None else log_noise.detach()
             root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
-            moments = [self.moments[site] for site in self.natural_sites]
+            variances = [self.moments[site].variance for site in self.natural_sites]
             self._is_probing = True
-            torch.autograd.grad(outputs, moments, root, retain_graph=True, allow_unused=True)
+            torch.autograd.grad(outputs, variances, root, retain_graph=True, allow_unused=True)
         self._is_probing = False
+
+
+class InputCurvature(SquaredGradients):
+    """Also sums Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ over each layer's inputs a, scaled as the loss is."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.draws_convolutions = True
+        self.sums: dict[str, Tensor] = {}
+
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        probes: list[Tensor] = []
+
+        def estimate(d_output: Tensor) -> Tensor:
+            d_variance = self._estimate(probes, d_output)
+            if not self._is_probing:
+                for inputs, halves, _ in curvature_rows(layer, x.detach(), d_variance):
+                    outer = inputs.T @ (inputs * (2 * halves.sum(1, keepdim=True)))
+                    self.sums[layer.site] = outer.add_(self.sums.get(layer.site, 0))
+            return d_variance
+
+        return estimate

@@ -1,6 +1,7 @@
 """Local reparameterization and the closed-form KL, as an effect handler around `SVI.step`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -11,11 +12,17 @@ from torch import Tensor
 from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
-from .affine import Conv, Dense, Layer
-from .fused import MomentsAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceGradient
+from .affine import Conv, Dense, Layer, affine
+from .fused import MeanAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceAndKL, VarianceGradient
+from .uses import CurvatureByUse
 
 
-def draw_preactivation(layer: Layer, x: Tensor, moments: Tensor) -> Tensor:
+class Moments(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+
+
+def draw_preactivation(layer: Layer, x: Tensor, moments: Moments) -> Tensor:
     """Local reparameterization (Kingma, Salimans and Welling, 2015), for any layer.
 
     Under independent Normal weights each output is Normal, with these two moments. Where one
@@ -55,9 +62,9 @@ class LocalReparameterization(Messenger):
     """Draw layers' outputs in place of their weights, and use the KL's closed form.
 
     Wrap it around `SVI.step`, so that it sees the guide and then the model. It acts on each
-    site of `priors`, whose guide must be independent Normals that no other site depends on. With
-    a Normal prior the weight is never drawn: the site holds its mean, and scores −KL. Any other
-    prior, or `None` for one that is part of a joint factor, keeps a draw for the KL.
+    site of `priors`, whose guide must be independent Normals or a `RotatedNormal`, on which no
+    other site depends. With a Normal prior the weight is never drawn: the site holds its mean, and
+    scores −KL. Any other prior, or `None` for part of a joint factor, keeps a draw for the KL.
     """
 
     def __init__(self, priors: Mapping[str, dist.Distribution | None]) -> None:
@@ -69,12 +76,22 @@ class LocalReparameterization(Messenger):
         """Dense layers whose variances get no gradient in this step, which saves a product."""
         self.draws_convolutions = False
         """Whether their weights are drawn, which halves their cost."""
-        self.moments: dict[str, Tensor] = {}
+        self.dtypes: Mapping[str, torch.dtype] = {}
+        """The type of a dense layer's matrix products, if it is not that of its weights."""
+        self.rotated_inputs: dict[str, Tensor] = {}
+        """This batch's inputs of a layer, in the basis of its variances, if they are known."""
+        self.moments: dict[str, Moments] = {}
+        self.rotations: dict[str, Tensor | None] = {}
         self._kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
+        self._kept: dict[str, tuple[Tensor, int, Tensor, Tensor]] = {}
 
-    def variance_gradient(self, site: str) -> VarianceGradient | None:
-        """A subclass's estimate for a dense layer, in place of the sampled gradient."""
+    def use_bfloat16(self, sites: Collection[str]) -> None:
+        """Multiply in that type, at those of these dense layers that the handler acts on."""
+        self.dtypes = {site: torch.bfloat16 for site in sites if site in self.sites}
+
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        """A subclass's estimate for this run of a layer, in place of the sampled gradient."""
         return None
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -85,14 +102,31 @@ class LocalReparameterization(Messenger):
                 msg["fn"] = KnownDensity(msg["value"], -self._kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
-            if name in self.frozen_variances:
-                log_scale = log_scale.detach()
             self._drawn.pop(name, None)
+            self.rotations[name] = getattr(msg["fn"], "rotation", None)
+            dtype = self.dtypes.get(name, loc.dtype)
             if prior := self.normal_priors.get(name):
-                self.moments[name], self._kl[name] = MomentsAndKL.apply(loc, log_scale, prior)
+                mean, kl_of_means = MeanAndKL.apply(loc, prior, dtype)
+                variance, kl_of_variances = self._variance_and_kl(name, log_scale, dtype)
+                self._kl[name] = kl_of_means + kl_of_variances
                 msg["fn"] = KnownDensity(loc)
             else:
-                self.moments[name] = torch.stack([loc, (2 * log_scale).exp()])
+                log_scale = log_scale.detach() if name in self.frozen_variances else log_scale
+                mean, variance = loc.to(dtype), (2 * log_scale).exp().to(dtype)
+            self.moments[name] = Moments(mean, variance)
+
+    def _variance_and_kl(
+        self, site: str, log_scale: Tensor, dtype: torch.dtype
+    ) -> Sequence[Tensor]:
+        """Frozen variances are reused until they change. A CUDA graph could not notice that."""
+        arguments = self.normal_priors[site], self.rotations[site], dtype
+        if site not in self.frozen_variances:
+            return VarianceAndKL.apply(log_scale, *arguments)
+        edits, kept = log_scale._version, self._kept.get(site)  # noqa: SLF001 (torch's only count)
+        if log_scale.is_cuda or not kept or kept[0] is not log_scale or kept[1] != edits:
+            kept = log_scale, edits, *VarianceAndKL.apply(log_scale.detach(), *arguments)
+            self._kept[site] = kept
+        return kept[2:]
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]
@@ -102,14 +136,23 @@ class LocalReparameterization(Messenger):
         # those of a rotated convolution, which are not independent.
         draws_convolution = self.draws_convolutions or layer.basis is not None
         if layer.is_reused or (isinstance(layer, Conv) and draws_convolution):
-            if layer.site not in self._drawn:
-                mean, variance = moments
-                self._drawn[layer.site] = mean + variance.sqrt() * torch.randn_like(mean)
-            msg["value"] = layer.linear_map(x, self._drawn[layer.site])
+            msg["value"] = self._from_drawn_weights(layer, x)
         elif isinstance(layer, Dense):
-            estimate = self.variance_gradient(layer.site)
-            msg["value"] = NoisyAffine.apply(
-                x, moments, estimate, layer.site in self.frozen_variances
-            )
+            rotation, rotated = self.rotations[layer.site], self.rotated_inputs.get(layer.site)
+            if rotation is not None and rotated is None:
+                rotated = affine(x.to(moments.mean), rotation.to(moments.mean))
+            estimate = self.variance_gradient(layer, x)
+            msg["value"] = NoisyAffine.apply(x, *moments, estimate, rotated)
         else:
             msg["value"] = draw_preactivation(layer, x, moments)
+
+    def _from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
+        site, estimate = layer.site, self.variance_gradient(layer, x)
+        (mean, variance), rotation = self.moments[site], self.rotations[site]
+        if site not in self._drawn:
+            noise = (variance.detach() if estimate else variance).sqrt() * torch.randn_like(mean)
+            self._drawn[site] = mean + (noise if rotation is None else rotation @ noise)
+        output = layer.linear_map(x, self._drawn[site])
+        if estimate is None or site in self.frozen_variances:
+            return output
+        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, estimate)

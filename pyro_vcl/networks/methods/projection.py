@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -14,15 +14,17 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, mean_field_scales, start_at
+from ...core.guides import Fit, flat_scales, mean_field_scales, start_at
 from ...core.history import History, extended, recorded_epochs
-from ...core.objective import WeighTerms
+from ...core.objective import PathDerivative, WeighTerms
 from ...core.optimizer import FusedAdam, NaturalAdam
 from ...core.posterior import Posterior
+from ...core.priors import normal_parameters
 from ...core.projection import Inference, OnStep, Projection
 from ...core.schedule import Schedule
 from ...core.tally import Tally
 from ...devices import seeded
+from ..layers.fused import NormalPrior
 from ..layers.natural import SquaredGradients
 from ..layers.norms import LEAST_MOMENTUM
 from ..model.multi_head import MultiHead
@@ -30,6 +32,7 @@ from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
+from .rates import separate_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -52,10 +55,11 @@ class NetworkProjection(Projection):
         inference: Inference,
         schedule: Schedule,
         start: Posterior | None = None,
+        guide: Any = None,
     ) -> None:
         if inference.loss is None and model.device.type != "cpu":
             inference = replace(inference, loss=DeviceELBO())
-        super().__init__(network_fit(model, data, prior, inference), inference)
+        super().__init__(network_fit(model, data, prior, inference), inference, guide)
         self.rows, self.weights = count_rows(data), schedule.weights
         self.batch_size = min(schedule.batch_size or self.rows, self.rows)
         self.particles = getattr(self.loss, "num_particles", 1)
@@ -66,34 +70,43 @@ class NetworkProjection(Projection):
             local = [name for name in mean_field if model.active[name].is_weight]
         natural = []  # those of them whose variances take natural steps
         if schedule.variances == "natural" and inference.optim is None:
-            reused = model.architecture.traits.reused
-            natural = [name for name in local if model.active[name].is_dense and name not in reused]
-        self.schedule = schedule if natural else replace(schedule, variances="adam")
+            natural = [name for name in local if self.takes_natural_steps(name)]
+        if schedule.variances == "natural" and not natural:
+            schedule = replace(schedule, variances="separate")
+        self.schedule = schedule
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
-        is_cuda = model.device.type == "cuda"
-        lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
-        if natural:
-            self.svi.optim = NaturalAdam(lr, dict(self.scales[name] for name in natural))
-        elif inference.optim is None:
-            self.svi.optim = FusedAdam(lr)
-        self.reparameterize = SquaredGradients(
-            {name: None if name in model.correlated else model.priors[name] for name in local},
-            natural,
-            row_weight=self.rows / self.batch_size / self.particles,
-        )
+        row_weight = self.rows / self.batch_size / self.particles
+        self.reparameterize = SquaredGradients(self.independent_priors(local), natural, row_weight)
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
+        self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
+        if schedule.variances == "separate" and not local and isinstance(self.loss, PLAIN_ELBOS):
+            self.handlers.insert(0, PathDerivative())
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
+
         self.graphs = None
-        # A batch of several heads' rows has a new shape each time. A user's optimizer may
-        # change its rate in Python.
-        if is_cuda and schedule.cuda_graph is not False and len(data) == 1 and not inference.optim:
-            # A new batch norm's momentum falls during its first steps.
-            ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
-            self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+        if inference.optim is None:  # the user's may change its rate in Python
+            is_cuda = model.device.type == "cuda"
+            lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
+            scales = dict(self.scales[name] for name in natural)
+            self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
+            self.svi.optim.lr_factors = separate_rates(self.guide, schedule)
+            # A batch of several heads' rows has a new shape each time.
+            if is_cuda and schedule.cuda_graph is not False and len(data) == 1:
+                # A new batch norm's momentum falls during its first steps.
+                ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
+                self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+
+    def takes_natural_steps(self, site: str) -> bool:
+        return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
+
+    def independent_priors(self, sites: Iterable[str]) -> dict[str, Any]:
+        """Each site's prior, or `None` if that is part of a joint factor."""
+        model = self.fit.model
+        return {name: None if name in model.correlated else model.priors[name] for name in sites}
 
     def step(self, batch: Data) -> float | Tensor:
         natural_rate = getattr(self.svi.optim, "rate", 0.0)
@@ -109,7 +122,7 @@ class NetworkProjection(Projection):
         if augment := self.fit.model.architecture.augment:
             batch = {head: (augment(x.clone()), y) for head, (x, y) in batch.items()}
         with self.fit.model.in_training():
-            return self._loss_of(self.svi.step, batch, self.tally) / self.rows
+            return self.loss_of(self.svi.step, batch, *self.handlers) / self.rows
 
     def posterior(self) -> Posterior:
         known = {
@@ -119,15 +132,16 @@ class NetworkProjection(Projection):
         }
         return super().posterior().updated(Posterior(statistics=known))
 
-    def _loss_of(self, run: Callable[..., Any], batch: Data, tally: Tally | None = None) -> Any:
+    def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:
+        """Call `run` on a batch, with the objective's weights and then `handlers` around it."""
         # A short last batch counts by its size, or its few rows would jolt the whole fit.
         share = count_rows(batch) / self.batch_size
         likelihood, kl = (share * weight for weight in self.weights)
-        with ExitStack() as handlers:
+        with ExitStack() as stack:
             if (likelihood, kl) != (1, 1):
-                handlers.enter_context(WeighTerms(likelihood, kl))
-            handlers.enter_context(tally or nullcontext())
-            handlers.enter_context(self.reparameterize)
+                stack.enter_context(WeighTerms(likelihood, kl))
+            for handler in handlers:
+                stack.enter_context(handler)
             return run(batch, self.rows) / share
 
     def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
@@ -138,17 +152,25 @@ class NetworkProjection(Projection):
         finally:
             self.graphs = None  # now, for the garbage collector might free one during a recording
         posterior = self.posterior()
-        converged, variances = self._has_converged(), self.schedule.variances
-        return posterior, replace(self.history, converged=converged, variances=variances)
+        return posterior, replace(
+            self.history,
+            converged=self._has_converged(),
+            variances=self.schedule.variances,
+            precision="bfloat16" if self.reparameterize.dtypes else "full",
+        )
+
+    def before_epoch(self, done: int, passes: int) -> None:
+        """A subclass's work once `done` of the fit's `passes` are over."""
 
     def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
         for epoch in range(1, passes + 1):
+            self.before_epoch(epoch - 1, passes)
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
-            yield self._batches(is_recorded=epoch in recorded)
+            yield self._tallied_batches(is_recorded=epoch in recorded)
             if epoch in recorded:
                 fit = self.tally.log_likelihood() / self.particles / (epoch - last)
                 kl = {site: nats / self.particles for site, nats in self.tally.kl().items()}
@@ -158,14 +180,18 @@ class NetworkProjection(Projection):
                     if on_record and on_record(self.history, self.posterior):
                         return
 
-    def _shuffled(self) -> Iterator[Data]:
-        # Among many heads, each would have too few rows of a mixed batch to normalise by.
-        by_head = sum(map(self.fit.model.measures_statistics, self.fit.data)) > 1
-        return shuffled_batches(self.fit.data, self.batch_size, by_head)
+    def batches(self) -> Iterator[Data]:
+        """One epoch's batches, as `step` and `loss_of` take them."""
+        return self.shuffled(self.fit.data)
 
-    def _batches(self, is_recorded: bool) -> Iterator[Data]:
+    def shuffled(self, data: Data) -> Iterator[Data]:
+        # Among many heads, each would have too few rows of a mixed batch to normalise by.
+        by_head = sum(map(self.fit.model.measures_statistics, data)) > 1
+        return shuffled_batches(data, self.batch_size, by_head)
+
+    def _tallied_batches(self, is_recorded: bool) -> Iterator[Data]:
         last = self.schedule.batches(self.rows)
-        for number, batch in enumerate(self._shuffled(), 1):
+        for number, batch in enumerate(self.batches(), 1):
             self.tally.reads_kl = is_recorded and number == last
             yield batch
 
@@ -176,17 +202,24 @@ class NetworkProjection(Projection):
         def loss() -> float:
             with seeded(0, device):
                 losses, sizes = [], []
-                for batch in islice(self._shuffled(), TRIAL_BATCHES):
-                    losses.append(self._loss_of(self.svi.evaluate_loss, batch))
+                for batch in islice(self.batches(), TRIAL_BATCHES):
+                    losses.append(self.loss_of(self.svi.evaluate_loss, batch, self.reparameterize))
                     sizes.append(count_rows(batch))
             return fmean(losses, weights=sizes)
 
-        priors, no_limit = (
-            self.reparameterize.normal_priors,
-            torch.full((), math.inf, device=device),
-        )
         scales = {
-            parameter: (transform, priors[name].precision.rsqrt() if name in priors else no_limit)
-            for name, (parameter, transform) in self.scales.items()
+            parameter: (transform, self._prior_scale(site))
+            for site, (parameter, transform) in self.scales.items()
         }
+        for parameter, (transform, sites) in flat_scales(self.guide).items():
+            limits = torch.cat([self._prior_scale(site).flatten() for site in sites])
+            scales[parameter] = transform, limits
         return has_converged(loss, self.history.kl[-1], scales, self._halfway, self.weights[1])
+
+    def _prior_scale(self, site: str) -> Tensor:
+        """A Normal prior's standard deviations, along those of the guide. Otherwise no limit."""
+        model = self.fit.model
+        if prior := normal_parameters(model.priors[site]):
+            rotation = self.reparameterize.rotations.get(site)
+            return NormalPrior(*prior).precision_along(rotation).rsqrt()
+        return torch.full(model.active[site].shape, math.inf, device=model.device)

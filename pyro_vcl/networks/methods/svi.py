@@ -21,6 +21,7 @@ from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
+from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
 
 
@@ -54,18 +55,36 @@ class SVIMethod(Method):
         on_record: OnRecord | None = None,
     ) -> tuple[Posterior, History]:
         _require_feasible(architecture, data, schedule)
-        model = MultiHead(architecture, prior, data.keys())
-        fixed = {name: tensor.clone() for name, tensor in model.fixed_tensors().items()}
-        traits = architecture.traits
+        fixed = {
+            name: tensor.clone() for name, tensor in architecture.trunk.fixed_tensors().items()
+        }
+        with pyro.get_param_store().scope(), fitting():
+            projection = self.projection(architecture, prior, data, schedule, start)
+            fitted = projection.run(on_step, on_record)
+        _require_unchanged(fixed, projection.fit.model.fixed_tensors())
+        return fitted
+
+    def projection(
+        self,
+        architecture: Architecture,
+        prior: Posterior,
+        data: Data,
+        schedule: Schedule,
+        start: Posterior | None = None,
+    ) -> NetworkProjection:
+        """A fit that is ready for its first step. Call it as `Projection` says."""
+        lowered = bfloat16_sites(architecture, data, schedule)
+        model, traits = MultiHead(architecture, prior, data.keys()), architecture.traits
         if traits.stem_gives_tensor and not traits.needs_pairs and not architecture.augment:
             stemmed = model.stem.precomputed(data, architecture.chunk_rows)
             if stemmed:
                 model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
-        with pyro.get_param_store().scope(), fitting():
-            projection = NetworkProjection(model, prior, data, self.inference, schedule, start)
-            fitted = projection.run(on_step, on_record)
-        _require_unchanged(fixed, model.fixed_tensors())
-        return fitted
+        guide = checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
+        # A guide that has work to do between epochs names its own kind of projection.
+        kind = getattr(guide, "projection", NetworkProjection)
+        projection = kind(model, prior, data, self.inference, schedule, start, guide)
+        projection.reparameterize.use_bfloat16(lowered)
+        return projection
 
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
