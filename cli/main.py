@@ -1,5 +1,7 @@
 """The `pyro-vcl` command, and the one place where errors become messages."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -30,6 +32,9 @@ COMMANDS: dict[str, list[click.Command]] = {
     "Commands for both": [evaluate, report],
 }
 ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "not enough memory")
+
+# At exit, Python would search all of torch's objects for cycles, which delays every command.
+atexit.register(gc.freeze)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
