@@ -39,46 +39,60 @@ class NormalPrior:
         return self._rotated[1]
 
 
+class Variances:
+    """A layer's variances in the type `dtype`, and their part of −KL.
+
+    That is Σ log_scale − ½ F variance − constant, where F is the prior's precision along the
+    variances' directions, the columns of `rotation`.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self.exact, self.precision = (2 * log_scale).exp_(), prior.precision_along(rotation)
+        self.values, entropy = self.exact.to(dtype), log_scale.sum() - prior.constant
+        self.minus_kl = torch.add(entropy, _dot(self.exact, self.precision), alpha=-0.5)
+        self._source, self._edits = log_scale, log_scale._version  # noqa: SLF001 (torch's count)
+
+    def still_follow(self, log_scale: Tensor) -> bool:
+        return log_scale is self._source and log_scale._version == self._edits  # noqa: SLF001
+
+
+class VarianceAndKL(Function):
+    """The values and the −KL of `Variances`, as functions of their `log_scale`."""
+
+    @staticmethod
+    def forward(ctx: Any, log_scale: Tensor, variances: Variances) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(variances.exact, variances.precision)
+        return variances.values.detach(), variances.minus_kl.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_variance: Tensor, d_minus_kl: Tensor) -> tuple[Any, ...]:
+        variance, precision = ctx.saved_tensors
+        total = d_variance.to(variance.dtype, copy=True).addcmul_(precision, d_minus_kl, value=-0.5)
+        return torch.addcmul(d_minus_kl, total, variance, value=2, out=total), None
+
+
 class MeanAndKL(Function):
-    """The means in the type `dtype`, and their part of the KL: ½ Σ P₀ (loc − μ₀)²."""
+    """The means in the type `dtype`, and −KL: the variances' part − ½ Σ P₀ (loc − μ₀)²."""
 
     @staticmethod
     def forward(
-        ctx: Any, loc: Tensor, prior: NormalPrior, dtype: torch.dtype
+        ctx: Any, loc: Tensor, of_variances: Tensor, prior: NormalPrior, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         shift = loc - prior.loc
         pull = shift * prior.precision
         ctx.save_for_backward(pull)
-        return loc.detach().to(dtype), _dot(shift, pull) / 2
+        return loc.detach().to(dtype), torch.add(of_variances, _dot(shift, pull), alpha=-0.5)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_mean: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, d_mean: Tensor, d_minus_kl: Tensor) -> tuple[Any, ...]:
         [pull] = ctx.saved_tensors
-        return d_mean.to(pull.dtype, copy=True).addcmul_(pull, d_kl), None, None
-
-
-class VarianceAndKL(Function):
-    """The variances in the type `dtype`, and the rest of the KL: Σ ½ F variance − log_scale + c.
-
-    F is the prior's precision along the variances' directions, the columns of `rotation`.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        variance, precision = (2 * log_scale).exp_(), prior.precision_along(rotation)
-        ctx.save_for_backward(variance, precision)
-        kl = torch.add(prior.constant - log_scale.sum(), _dot(variance, precision), alpha=0.5)
-        return variance.to(dtype), kl
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_variance: Tensor, d_kl: Tensor) -> tuple[Any, ...]:
-        variance, precision = ctx.saved_tensors
-        total = d_variance.to(variance.dtype, copy=True).addcmul_(precision, d_kl, value=0.5)
-        return torch.addcmul(-d_kl, total, variance, value=2, out=total), None, None, None
+        d_loc = d_mean.to(pull.dtype, copy=True).addcmul_(pull, d_minus_kl, value=-1)
+        return d_loc, d_minus_kl, None, None
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -13,7 +13,15 @@ from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
 from .affine import Conv, Dense, Layer, affine
-from .fused import MeanAndKL, NoisyAffine, NormalDraw, NormalPrior, VarianceAndKL, VarianceGradient
+from .fused import (
+    MeanAndKL,
+    NoisyAffine,
+    NormalDraw,
+    NormalPrior,
+    VarianceAndKL,
+    VarianceGradient,
+    Variances,
+)
 from .uses import CurvatureByUse
 
 
@@ -82,9 +90,9 @@ class LocalReparameterization(Messenger):
         """This batch's inputs of a layer, in the basis of its variances, if they are known."""
         self.moments: dict[str, Moments] = {}
         self.rotations: dict[str, Tensor | None] = {}
-        self._kl: dict[str, Tensor] = {}
+        self._minus_kl: dict[str, Tensor] = {}
         self._drawn: dict[str, Tensor] = {}
-        self._kept: dict[str, tuple[Tensor, int, Tensor, Tensor]] = {}
+        self._kept: dict[str, Variances] = {}  # frozen ones, for as long as they stay the same
 
     def use_bfloat16(self, sites: Collection[str]) -> None:
         """Multiply in that type, at those of these dense layers that the handler acts on."""
@@ -98,17 +106,16 @@ class LocalReparameterization(Messenger):
         if (name := self.sites.get(msg["name"])) is None:
             return
         if msg["value"] is not None:  # the model, replaying the guide's value
-            if name in self._kl:
-                msg["fn"] = KnownDensity(msg["value"], -self._kl.pop(name))
+            if name in self._minus_kl:
+                msg["fn"] = KnownDensity(msg["value"], self._minus_kl.pop(name))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
             self._drawn.pop(name, None)
             self.rotations[name] = getattr(msg["fn"], "rotation", None)
             dtype = self.dtypes.get(name, loc.dtype)
             if prior := self.normal_priors.get(name):
-                mean, kl_of_means = MeanAndKL.apply(loc, prior, dtype)
-                variance, kl_of_variances = self._variance_and_kl(name, log_scale, dtype)
-                self._kl[name] = kl_of_means + kl_of_variances
+                variance, of_variances = self._variance_and_kl(name, log_scale, dtype)
+                mean, self._minus_kl[name] = MeanAndKL.apply(loc, of_variances, prior, dtype)
                 msg["fn"] = KnownDensity(loc)
             else:
                 log_scale = log_scale.detach() if name in self.frozen_variances else log_scale
@@ -118,15 +125,14 @@ class LocalReparameterization(Messenger):
     def _variance_and_kl(
         self, site: str, log_scale: Tensor, dtype: torch.dtype
     ) -> Sequence[Tensor]:
-        """Frozen variances are reused until they change. A CUDA graph could not notice that."""
-        arguments = self.normal_priors[site], self.rotations[site], dtype
+        variances = self._kept.get(site)
+        if variances is None or not variances.still_follow(log_scale):
+            variances = Variances(log_scale, self.normal_priors[site], self.rotations[site], dtype)
         if site not in self.frozen_variances:
-            return VarianceAndKL.apply(log_scale, *arguments)
-        edits, kept = log_scale._version, self._kept.get(site)  # noqa: SLF001 (torch's only count)
-        if log_scale.is_cuda or not kept or kept[0] is not log_scale or kept[1] != edits:
-            kept = log_scale, edits, *VarianceAndKL.apply(log_scale.detach(), *arguments)
-            self._kept[site] = kept
-        return kept[2:]
+            return VarianceAndKL.apply(log_scale, variances)
+        if not log_scale.is_cuda:  # the replay of a CUDA graph would not notice a change
+            self._kept[site] = variances
+        return variances.values, variances.minus_kl
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, _ = msg["args"]

@@ -22,6 +22,7 @@ class _Softmax(dist.TorchDistribution):
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
+        self._scored: tuple[Tensor, Tensor] | None = None
         super().__init__(logits.shape[:-1], validate_args=False)
 
     @property
@@ -32,7 +33,10 @@ class _Softmax(dist.TorchDistribution):
         return dist.Categorical(logits=self.logits).sample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -F.cross_entropy(self.logits, value, reduction="none")
+        # A step scores its targets twice: for the fit's history, and for its loss.
+        if self._scored is None or self._scored[0] is not value:
+            self._scored = value, -F.cross_entropy(self.logits, value, reduction="none")
+        return self._scored[1]
 
 
 @dataclass(frozen=True)

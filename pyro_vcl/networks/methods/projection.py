@@ -154,7 +154,7 @@ class NetworkProjection(Projection):
         posterior = self.posterior()
         return posterior, replace(
             self.history,
-            converged=self._has_converged(),
+            converged=self._has_converged() if on_record else None,  # or nobody reads the history
             variances=self.schedule.variances,
             precision="bfloat16" if self.reparameterize.dtypes else "full",
         )

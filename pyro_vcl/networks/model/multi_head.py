@@ -8,10 +8,10 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
 from pyro.poutine.runtime import effectful
+from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor, nn
 
 from ...core.posterior import Joint, Posterior
@@ -110,7 +110,7 @@ class MultiHead(PyroModule):
         else:  # the heads share all of the trunk, so one pass serves them
             together = torch.cat([x for x, _ in batch.values()])
             parts = list(self.encode(next(iter(batch)), together).split(sizes))
-        with poutine.scale(scale=total / sum(sizes)):
+        with ScaleMessenger(total / sum(sizes)):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
                 distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
                 # One event, not a plate: a plate is slower, and nothing here needs one.

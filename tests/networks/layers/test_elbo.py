@@ -19,7 +19,13 @@ from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
 from pyro_vcl.networks.layers.affine import Dense, as_bayesian
-from pyro_vcl.networks.layers.fused import MeanAndKL, NoisyAffine, NormalPrior, VarianceAndKL
+from pyro_vcl.networks.layers.fused import (
+    MeanAndKL,
+    NoisyAffine,
+    NormalPrior,
+    VarianceAndKL,
+    Variances,
+)
 from pyro_vcl.networks.layers.reparam import LocalReparameterization, draw_preactivation
 from pyro_vcl.networks.methods.projection import NetworkProjection
 from pyro_vcl.networks.model.multi_head import MultiHead
@@ -262,9 +268,10 @@ def test_the_fused_kl_equals_torchs_and_its_gradient_equals_finite_differences()
     expected = torch.distributions.kl_divergence(dist.Normal(loc, log_scale.exp()), prior).sum()
 
     def fused(loc, log_scale):
-        mean, of_means = MeanAndKL.apply(loc, terms, loc.dtype)
-        variance, of_variances = VarianceAndKL.apply(log_scale, terms, None, loc.dtype)
-        return mean, variance, of_means + of_variances
+        variances = Variances(log_scale, terms, None, loc.dtype)
+        variance, of_variances = VarianceAndKL.apply(log_scale, variances)
+        mean, minus_kl = MeanAndKL.apply(loc, of_variances, terms, loc.dtype)
+        return mean, variance, -minus_kl
 
     torch.testing.assert_close(fused(loc, log_scale), (loc, (2 * log_scale).exp(), expected))
     assert torch.autograd.gradcheck(fused, (loc, log_scale))

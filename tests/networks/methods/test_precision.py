@@ -7,7 +7,13 @@ import torch
 from helpers import assert_same, snapshot
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.layers.fused import MeanAndKL, NoisyAffine, NormalPrior, VarianceAndKL
+from pyro_vcl.networks.layers.fused import (
+    MeanAndKL,
+    NoisyAffine,
+    NormalPrior,
+    VarianceAndKL,
+    Variances,
+)
 from pyro_vcl.networks.methods import precision
 
 PIXELS = torch.randint(256, (20, 128), dtype=torch.uint8, generator=torch.Generator())
@@ -62,11 +68,12 @@ def test_the_kl_is_unchanged_and_the_rest_is_right_to_two_digits(is_rotated):
 
     def results(dtype):
         torch.manual_seed(1)
-        mean, of_means = MeanAndKL.apply(loc, prior, dtype)
-        variance, of_variances = VarianceAndKL.apply(log_scale, prior, rotation, dtype)
+        variances = Variances(log_scale, prior, rotation, dtype)
+        variance, of_variances = VarianceAndKL.apply(log_scale, variances)
+        mean, minus_kl = MeanAndKL.apply(loc, of_variances, prior, dtype)
         rotated = (x @ rotation[:-1] + rotation[-1]).to(dtype) if is_rotated else None
         output = NoisyAffine.apply(x, mean, variance, None, rotated)
-        return of_means + of_variances, output, *torch.autograd.grad(output.sin().sum(), inputs)
+        return minus_kl, output, *torch.autograd.grad(output.sin().sum(), inputs)
 
     (kl, *low), (full_kl, *full) = results(torch.bfloat16), results(torch.float32)
     assert kl == full_kl
