@@ -76,7 +76,8 @@ class Coreset:
     """Which rows to keep out of the recursion, for refining predictions.
 
     Args:
-        select: `"random"`, `"kcenter"`, `"balanced"`, or a function `(x, y, count) -> indices`.
+        select: `"random"`, `"kcenter"`, `"balanced"`, or a function `(x, y, count) -> indices`,
+            which gets tensors on the CPU.
         size: Rows to keep from each task.
         budget: Or rows to keep in all, shared equally. As tasks arrive, each older one gives
             up the rows that were selected last, and those enter the recursion.
@@ -131,8 +132,12 @@ class Coreset:
     def _choose(self, task: TaskRows, count: int) -> Tensor:
         if count == 0:
             return task.y.new_zeros(0, dtype=torch.long)
-        select = SELECTORS[self.select] if isinstance(self.select, str) else self.select
-        chosen = torch.as_tensor(select(task.x, task.y, count), device=task.x.device)
+        if isinstance(self.select, str):
+            return torch.as_tensor(SELECTORS[self.select](task.x, task.y, count))
+        # On the CPU, so that a selector may use NumPy whatever the learner's device.
+        chosen = torch.as_tensor(
+            self.select(task.x.cpu(), task.y.cpu(), count), device=task.x.device
+        )
         are_indices = chosen.shape == (count,) and not chosen.is_floating_point()
         chosen = chosen.long()
         in_range = chosen[(chosen >= 0) & (chosen < len(task.y))]

@@ -97,7 +97,9 @@ class Likelihood(ABC):
         with torch.enable_grad():
             outputs = outputs.detach().requires_grad_()
             distribution = self(outputs, log_noise)
-            log_density = distribution.log_prob(distribution.sample()).sum()
+            # A Normal's `sample` checks its scale, and so waits for a GPU.
+            draw = distribution.rsample if distribution.has_rsample else distribution.sample
+            log_density = distribution.log_prob(draw().detach()).sum()
             return torch.autograd.grad(log_density, outputs)[0]
 
 

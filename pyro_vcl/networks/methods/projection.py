@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -166,7 +166,8 @@ class NetworkProjection(Projection):
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
         for epoch in range(1, passes + 1):
-            self.before_epoch(epoch - 1, passes)
+            with self.graphs.on_stream() if self.graphs else nullcontext():
+                self.before_epoch(epoch - 1, passes)
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
