@@ -7,19 +7,21 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+import time
 from pathlib import Path
 
 import click
 import numpy as np
-from timing import medians, print_table
+import psutil
+from timing import print_table
 
 ROOT = Path(__file__).parents[1]
 INSTALLED_AS = {"pyro_vcl": "pyro_vcl", "configs": "pyro_vcl/configs", "cli": "pyro_vcl_cli"}
-MODEL = "model.safetensors"
+TURN = 1.0  # seconds
+SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 COMMANDS = {
-    "train": "train --tasks split-mnist --coreset kcenter --size 200 --out run --overwrite",
-    "learn": f"learn {MODEL} table.csv",
+    "train": "train --tasks split-mnist --coreset kcenter --size 200 --out run",
+    "learn": "learn model.safetensors ../table.csv",
 }
 
 
@@ -33,13 +35,31 @@ def environment_of(commit: str, folder: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
-def command_in(folder: str, environment: dict[str, str], words: str) -> Callable[[], None]:
-    def run() -> None:
-        Path(folder, MODEL).unlink(missing_ok=True)
-        command = [sys.executable, "-P", "-m", "pyro_vcl_cli", *words.split(), "--device", "cpu"]
-        subprocess.run(command, env=environment, cwd=folder, capture_output=True, check=True)
+def in_turns(
+    commands: dict[str, tuple[list[str], dict[str, str]]], folder: str
+) -> dict[str, float]:
+    """The seconds of each command, with its environment, as they take turns to run.
 
-    return run
+    A shared machine's speed drifts within a minute, so running one after the other is not fair.
+    """
+    seconds, running = dict.fromkeys(commands, 0.0), {}
+    for name, (words, environment) in commands.items():
+        command = [sys.executable, "-P", "-m", "pyro_vcl_cli", *words, "--device", "cpu"]
+        place = tempfile.mkdtemp(dir=folder)
+        running[name] = psutil.Popen(command, env=environment, cwd=place, **SILENT)
+        running[name].suspend()
+    while running:
+        for name, process in list(running.items()):
+            began = time.perf_counter()
+            process.resume()
+            try:
+                if process.wait(TURN):
+                    raise RuntimeError(f"{commands[name][0]} failed under {name}")
+                del running[name]
+            except psutil.TimeoutExpired:
+                process.suspend()
+            seconds[name] += time.perf_counter() - began
+    return seconds
 
 
 def write_table(path: Path) -> None:
@@ -50,19 +70,18 @@ def write_table(path: Path) -> None:
 
 @click.command(help=__doc__)
 @click.argument("commit", default="f1d3cd1")
-@click.option("--rounds", default=2, show_default=True)
 @click.option("--only", multiple=True, type=click.Choice(list(COMMANDS)))
-def main(commit: str, rounds: int, only: tuple[str, ...]) -> None:
+def main(commit: str, only: tuple[str, ...]) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         environments = {"Now": dict(os.environ), commit: environment_of(commit, Path(folder))}
         write_table(Path(folder, "table.csv"))
         for job in only or COMMANDS:
-            rivals = {n: command_in(folder, env, COMMANDS[job]) for n, env in environments.items()}
-            seconds = medians(rivals, rounds)
+            commands = {name: (COMMANDS[job].split(), env) for name, env in environments.items()}
+            seconds = in_turns(commands, folder)
             ratio = seconds["Now"] / seconds[commit]
             rows.append([job, *(f"{value:.3g}" for value in seconds.values()), f"{ratio:.2f}×"])
-    print_table("Median seconds", ["Job", *environments, "Ratio"], rows)
+    print_table("Seconds", ["Job", *environments, "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class StepGraphs:
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """Autograd ties a parameter to the stream that first used it, so all passes use this one."""
+        """Autograd ties a parameter to the stream that first used it, so all passes use this."""
         stream, callers = _stream(self.device), torch.cuda.current_stream(self.device)
         stream.wait_stream(callers)
         try:
