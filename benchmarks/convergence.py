@@ -103,5 +103,17 @@ def permutations(seeds: tuple[int, ...]) -> None:
         print(f"Seed {seed}: worst {min(accuracies):.1f}, mean {fmean(accuracies):.1f}", flush=True)
 
 
+@main.command()
+def guides() -> None:
+    """Each Gaussian guide's default −ELBO on each pair of digits, which is learned alone."""
+    rows, names = [], ["normal", "eigen", "diagonal", "low-rank", "full"]
+    for task in [*vcl.benchmark("split-digits"), *vcl.benchmark("split-digits", order="3/8")]:
+        learners = [vcl.VCL(vcl.mlp(64, 8), guide=name).observe(*task.train) for name in names]
+        # A sampled KL is noisy, so this averages the last records.
+        losses = [-fmean(learner.history[0].elbo[-5:]) for learner in learners]
+        rows.append([task.name, *(f"{loss:.0f} ({loss / losses[0]:.2f}×)" for loss in losses)])
+    print_table("−ELBO in nats, and its ratio to that of normal", ["Digits", *names], rows)
+
+
 if __name__ == "__main__":
     main()

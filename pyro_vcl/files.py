@@ -95,5 +95,5 @@ def _acquire(lock: Path, stack: ExitStack) -> None:
             ) from None
 
 
-def user_path(text: str | Path) -> Path:
+def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)

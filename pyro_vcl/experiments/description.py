@@ -99,7 +99,9 @@ def _network(spec: Spec) -> dict[str, Any]:
 
 def _schedule(schedule: Schedule) -> dict[str, Any]:
     words = {"epochs": schedule.epochs or "auto", "batch_size": schedule.batch_size or "full"}
-    return asdict(schedule) | words
+    settings = asdict(schedule) | words
+    del settings["cuda_graph"]  # which changes no result
+    return settings
 
 
 def _fits(spec: Spec) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from torch import nn
 import pyro_vcl as vcl
 from pyro_vcl import plots
 from pyro_vcl.catalogue import BASELINES
+from pyro_vcl.core.schedule import AUTOMATIC_STEPS
 from pyro_vcl.experiments import latex
 from pyro_vcl.experiments.report import _figures, notes
 from pyro_vcl.experiments.results import comparison_of, read_studies
@@ -28,7 +29,7 @@ HOSTILE = r"50% & $x_1$ {a} ~ ^ \ < > # | é Ångström ß λ=τ ά Ω µ ± †
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", {"natural": 6, "adam": 6})
+    monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", dict.fromkeys(AUTOMATIC_STEPS, 6))
     monkeypatch.setattr("pyro_vcl.networks.schedules.REFINEMENT_EPOCHS", 2)
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
     monkeypatch.setattr("pyro_vcl.plots.render", lambda figure, kind: b"")

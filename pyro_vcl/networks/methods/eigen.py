@@ -123,7 +123,7 @@ class AutoEigen(AutoMeanField):
     """
 
     draws_convolutions = True
-    projection = EigenProjection
+    _projection = EigenProjection
 
     def __init__(self, model: MultiHead) -> None:
         super().__init__(model)

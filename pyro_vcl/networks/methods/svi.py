@@ -81,7 +81,7 @@ class SVIMethod(Method):
                 model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
         guide = checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
         # A guide that has work to do between epochs names its own kind of projection.
-        kind = getattr(guide, "projection", NetworkProjection)
+        kind = getattr(guide, "_projection", NetworkProjection)
         projection = kind(model, prior, data, self.inference, schedule, start, guide)
         projection.reparameterize.use_bfloat16(lowered)
         return projection

@@ -46,8 +46,8 @@ def batch_posterior(batches):
     return MultivariateNormal(mean, precision_matrix=precision)
 
 
-def fit(batches, guide, epochs=1200, **arguments):
-    schedule = vcl.Schedule(epochs=epochs, batch_size=None, lr=0.02, start_log_variance=-4)
+def fit(batches, guide, epochs=500, **arguments):
+    schedule = vcl.Schedule(epochs=epochs, batch_size=None, lr=0.03, start_log_variance=-4)
     likelihood = vcl.Gaussian(NOISE)
     learner = vcl.VCL(
         vcl.mlp(2), guide=guide, likelihood=likelihood, schedule=schedule, **arguments
@@ -76,10 +76,8 @@ def test_a_correlated_guide_ends_at_the_batch_posterior(batches, guide, nats):
 @pytest.mark.parametrize("guide", [vcl.AutoMeanField, AutoDiagonalNormal])
 def test_mean_field_follows_its_own_recursion(batches, guide):
     mean, precision = torch.zeros(3), torch.eye(3)
-    for (
-        x,
-        y,
-    ) in batches:  # the nearest diagonal Gaussian keeps the mean, and the precision's diagonal
+    for x, y in batches:
+        # The nearest diagonal Gaussian keeps the mean, and the precision's diagonal.
         mean, precision = update(mean, precision, x, y)
         precision = precision.diag().diag()
     expected = MultivariateNormal(mean, precision_matrix=precision)
