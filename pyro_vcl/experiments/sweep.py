@@ -76,12 +76,11 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
     quick_grid = _grid(base.pop("quick", {}), base.source)
     if quick:
+        grid |= quick_grid
         flags = {"tasks": "split-digits", **flags}
 
     variants = {name: normalised(table(own, f"variants.{name}")) for name, own in variants.items()}
     grids = {name: grid | _grid(own.pop("grid", {}), base.source) for name, own in variants.items()}
-    if quick:
-        grids = {name: axes | quick_grid for name, axes in grids.items()}
     networks = [own.get("network") for own in (base, *variants.values())]
     networks += [network for axes in grids.values() for network in axes.get("network", ())]
     if own_code.is_own_code(flags.get("network")) and flags["network"] in networks:

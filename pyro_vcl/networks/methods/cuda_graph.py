@@ -6,8 +6,7 @@ than the GPU takes to run them.
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import NamedTuple
 
@@ -51,8 +50,7 @@ class StepGraphs:
         """Steps of one `kind` must do the same work, on batches of the same shape."""
         kind = kind, *(tensor.shape for tensor in batch)
         if kind not in self._recordings:
-            with self.on_stream():
-                return self._take_and_record(step, batch, kind)
+            return self._take_and_record(step, batch, kind)
         recording = self._recordings[kind]
         for place, tensor in zip(recording.batch, batch, strict=True):
             place.copy_(tensor)
@@ -64,30 +62,26 @@ class StepGraphs:
         self._taken.clear()
         self._recordings.clear()
 
-    @contextmanager
-    def on_stream(self) -> Iterator[None]:
-        """Autograd ties a parameter to the stream that first used it, so all passes use this."""
+    def _take_and_record(self, step: Step, batch: tuple[Tensor, ...], kind: Hashable) -> Tensor:
+        # Autograd ties each parameter to the stream of its first step, so all steps use this one.
         stream, callers = _stream(self.device), torch.cuda.current_stream(self.device)
         stream.wait_stream(callers)
+        self._taken[kind] += 1
         try:
             with torch.cuda.stream(stream):
-                yield
+                if self._taken[kind] != self.ordinary_steps:
+                    return step(*batch)
+                loss, waits = _watched(step, batch)
+                if not waits:
+                    self._recordings[kind] = self._record(step, batch)
+                elif self.is_required:
+                    raise InputError(
+                        f"The step waits for the GPU at {waits[0]}, so it cannot be a CUDA graph. "
+                        "Remove calls such as .item() and copies from the CPU, or drop cuda_graph."
+                    )
+                return loss
         finally:
             callers.wait_stream(stream)
-
-    def _take_and_record(self, step: Step, batch: tuple[Tensor, ...], kind: Hashable) -> Tensor:
-        self._taken[kind] += 1
-        if self._taken[kind] != self.ordinary_steps:
-            return step(*batch)
-        loss, waits = _watched(step, batch)
-        if not waits:
-            self._recordings[kind] = self._record(step, batch)
-        elif self.is_required:
-            raise InputError(
-                f"The step waits for the GPU at {waits[0]}, so it cannot be a CUDA graph. "
-                "Remove calls such as .item() and copies from the CPU, or drop cuda_graph."
-            )
-        return loss
 
     def _record(self, step: Step, batch: tuple[Tensor, ...]) -> _Recording:
         """Recording runs the step's Python, but none of its kernels."""

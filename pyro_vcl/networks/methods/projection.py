@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -94,11 +94,14 @@ class NetworkProjection(Projection):
             scales = dict(self.scales[name] for name in natural)
             self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
             self.svi.optim.lr_factors = separate_rates(self.guide, schedule)
-            # A batch of several heads' rows has a new shape each time.
-            if is_cuda and schedule.cuda_graph is not False and len(data) == 1:
+            if is_cuda and schedule.cuda_graph is not False and self.can_be_recorded():
                 # A new batch norm's momentum falls during its first steps.
                 ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
                 self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+
+    def can_be_recorded(self) -> bool:
+        """A batch of several heads' rows has a new shape each time."""
+        return len(self.fit.data) == 1
 
     def takes_natural_steps(self, site: str) -> bool:
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
@@ -166,8 +169,7 @@ class NetworkProjection(Projection):
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
         for epoch in range(1, passes + 1):
-            with self.graphs.on_stream() if self.graphs else nullcontext():
-                self.before_epoch(epoch - 1, passes)
+            self.before_epoch(epoch - 1, passes)
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}

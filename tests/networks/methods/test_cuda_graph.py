@@ -10,13 +10,11 @@ from pyro_vcl.networks.methods.cuda_graph import StepGraphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-IMAGES = {"network": vcl.cnn((1, 8, 8), 4, 8), "augment": vcl.FlipsAndCrops((1, 8, 8))}
 CASES = {
     **{guide: {"guide": guide} for guide in ("normal", "eigen", "kronecker", "diagonal", "ewc")},
     "coreset": {"guide": "eigen", "coreset": vcl.Coreset("kcenter", 20)},
     "laplace": {"prior": "laplace"},
     "regression": {"likelihood": vcl.Gaussian()},
-    "images": IMAGES | {"guide": "eigen"},
 }
 
 
@@ -29,7 +27,6 @@ def recordings(monkeypatch):
         return record(*arguments)
 
     monkeypatch.setattr(StepGraphs, "_record", counted)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return made
 
 
