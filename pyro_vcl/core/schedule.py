@@ -13,7 +13,7 @@ CHOICES = {
     "objective": ("elbo", "likelihood", "kl"),
     "start": ("restart", "posterior", "capped", "random"),
 }
-LEARNING_RATES = {"natural": 5e-3, "separate": 5e-3, "adam": 2e-3}
+LEARNING_RATES = {"natural": 5e-3, "separate": 1e-2, "adam": 2e-3}
 AUTOMATIC_STEPS = {"natural": 1200, "separate": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
 ADAM_REFINEMENT_EPOCHS = 100
@@ -33,7 +33,8 @@ class Schedule:
         epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
             500 with `variances="adam"`.
         batch_size: Rows in a step. `None` takes them all.
-        lr: Adam's learning rate. By default 0.005, or 0.002 with `variances="adam"`.
+        lr: Adam's learning rate. By default 0.005 beside natural steps, 0.01 with separate rates,
+            and otherwise 0.002.
         lr_decay: Whether the rate falls linearly to zero over the second half of the steps.
         objective: The whole ELBO, or only its `"likelihood"` or `"kl"` term.
         kl_weight: Multiplies the KL. Anything but 1 is not the exact VCL objective.

@@ -112,7 +112,7 @@ def resolved(cli, flags):
 def test_an_own_guide_gets_the_optimiser_of_its_kind(cli, own, named):
     config = resolved(cli, f"--guide parts:{own}")
     if own == "diagonal":  # only its fit can tell that a function's guide takes no natural steps
-        config["variances"] = "separate"
+        config |= {"variances": "separate", "lr": 0.01, "refine_lr": 0.005}
     assert config | {"guide": named} == resolved(cli, f"--guide {named}")
 
 

@@ -8,7 +8,7 @@ from ...core.guides import covariance_factors, flat_scales, mean_field_scales
 from ...core.schedule import Schedule
 
 SCALE_FACTOR = 6.0
-CORRELATION_FACTOR = 2.0
+CORRELATION_FACTOR = 0.4
 
 
 def separate_rates(guide: Any, schedule: Schedule) -> dict[Tensor, float]:
