@@ -145,3 +145,10 @@ def test_the_command_trains_on_cuda(cli):
     assert (
         '"complete": true' in cli("train --device cuda --coreset kcenter --size 20 --json").stdout
     )
+
+
+@needs_cuda
+def test_a_selector_may_use_numpy_on_cuda(digits):
+    coreset = vcl.Coreset(lambda x, y, count: x.numpy().sum(1).argsort()[:count], 5)
+    x, _ = teach(quick_learner(coreset=coreset, device="cuda"), digits[:1]).memory["0/1"]
+    assert x.is_cuda and len(x) == 5

@@ -133,11 +133,10 @@ class Coreset:
         if count == 0:
             return task.y.new_zeros(0, dtype=torch.long)
         if isinstance(self.select, str):
-            return torch.as_tensor(SELECTORS[self.select](task.x, task.y, count))
-        # On the CPU, so that a selector may use NumPy whatever the learner's device.
-        chosen = torch.as_tensor(
-            self.select(task.x.cpu(), task.y.cpu(), count), device=task.x.device
-        )
+            found = SELECTORS[self.select](task.x, task.y, count)
+        else:  # on the CPU, so that it may use NumPy whatever the learner's device
+            found = self.select(task.x.cpu(), task.y.cpu(), count)
+        chosen = torch.as_tensor(found, device=task.x.device)
         are_indices = chosen.shape == (count,) and not chosen.is_floating_point()
         chosen = chosen.long()
         in_range = chosen[(chosen >= 0) & (chosen < len(task.y))]

@@ -81,7 +81,7 @@ class LocalReparameterization(Messenger):
         normals = {name: normal_parameters(prior) for name, prior in priors.items()}
         self.normal_priors = {name: NormalPrior(*pair) for name, pair in normals.items() if pair}
         self.frozen_variances: Collection[str] = ()
-        """Dense layers whose variances get no gradient in this step, which saves a product."""
+        """Layers whose variances get no gradient in this step, which saves a product."""
         self.draws_convolutions = False
         """Whether their weights are drawn, which halves their cost."""
         self.dtypes: Mapping[str, torch.dtype] = {}

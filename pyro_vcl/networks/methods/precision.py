@@ -17,7 +17,8 @@ LEAST_WEIGHTS = 2**14  # in a smaller layer, the conversions cost more than they
 
 def has_native_bfloat16() -> bool:
     """Without these instructions, bfloat16 is emulated and slower."""
-    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001 (older releases have no other)
+    # Torch has had no public test in all the releases that we allow.
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 
 def bfloat16_sites(architecture: Architecture, data: Data, schedule: Schedule) -> list[str]:
