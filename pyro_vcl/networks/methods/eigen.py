@@ -143,7 +143,7 @@ class AutoEigen(AutoMeanField):
 
     @torch.no_grad()
     def rotate(self, rotations: Mapping[str, Tensor]) -> None:
-        """Take these as the sites' U. Each new direction keeps the precision that it had."""
+        """Take `rotations` as the sites' U. Each new direction keeps the precision it had."""
         for site, new in rotations.items():
             _, log_scale = self._site_parameters[site]
             turn = new.T @ self.rotations[site] if site in self.rotations else new.T
@@ -151,7 +151,7 @@ class AutoEigen(AutoMeanField):
             self.rotations[site] = new
 
     def to_posterior(self, fit: Fit) -> Posterior:
-        """The guide as it is, with its means turned into the basis of its variances."""
+        """The guide of this `fit` as it is, with its means turned into its variances' basis."""
         fitted = Posterior(gaussian_factors(self, fit))
         scales = {site: fitted[site].marginal(site)[1] for site in self.rotations}
         return in_new_bases(fitted, fit.prior, self.rotations, scales)

@@ -46,8 +46,8 @@ def batch_posterior(batches):
     return MultivariateNormal(mean, precision_matrix=precision)
 
 
-def fit(batches, guide, epochs=500, **arguments):
-    schedule = vcl.Schedule(epochs=epochs, batch_size=None, lr=0.03, start_log_variance=-4)
+def fit(batches, guide, epochs=1200, **arguments):
+    schedule = vcl.Schedule(epochs=epochs, batch_size=None, lr=0.02, start_log_variance=-4)
     likelihood = vcl.Gaussian(NOISE)
     learner = vcl.VCL(
         vcl.mlp(2), guide=guide, likelihood=likelihood, schedule=schedule, **arguments
