@@ -52,8 +52,8 @@ class Schedule:
             `"full"` or `"bfloat16"`. With `"auto"`, large layers use bfloat16 for natural steps on
             classes of images that are given as bytes, if the CPU has instructions for it. The
             weights, the KL and predictions always have full precision.
-        cuda_graph: Whether a fit on a CUDA GPU records its step once and replays it, which gives
-            the same result sooner. By default it does, unless the learner has code of your own.
+        cuda_graph: Whether a dense network on a CUDA GPU records its step once and replays it,
+            with the same result. By default it does, unless the learner has code of your own.
             A replay runs no Python, so your code must do the same work in every step.
 
     Example:

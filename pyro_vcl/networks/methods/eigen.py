@@ -39,7 +39,7 @@ class EigenProjection(NetworkProjection):
         return True
 
     def can_be_recorded(self) -> bool:
-        """A norm would keep the passes that choose the bases alive, on another CUDA stream."""
+        """Other sites may keep the passes that choose the bases alive, on another CUDA stream."""
         model = self.fit.model
         are_dense = all(model.architecture.is_plain_dense(*site) for site in model.active.items())
         return are_dense and super().can_be_recorded()

@@ -26,7 +26,6 @@ from ...core.tally import Tally
 from ...devices import seeded
 from ..layers.fused import NormalPrior
 from ..layers.natural import SquaredGradients
-from ..layers.norms import LEAST_MOMENTUM
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
@@ -37,6 +36,7 @@ from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
 PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
+ORDINARY_STEPS = 2  # before a CUDA graph is recorded; the first one creates Adam's state
 TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
 
 
@@ -95,13 +95,13 @@ class NetworkProjection(Projection):
             self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
             self.svi.optim.lr_factors = separate_rates(self.guide, schedule)
             if is_cuda and schedule.cuda_graph is not False and self.can_be_recorded():
-                # A new batch norm's momentum falls during its first steps.
-                ordinary_steps = round(1 / LEAST_MOMENTUM) if model.statistics else 2
-                self.graphs = StepGraphs(model.device, ordinary_steps, bool(schedule.cuda_graph))
+                self.graphs = StepGraphs(model.device, ORDINARY_STEPS, bool(schedule.cuda_graph))
 
     def can_be_recorded(self) -> bool:
-        """A batch of several heads' rows has a new shape each time."""
-        return len(self.fit.data) == 1
+        """Only dense networks are known to replay exactly. Several heads' rows change shape."""
+        model = self.fit.model
+        are_dense = all(site.is_dense for site in model.active.values() if site.is_weight)
+        return are_dense and not model.architecture.trunk.norms and len(self.fit.data) == 1
 
     def takes_natural_steps(self, site: str) -> bool:
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
