@@ -11,7 +11,7 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from .affine import Layer
-from .fused import VarianceGradient
+from .draws import VarianceGradient
 from .reparam import LocalReparameterization
 from .uses import curvature_rows
 

@@ -13,15 +13,8 @@ from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
 from .affine import Conv, Dense, Layer, affine
-from .fused import (
-    MeanAndKL,
-    NoisyAffine,
-    NormalDraw,
-    NormalPrior,
-    VarianceAndKL,
-    VarianceGradient,
-    Variances,
-)
+from .draws import NoisyAffine, NormalDraw, VarianceGradient
+from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
 from .uses import CurvatureByUse
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from .affine import Layer
-from .fused import VarianceGradient
+from .draws import VarianceGradient
 
 MOST_USES = 512  # in one batch; rotating every patch of an image would cost several steps' work
 

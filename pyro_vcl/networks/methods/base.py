@@ -52,7 +52,10 @@ class Method(ABC):
         on_step: OnStep | None = None,
         on_record: OnRecord | None = None,
     ) -> tuple[Posterior, History]:
-        """The posterior after `data`, and the search for it, from `start` or else from `prior`."""
+        """The posterior after `data`, and the search for it, from `start` or else from `prior`.
+
+        A caller that gives no `on_record` drops the history, so convergence need not be checked.
+        """
 
     def first_start(
         self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from ...errors import InputError
 
+ORDINARY_STEPS = 2  # of each kind, before it is recorded; the first one creates Adam's state
+
 Step = Callable[..., Tensor]
 """From the tensors of a batch to the loss. All else that it changes, it changes in place."""
 
@@ -37,12 +39,11 @@ class StepGraphs:
     A replay runs the same kernels with the same random numbers, so it gives the same result.
 
     Args:
-        ordinary_steps: How many steps of a kind come before its recording.
         is_required: Whether a step that cannot be recorded is an error.
     """
 
-    def __init__(self, device: torch.device, ordinary_steps: int, is_required: bool) -> None:
-        self.device, self.ordinary_steps, self.is_required = device, ordinary_steps, is_required
+    def __init__(self, device: torch.device, is_required: bool) -> None:
+        self.device, self.is_required = device, is_required
         self._taken: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -69,7 +70,7 @@ class StepGraphs:
         self._taken[kind] += 1
         try:
             with torch.cuda.stream(stream):
-                if self._taken[kind] != self.ordinary_steps:
+                if self._taken[kind] != ORDINARY_STEPS:
                     return step(*batch)
                 loss, waits = _watched(step, batch)
                 if not waits:

@@ -10,7 +10,7 @@ from ...core.guides import Fit
 from ...core.posterior import Posterior
 from ...errors import InputError
 from ..layers.affine import Dense, Layer
-from ..layers.fused import NoisyAffine
+from ..layers.draws import NoisyAffine
 from ..layers.substitute import Substitute
 from ..model.multi_head import MultiHead
 from ..rows.batches import chunks

@@ -38,11 +38,9 @@ class EigenProjection(NetworkProjection):
     def takes_natural_steps(self, site: str) -> bool:
         return True
 
-    def can_be_recorded(self) -> bool:
+    def replays_exactly(self, site: str) -> bool:
         """Other sites may keep the passes that choose the bases alive, on another CUDA stream."""
-        model = self.fit.model
-        are_dense = all(model.architecture.is_plain_dense(*site) for site in model.active.items())
-        return are_dense and super().can_be_recorded()
+        return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
 
     def before_epoch(self, done: int, passes: int) -> None:
         if done in (0, round(SECOND_CHOICE * passes)):

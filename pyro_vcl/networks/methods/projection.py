@@ -24,7 +24,7 @@ from ...core.projection import Inference, OnStep, Projection
 from ...core.schedule import Schedule
 from ...core.tally import Tally
 from ...devices import seeded
-from ..layers.fused import NormalPrior
+from ..layers.kl import NormalPrior
 from ..layers.natural import SquaredGradients
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
@@ -36,7 +36,6 @@ from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
 PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
-ORDINARY_STEPS = 2  # before a CUDA graph is recorded; the first one creates Adam's state
 TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
 
 
@@ -89,19 +88,27 @@ class NetworkProjection(Projection):
 
         self.graphs = None
         if inference.optim is None:  # the user's may change its rate in Python
-            is_cuda = model.device.type == "cuda"
-            lr = torch.zeros((), dtype=torch.float32, device=model.device) if is_cuda else 0.0
-            scales = dict(self.scales[name] for name in natural)
-            self.svi.optim = NaturalAdam(lr, scales) if natural else FusedAdam(lr)
-            self.svi.optim.lr_factors = separate_rates(self.guide, schedule)
-            if is_cuda and schedule.cuda_graph is not False and self.can_be_recorded():
-                self.graphs = StepGraphs(model.device, ORDINARY_STEPS, bool(schedule.cuda_graph))
+            self.svi.optim = self._default_optimizer(natural)
+            if schedule.cuda_graph is not False and self._can_be_recorded():
+                self.graphs = StepGraphs(model.device, is_required=bool(schedule.cuda_graph))
 
-    def can_be_recorded(self) -> bool:
+    def _default_optimizer(self, natural_sites: list[str]) -> FusedAdam:
+        device = self.fit.model.device
+        lr = torch.zeros((), dtype=torch.float32, device=device) if device.type == "cuda" else 0.0
+        scales = dict(self.scales[site] for site in natural_sites)
+        optimizer = NaturalAdam(lr, scales) if scales else FusedAdam(lr)
+        optimizer.lr_factors = separate_rates(self.guide, self.schedule)
+        return optimizer
+
+    def _can_be_recorded(self) -> bool:
         """Only dense networks are known to replay exactly. Several heads' rows change shape."""
         model = self.fit.model
-        are_dense = all(site.is_dense for site in model.active.values() if site.is_weight)
-        return are_dense and not model.architecture.trunk.norms and len(self.fit.data) == 1
+        if model.device.type != "cuda" or model.architecture.trunk.norms or len(self.fit.data) > 1:
+            return False
+        return all(self.replays_exactly(site) for site in model.active)
+
+    def replays_exactly(self, site: str) -> bool:
+        return self.fit.model.active[site].is_dense or not self.fit.model.active[site].is_weight
 
     def takes_natural_steps(self, site: str) -> bool:
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
@@ -157,7 +164,7 @@ class NetworkProjection(Projection):
         posterior = self.posterior()
         return posterior, replace(
             self.history,
-            converged=self._has_converged() if on_record else None,  # or nobody reads the history
+            converged=self._has_converged() if on_record else None,
             variances=self.schedule.variances,
             precision="bfloat16" if self.reparameterize.dtypes else "full",
         )

@@ -19,13 +19,8 @@ from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
 from pyro_vcl.networks.layers.affine import Dense, as_bayesian
-from pyro_vcl.networks.layers.fused import (
-    MeanAndKL,
-    NoisyAffine,
-    NormalPrior,
-    VarianceAndKL,
-    Variances,
-)
+from pyro_vcl.networks.layers.draws import NoisyAffine
+from pyro_vcl.networks.layers.kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
 from pyro_vcl.networks.layers.reparam import LocalReparameterization, draw_preactivation
 from pyro_vcl.networks.methods.projection import NetworkProjection
 from pyro_vcl.networks.model.multi_head import MultiHead

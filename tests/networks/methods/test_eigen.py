@@ -16,7 +16,7 @@ from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.projection import fitting
 from pyro_vcl.networks.layers import uses
 from pyro_vcl.networks.layers.affine import Dense, as_bayesian
-from pyro_vcl.networks.layers.fused import NoisyAffine
+from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.layers.rotated import RotatedNormal
 from pyro_vcl.networks.methods.eigen import EigenProjection

@@ -7,13 +7,8 @@ import torch
 from helpers import assert_same, snapshot
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.layers.fused import (
-    MeanAndKL,
-    NoisyAffine,
-    NormalPrior,
-    VarianceAndKL,
-    Variances,
-)
+from pyro_vcl.networks.layers.draws import NoisyAffine
+from pyro_vcl.networks.layers.kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
 from pyro_vcl.networks.methods import precision
 
 PIXELS = torch.randint(256, (20, 128), dtype=torch.uint8, generator=torch.Generator())
