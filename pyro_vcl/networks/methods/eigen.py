@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import pyro.distributions as dist
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, gaussian_factors
+from ...core.guides import AUXILIARY, Fit, gaussian_factors
 from ...core.mean_field import AutoMeanField
+from ...core.optimizer import FusedAdam
 from ...core.posterior import Posterior
 from ..layers.affine import affine
 from ..layers.natural import InputCurvature
@@ -20,9 +22,11 @@ from ..model.stem import for_every_row
 from ..rows.batches import Data, count_rows
 from .basis import eigenvectors, in_new_bases, rotatable_sites
 from .projection import NetworkProjection
+from .rates import RatesByInputs
 
 BASIS_BATCHES = 16
 SECOND_CHOICE = 0.4  # the share of a fit after which the bases are chosen again
+STEPS_BETWEEN_RATES = 40
 
 
 class EigenProjection(NetworkProjection):
@@ -34,6 +38,7 @@ class EigenProjection(NetworkProjection):
     guide: "AutoEigen"
     rotated_inputs: Mapping[str, Tensor] = {}
     """By head, the first layer's inputs in the guide's basis, if they can be computed once."""
+    steps_taken = 0
 
     def takes_natural_steps(self, site: str) -> bool:
         return True
@@ -41,6 +46,23 @@ class EigenProjection(NetworkProjection):
     def replays_exactly(self, site: str) -> bool:
         """Other sites may keep the passes that choose the bases alive, on another CUDA stream."""
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
+
+    def step(self, batch: Data) -> float | Tensor:
+        if self.steps_taken % STEPS_BETWEEN_RATES == 0 and isinstance(self.svi.optim, FusedAdam):
+            self._scale_rates(self.svi.optim, batch)
+        self.steps_taken += 1
+        return super().step(batch)
+
+    def _scale_rates(self, optimizer: FusedAdam, batch: Data) -> None:
+        self.reparameterize.frozen_variances = self.reparameterize.natural_sites
+        rates = RatesByInputs()
+        self.loss_of(self.svi.evaluate_loss, batch, self.reparameterize, rates)
+        factors = dict(optimizer.lr_factors)
+        for site, factor in rates.factors.items():
+            factors[attrgetter(site + AUXILIARY)(self.guide.locs)] = factor
+        if self.graphs and factors != optimizer.lr_factors:
+            self.graphs.clear()
+        optimizer.lr_factors = factors
 
     def before_epoch(self, done: int, passes: int) -> None:
         if done in (0, round(SECOND_CHOICE * passes)):

@@ -1,7 +1,10 @@
-"""Adam's separate rates, under which guides that take no natural steps converge."""
+"""Rates of their own for some of Adam's parameters, as ratios to the schedule's."""
 
+import math
 from typing import Any
 
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ...core.guides import covariance_factors, flat_scales, mean_field_scales
@@ -9,6 +12,7 @@ from ...core.schedule import Schedule
 
 SCALE_FACTOR = 6.0
 BY_COLUMNS, BY_ENTRIES = 0.4, 9.0
+LARGEST_INPUTS = 1e6  # so that a fit that has diverged still has a rate
 
 
 def separate_rates(guide: Any, schedule: Schedule) -> dict[Tensor, float]:
@@ -31,3 +35,25 @@ def _correlation_rate(factor: Tensor) -> float:
     A small factor has little noise in all, and needs the speed to reach strong correlations.
     """
     return min(max(BY_COLUMNS / factor.shape[1] ** 0.5, BY_ENTRIES / factor.numel() ** 0.5), 1.0)
+
+
+class RatesByInputs(Messenger):
+    """Reads a pass of the network, and divides each layer's rate by how much its inputs have grown.
+
+    Adam moves every weight by about its rate, and so moves the outputs in proportion to the inputs.
+    Under wide variances each layer multiplies those several times over. At one rate for all, the
+    last layers' steps would then throw the logits about by tens.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.factors: dict[str, float] = {}
+        self._first_size = 0.0
+
+    def _pyro_preactivation(self, msg: Message) -> None:
+        layer, x, _ = msg["args"]
+        size = float(x.detach().square().mean().sqrt().clamp(1, LARGEST_INPUTS).nan_to_num(1))
+        self._first_size = self._first_size or size
+        # A power of two seldom changes, and each change means recording a CUDA graph again.
+        factor = 2.0 ** round(math.log2(self._first_size / size))
+        self.factors[layer.site] = min(factor, self.factors.get(layer.site, 1.0))

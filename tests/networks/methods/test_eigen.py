@@ -212,3 +212,16 @@ def test_rotating_the_inputs_once_equals_rotating_each_batch(digits, monkeypatch
     assert heads == [1, 1, 2, 2]
     monkeypatch.setattr(EigenProjection, "_rotate_inputs", lambda _: {})
     torch.testing.assert_close(once, posterior(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("gain", "factor"), [(0.1, 1), (7, 1 / 8), (70, 1 / 64)])
+def test_a_layer_whose_inputs_have_grown_takes_smaller_steps(gain, factor):
+    """Adam's first step moves every weight by its rate."""
+    x = 5 * torch.randn(256, 3).sign()
+    trunk = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 2, bias=False))
+    trunk[0].weight.data = gain * torch.eye(3)
+    schedule = vcl.Schedule(epochs=1, lr=0.01)
+    learner = vcl.VCL(trunk, guide="eigen", schedule=schedule).observe(x, x[:, 0] > 0)
+    for site, layer, rate in zip(learner.sites(), trunk, [0.01, 0.01 * factor], strict=True):
+        moves = (learner.posterior.mean(site) - layer.weight.detach().T).abs()
+        torch.testing.assert_close(moves, torch.full_like(moves, rate), rtol=0.01, atol=0)
