@@ -76,11 +76,14 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
     quick_grid = _grid(base.pop("quick", {}), base.source)
     if quick:
-        grid |= quick_grid
         flags = {"tasks": "split-digits", **flags}
 
     variants = {name: normalised(table(own, f"variants.{name}")) for name, own in variants.items()}
     grids = {name: grid | _grid(own.pop("grid", {}), base.source) for name, own in variants.items()}
+    unlabelled = set()  # a preview's fixed settings would lengthen every label
+    if quick:
+        grids = {name: axes | quick_grid for name, axes in grids.items()}
+        unlabelled = {key for key, axis in quick_grid.items() if len(axis) == 1}
     networks = [own.get("network") for own in (base, *variants.values())]
     networks += [network for axes in grids.values() for network in axes.get("network", ())]
     if own_code.is_own_code(flags.get("network")) and flags["network"] in networks:
@@ -109,7 +112,8 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
             messages += resolution.warnings()
             # Runs that differ only in what they do not use are one run.
             idle = resolution.unused.keys()
-            varied = {key: getattr(config, key, point[key]) for key in point if key not in idle}
+            shown = [key for key in point if key not in idle and key not in unlabelled]
+            varied = {key: getattr(config, key, point[key]) for key in shown}
             identity = name + config.model_dump_json(exclude=set(idle))
             runs.setdefault(identity, Run(config, label | varied))
     for message in dict.fromkeys(messages):
