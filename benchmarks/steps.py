@@ -46,7 +46,7 @@ def ours(widths: Sequence[int], x: Tensor, y: Tensor, guide: str = "normal", **f
 def second_task_step(learner: vcl.VCL, x: Tensor, y: Tensor, classes: int) -> Step:
     method, schedule = spec_of(learner).method, learner.schedule
     architecture = learner.as_pyro()[0].network.architecture
-    architecture = architecture.with_heads({"second": classes}, x.shape[1:])
+    architecture = architecture.probed(x).with_heads({"second": classes})
     with fitting():
         projection = method.projection(
             architecture, learner.posterior, {"second": (x, y)}, schedule

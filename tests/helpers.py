@@ -25,7 +25,7 @@ def quick_learner(network=None, epochs=3, **arguments):
 def architecture(network, inputs, heads, prior="normal", device="cpu"):
     device = torch.device(device)
     blank = Architecture(Trunk.of(network, device), (), prior, vcl.Categorical(), device)
-    return blank.with_heads(heads, (inputs,))
+    return blank.probed(torch.zeros(2, inputs)).with_heads(heads)
 
 
 def fixed_tensors(learner):

@@ -78,11 +78,14 @@ class NaturalAdam(FusedAdam):
 
     Args:
         scales: The Normals' unconstrained scale parameters, and the transform of each.
+        sampled: Those whose gradient comes from one draw, so that its H is often negative.
     """
 
-    def __init__(self, lr: float | Tensor, scales: Mapping[Tensor, Transform]) -> None:
+    def __init__(
+        self, lr: float | Tensor, scales: Mapping[Tensor, Transform], sampled: Iterable[Tensor] = ()
+    ) -> None:
         super().__init__(lr)
-        self.scales, self.rate = scales, 0.0
+        self.scales, self.sampled, self.rate = scales, set(sampled), 0.0
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
         super().follow(schedule, step, steps)
@@ -96,13 +99,18 @@ class NaturalAdam(FusedAdam):
             if gradient is None or not self.rate:
                 continue
             if isinstance(transform, ExpTransform):
-                parameter.sub_(self._log_growth(gradient), alpha=0.5)
+                parameter.sub_(self._log_growth(parameter, gradient), alpha=0.5)
             else:
                 scale = transform(parameter)
                 gradient *= scale / transform.log_abs_det_jacobian(parameter, scale).exp()
-                parameter.copy_(transform.inv(scale * (-self._log_growth(gradient) / 2).exp()))
+                parameter.copy_(
+                    transform.inv(scale * (-self._log_growth(parameter, gradient) / 2).exp())
+                )
         super().__call__(params)
 
-    def _log_growth(self, gradient: Tensor) -> Tensor:
-        """A prior that is sampled can give a negative curvature, so a precision at most halves."""
-        return gradient.mul_(self.rate).clamp_min_(-0.5).add_(1).log_()
+    def _log_growth(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        change = gradient.mul_(self.rate)
+        if parameter in self.sampled:  # IVON's extra term keeps P positive (Shen et al., 2024)
+            return torch.addcmul(change, change, change, value=0.5).log1p_()
+        # A prior that is sampled can give a negative curvature too, so a precision at most halves.
+        return change.clamp_min_(-0.5).add_(1).log_()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, require_count, unknown
+from .rows.parts import are_whole, as_given, as_points
 
 LOOKAHEAD = 15
 
@@ -21,15 +22,14 @@ def random(x: Tensor, y: Tensor, count: int) -> Tensor:
 
 def kcenter(x: Tensor, y: Tensor, count: int) -> Tensor:
     """Greedy k-center: the first row, then each time the row farthest from all chosen."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return farthest_first(x.flatten(1).to(dtype, copy=True), count, not x.is_floating_point())
+    return farthest_first(as_points(x), count, are_whole(x))
 
 
-def farthest_first(points: Tensor, count: int, are_whole: bool) -> Tensor:
+def farthest_first(points: Tensor, count: int, whole: bool) -> Tensor:
     """The indices that `kcenter` chooses. It overwrites `points`."""
     # ‖a‖² − 2a·b + ‖b‖² cancels badly far from the origin. Whole numbers stay whole, so exact.
     centre = points.mean(0)
-    points -= centre.round() if are_whole else centre
+    points -= centre.round() if whole else centre
     norms = torch.einsum("ij,ij->i", points, points)
     nearest = torch.full_like(norms, torch.inf)
     chosen: list[int] = []
@@ -135,7 +135,7 @@ class Coreset:
         if isinstance(self.select, str):
             found = SELECTORS[self.select](task.x, task.y, count)
         else:  # on the CPU, so that it may use NumPy whatever the learner's device
-            found = self.select(task.x.cpu(), task.y.cpu(), count)
+            found = self.select(as_given(task.x.cpu()), task.y.cpu(), count)
         chosen = torch.as_tensor(found, device=task.x.device)
         are_indices = chosen.shape == (count,) and not chosen.is_floating_point()
         chosen = chosen.long()

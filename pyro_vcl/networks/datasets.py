@@ -1,7 +1,7 @@
 """A task's rows from arrays, or from a torch `Dataset` or `DataLoader`, whose inputs stay lazy."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,33 +10,33 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..errors import InputError
 from .model.architecture import Architecture
-from .model.probe import probe
-from .rows.arrays import checked_inputs, finite_tensor
+from .rows.arrays import finite_tensor, with_parts
 from .rows.lazy import READ_ROWS, LazyRows, on_disk
+from .rows.parts import Parts
 
 Check = Callable[[Any, int], Tensor]
 """From a batch's inputs as they were collated, and its first row's number, to a checked tensor."""
 
 
-def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Tensor | LazyRows, Any]:
-    """A task's inputs as the network takes them, and its targets, which are not yet checked."""
-    traits, device = architecture.traits, architecture.device
+def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Architecture, Any, Any]:
+    """The probed architecture, a task's inputs as it takes them, and their unchecked targets."""
 
-    def check(values: Any, first_row: int = 0) -> Tensor:
-        nonlocal traits
-        if traits.input_shape is None:
-            traits = probe(
-                architecture.trunk, tuple(checked_inputs(values, None).shape[1:]), device
-            )
-        return checked_inputs(values, traits.input_shape, traits.takes_ids, first_row)
+    def check(values: Any, first_row: int = 0) -> Any:
+        nonlocal architecture
+        architecture = architecture.probed(values)
+        return architecture.checked(values, first_row)
 
-    if not isinstance(x, Dataset | DataLoader):
-        if y is None:
-            raise InputError("Give the targets y too, or a Dataset or DataLoader of pairs.")
-        return check(x).to(device), y
-    if y is not None:
-        raise InputError("A dataset holds its own targets. Drop y, and name a head with head=.")
-    return _lazy_rows(x, check, device)
+    if isinstance(x, Dataset | DataLoader):
+        if y is not None:
+            raise InputError("A dataset holds its own targets. Drop y, and name a head with head=.")
+        x, y = _lazy_rows(x, check, architecture.device)
+    elif y is None:
+        raise InputError("Give the targets y too, or a Dataset or DataLoader of pairs.")
+    else:
+        if architecture.input_shape is None:
+            x = with_parts(x, rows=len(finite_tensor(y, "y")))
+        x = check(x).to(architecture.device)
+    return architecture, x, y
 
 
 def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRows, Tensor]:
@@ -144,6 +144,10 @@ def _pairs(loader: DataLoader, check: Check) -> Iterator[tuple[Tensor, Tensor]]:
 def _pair(batch: Any, check: Check, first_row: int) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise InputError("Each row of the dataset must be a pair: its inputs, and its target.")
-    if not isinstance(batch[0], Tensor):
-        raise InputError("The dataset must give each row's inputs as one tensor or array.")
-    return check(batch[0], first_row), finite_tensor(batch[1], "y", first_row)
+    x = with_parts(batch[0])
+    if not isinstance(x, Tensor | Parts | Mapping):
+        raise InputError(
+            "The dataset must give each row's inputs as a tensor or an array, or as a dict or a "
+            "tuple of those."
+        )
+    return check(x, first_row), finite_tensor(batch[1], "y", first_row)

@@ -56,6 +56,6 @@ def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> 
     """Raise what `observe` would raise before its first step, and learn nothing."""
     with learner._isolated("check"):
         spec = learner._spec
-        task, outputs = learner._checked_task(x, y, head, classes)
-        network = learner._state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
+        state, task, outputs = learner._checked_task(x, y, head, classes)
+        network = state.architecture.with_heads({head: outputs})
         spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)

@@ -34,13 +34,15 @@ from .datasets import checked_rows
 from .diagnosis import with_diagnosis
 from .likelihoods.base import Function, Likelihood
 from .model.as_pyro import HeadModel
+from .model.export import plain_module
 from .model.multi_head import MultiHead
 from .model.network import Network
 from .model.predictive import predict
 from .model.priors import Prior
 from .recursion import Progress
-from .rows.arrays import checked_inputs, column_names, new_task_targets, with_columns_ordered
+from .rows.arrays import column_names, new_task_targets, with_columns_ordered
 from .rows.batches import Rows, group_by_head
+from .rows.parts import as_given
 from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
@@ -155,7 +157,8 @@ class VCL:
     @property
     def memory(self) -> dict[str, Rows]:
         """The coreset's inputs and targets, by head."""
-        return group_by_head(self._state.memory)
+        kept = group_by_head(self._state.memory)
+        return {head: (as_given(x), y) for head, (x, y) in kept.items()}
 
     @property
     def history(self) -> tuple[History, ...]:
@@ -182,6 +185,7 @@ class VCL:
         Args:
             x: One row for each example, as a tensor or an array. Bytes count as pixels / 255.
                 If the first task's is a DataFrame, later ones are matched by their columns' names.
+                Or a dict or a tuple of tensors, such as ids and their mask.
                 Or a `Dataset` or `DataLoader` of pairs, in place of both `x` and `y`.
             y: Class numbers from 0, or whatever targets the likelihood takes.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
@@ -193,9 +197,7 @@ class VCL:
         """
         with exclusive():
             before = self._state
-            task, outputs = self._checked_task(x, y, head, classes)
-            # The first task's column names are the ones that later tasks must match.
-            state = before if before.memory else replace(before, columns=column_names(x))
+            state, task, outputs = self._checked_task(x, y, head, classes)
             name = f"Task {len(before.memory) + 1} ({task.head!r})"
             watch = partial(self._watch, callback, task.head)
             try:
@@ -263,7 +265,7 @@ class VCL:
         with exclusive():
             architecture = self._state.architecture
             x = with_columns_ordered(x, self._state.columns)
-            x = checked_inputs(x, architecture.input_shape, architecture.traits.takes_ids)
+            x = architecture.checked(x)
             posterior = self.refine(head) if refine else self.posterior
             seed = derive_seed(self.seed, "predict")
             return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
@@ -300,6 +302,35 @@ class VCL:
         """
         heads = [] if head is None else [self._known_head(head)]
         return list(self._state.architecture.sites(heads))
+
+    def fixed(self) -> list[str]:
+        """The names of the trunk's parameters that have no posterior, and stay as they were."""
+        trunk = self._state.architecture.trunk
+        fixed = trunk.fixed_tensors()
+        return [name for name, _ in trunk.source.named_parameters() if name in fixed]
+
+    def as_module(
+        self, head: str | None = None, *, seed: int | None = None, refine: bool = True
+    ) -> nn.Module:
+        """One head as a plain torch module, from inputs to outputs such as logits.
+
+        It holds nothing of Pyro or of this library, so `torch.export` and ONNX take it. Give it
+        floats in place of bytes, divided by 255, and ids as `torch.long`.
+
+        Args:
+            head: Its name, which may be left out if there is only one.
+            seed: Take one draw of the weights with this seed, in place of their means.
+            refine: Whether to use the posterior as refined on the head's coreset.
+
+        Example:
+            >>> x = torch.randn(20, 3)
+            >>> vcl.VCL(vcl.mlp(3, 4)).observe(x, x[:, 0] > 0).as_module()(x).shape
+            torch.Size([20, 2])
+        """
+        head = self._known_head(head)
+        with exclusive():
+            posterior = self.refine(head) if refine else self.posterior
+            return plain_module(self._state.architecture, posterior, head, seed)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the posterior, the coreset and the settings, atomically.
@@ -341,6 +372,7 @@ class VCL:
     ) -> Self:
         with file.explained():
             settings = codecs.arguments(file.document["settings"], parts, CODECS, "VCL.load(path")
+            settings["network"] = vcl_file.as_stored(settings["network"], file)
             learner = cls(**settings, device=device)
             with learner._isolated("load"):
                 learner._state, refined = vcl_file.restore(file, learner._state)
@@ -369,13 +401,19 @@ class VCL:
         if name not in UNUSED_BY_REFINEMENT and value != old:
             self._refined = {}
 
-    def _checked_task(self, x: Any, y: Any, head: str, classes: int | None) -> tuple[TaskRows, int]:
-        architecture, head = self._state.architecture, str(head)
+    def _checked_task(
+        self, x: Any, y: Any, head: str, classes: int | None
+    ) -> tuple[State, TaskRows, int]:
+        """The state, with the form of the first task's rows; the task; and its head's outputs."""
+        state, head = self._state, str(head)
+        columns = state.columns if state.memory else column_names(x)
         with self._isolated("read"):
-            x, y = checked_rows(with_columns_ordered(x, self._state.columns), y, architecture)
+            x = with_columns_ordered(x, state.columns)
+            architecture, x, y = checked_rows(x, y, state.architecture)
         likelihood, known = architecture.likelihood, architecture.heads.get(head)
         y, outputs = new_task_targets(y, len(x), likelihood, known, classes, self.device)
-        return TaskRows(head, x, y), outputs
+        state = replace(state, architecture=architecture, columns=columns)
+        return state, TaskRows(head, x, y), outputs
 
     def _isolated(self, *phase: str) -> Any:
         return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)

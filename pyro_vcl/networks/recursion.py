@@ -22,7 +22,7 @@ def observe(
 ) -> State:
     """The state after `task`, whose head needs this many `outputs`."""
     method, schedule, head = spec.method, _for_parts(spec, spec.schedule), task.head
-    network = state.architecture.with_heads({head: outputs}, tuple(task.x.shape[1:]))
+    network = state.architecture.with_heads({head: outputs})
     prior = start = state.posterior
     if outputs > state.architecture.heads.get(head, outputs):  # new classes for an old head
         prior, start = method.grow(network, prior, head, schedule.start_scale)

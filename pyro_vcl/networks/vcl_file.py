@@ -1,10 +1,11 @@
 """The file of a `VCL` learner."""
 
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import codecs
 from ..core.history import History
@@ -15,6 +16,10 @@ from ..storage import container
 from ..storage.container import ModelFile, Note
 from .codecs import CODECS
 from .coresets import TaskRows
+from .model.architecture import Architecture
+from .model.network import BuiltinNetwork, Network, StoredNetwork
+from .model.probe import TrunkTraits, probe_blank
+from .rows.parts import Parts, RowShape, tensors_of
 from .state import Spec, State
 
 KIND = "VCL"
@@ -26,10 +31,13 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
     architecture = state.architecture
     tensors = {f"fixed/{name}": t for name, t in architecture.trunk.fixed_tensors().items()}
     for number, rows in enumerate(state.memory):
-        tensors |= {f"coreset/{number}/x": rows.x, f"coreset/{number}/y": rows.y}
+        names = _input_names(number, architecture.input_shape)
+        tensors |= dict(zip(names, tensors_of(rows.x), strict=True))
+        tensors[f"coreset/{number}/y"] = rows.y
     document = {
         "settings": codecs.describe(spec, CODECS),
         "input_shape": architecture.input_shape,
+        "traits": {k: v for k, v in vars(architecture.traits).items() if k != "input_shape"},
         "columns": state.columns,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
@@ -66,14 +74,15 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         tensor.copy_(fixed[name])
     if document["input_shape"] is None:
         return blank, {}
-    architecture = architecture.with_heads(dict(document["heads"]), tuple(document["input_shape"]))
+    traits = _restore_traits(document, architecture)
+    architecture = replace(architecture, traits=traits).with_heads(dict(document["heads"]))
     posterior = restore_posterior(document["posterior"], "posterior", tensors)
     _require_same(
         {site: posterior[site].shapes[site] for site in posterior},
         {name: site.shape for name, site in architecture.sites(architecture.heads).items()},
     )
     memory = tuple(
-        TaskRows(head, tensors[f"coreset/{number}/x"], tensors[f"coreset/{number}/y"])
+        _restore_rows(number, head, traits.input_shape, tensors)
         for number, head in enumerate(document["tasks"])
     )
     refined = {
@@ -86,6 +95,46 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
     )
     columns = tuple(document.get("columns") or ()) or None
     return State(architecture, posterior, memory, history, columns), refined
+
+
+def as_stored(network: Network | nn.Module, file: ModelFile) -> Network:
+    """A user's network, with the parameters fixed that the file has fixed."""
+    network = network if isinstance(network, Network) else Network(network)
+    if isinstance(network, BuiltinNetwork):
+        return network
+    fixed = (name.removeprefix("fixed/") for name in file.tensors if name.startswith("fixed/"))
+    given = {field.name: getattr(network, field.name) for field in fields(Network)}
+    return StoredNetwork(**given, fixed=frozenset(fixed))
+
+
+def _restore_traits(document: Mapping[str, Any], architecture: Architecture) -> TrunkTraits:
+    """They were found on real rows, and the file may hold none."""
+    stored, trunk = document["input_shape"], architecture.trunk
+    if "traits" not in document:
+        return probe_blank(trunk, tuple(stored), architecture.device)
+    shape: RowShape = tuple(stored)
+    if isinstance(stored, dict):
+        shape = {key: tuple(each) for key, each in stored.items()}
+    elif isinstance(stored[0], list):
+        shape = [tuple(each) for each in stored]
+    traits = TrunkTraits(shape, **document["traits"])
+    modules = [name for name in traits.training_modules if name in trunk.training_modules]
+    return replace(traits, training_modules=modules)
+
+
+def _input_names(task: int, shape: RowShape | None) -> list[str]:
+    if isinstance(shape, dict | list):
+        return [f"coreset/{task}/x/{part}" for part in range(len(shape))]
+    return [f"coreset/{task}/x"]
+
+
+def _restore_rows(
+    task: int, head: str, shape: RowShape | None, tensors: Mapping[str, Tensor]
+) -> TaskRows:
+    parts = tuple(tensors[name] for name in _input_names(task, shape))
+    keys = tuple(shape) if isinstance(shape, dict) else None
+    x = Parts(parts, keys) if isinstance(shape, dict | list) else parts[0]
+    return TaskRows(head, x, tensors[f"coreset/{task}/y"])
 
 
 def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:

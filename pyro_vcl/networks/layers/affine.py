@@ -5,6 +5,7 @@ each output. The bias is its last row, so that an input with a 1 appended multip
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,34 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+AnyLayer = TypeVar("AnyLayer", bound="Layer")
+
+
+class Origin(NamedTuple):
+    """The parameters of a user's module that a layer's matrix stands for.
+
+    Attributes:
+        outputs: The layer's own outputs, in parameters that hold several layers' together.
+        is_transposed: Whether the weight has a row for each input, unlike torch's own.
+        path: The module's name in the trunk.
+    """
+
+    weight: str
+    bias: str | None
+    outputs: slice | None = None
+    is_transposed: bool = False
+    path: str = ""
+
+    def views(self, trunk: nn.Module) -> list[Tensor]:
+        """The matrix's rows for the inputs, and its row for any bias, as views to read or write."""
+        module = trunk.get_submodule(self.path)
+        weight = module.get_parameter(self.weight).data
+        views = [weight if self.is_transposed else weight.flatten(1).T]
+        views += [module.get_parameter(self.bias).data[None]] if self.bias else []
+        if self.outputs is None:
+            return views
+        width = self.outputs.stop - self.outputs.start
+        return [view if view.shape[1] == width else view[:, self.outputs] for view in views]
 
 
 def affine(x: Tensor, matrix: Tensor, out: Tensor | None = None) -> Tensor:
@@ -43,6 +72,7 @@ class Layer(PyroModule):
         self.shape = (inputs + 1 if bias else inputs, outputs)
         self.is_reused = False  # whether one row meets these weights several times
         self.initial: Tensor | None = None  # the weights of the module that this replaced
+        self.origin: Origin | None = None
         self.basis: Tensor | None = None
 
     @property
@@ -156,21 +186,23 @@ class Conv(Layer):
             yield rows if self.basis is None else rows @ self.basis, own
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """They are part of what it computes, so no other module can take its place."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)  # noqa: SLF001 (no other way)
-
-
-def as_bayesian(module: nn.Module) -> Layer | None:
-    """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
-    if has_hooks(module):
-        return None
-    if type(module) is nn.Linear:
-        layer: Layer = Dense(module.in_features, module.out_features, module.bias is not None)
-    elif isinstance(module, Convolution) and type(module) in Convolution.__args__:
-        layer = Conv(module)
-    else:
-        return None  # a subclass may do anything in its forward
-    rows = [module.weight.flatten(1).T] + ([] if module.bias is None else [module.bias[None]])
-    layer.initial = torch.cat(rows).detach()
+def _starting_at(layer: AnyLayer, source: nn.Module, origin: Origin) -> AnyLayer:
+    layer.origin = origin
+    layer.initial = torch.cat(origin.views(source))
     return layer
+
+
+def dense_from(source: nn.Module, origin: Origin) -> Dense:
+    weight, *bias = origin.views(source)
+    return _starting_at(Dense(len(weight), weight.shape[1], bool(bias)), source, origin)
+
+
+def as_bayesian(module: nn.Module, is_transposed: bool = False) -> Layer | None:
+    """The Bayesian layer for a plain linear or convolutional one, starting at its weights."""
+    bias = None if getattr(module, "bias", None) is None else "bias"
+    origin = Origin("weight", bias, is_transposed=is_transposed)
+    if type(module) is nn.Linear or is_transposed:
+        return dense_from(module, origin)
+    if isinstance(module, Convolution) and type(module) in Convolution.__args__:
+        return _starting_at(Conv(module), module, origin)
+    return None

@@ -65,7 +65,8 @@ class SquaredGradients(LocalReparameterization):
         with suppress(NotImplementedError):
             noise = None if log_noise is None else log_noise.detach()
             root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
-            variances = [self.moments[site].variance for site in self.natural_sites]
+            layers = [site for site in self.natural_sites if site not in self.drawn_sites]
+            variances = [self.moments[site].variance for site in layers]
             self._is_probing = True
             torch.autograd.grad(outputs, variances, root, retain_graph=True, allow_unused=True)
         self._is_probing = False

@@ -43,8 +43,9 @@ class TaskNorm(nn.Module):
     statistics: Statistics | None
     is_batch: bool
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, path: str = "") -> None:
         super().__init__()
+        self.path = path  # its name in the user's module
         self.eps, self.has_statistics = source.eps, isinstance(source, BATCH_NORMS)
         self.groups = getattr(source, "num_groups", 0)
         channels = getattr(source, "num_channels", getattr(source, "num_features", 0))

@@ -44,13 +44,16 @@ class KnownDensity(dist.TorchDistribution):
     """A site that needs no draw and no scoring: its value and log-density are known."""
 
     arg_constraints: dict[str, object] = {}  # noqa: RUF012
-    support = dist.constraints.independent(dist.constraints.real, 2)
     has_rsample = True
 
     def __init__(self, value: Tensor, log_density: Tensor | None = None) -> None:
         self.value = value
         self.log_density = value.new_zeros(()) if log_density is None else log_density
         super().__init__(torch.Size(), value.shape, validate_args=False)
+
+    @property
+    def support(self) -> dist.constraints.Constraint:
+        return dist.constraints.independent(dist.constraints.real, self.event_dim)
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         return self.value
@@ -75,6 +78,8 @@ class LocalReparameterization(Messenger):
         self.normal_priors = {name: NormalPrior(*pair) for name, pair in normals.items() if pair}
         self.frozen_variances: Collection[str] = ()
         """Layers whose variances get no gradient in this step, which saves a product."""
+        self.drawn_sites: Collection[str] = ()
+        """Sites that are no layer's matrix, so must hold a draw."""
         self.draws_convolutions = False
         """Whether their weights are drawn, which halves their cost."""
         self.dtypes: Mapping[str, torch.dtype] = {}
@@ -109,7 +114,9 @@ class LocalReparameterization(Messenger):
             if prior := self.normal_priors.get(name):
                 variance, of_variances = self._variance_and_kl(name, log_scale, dtype)
                 mean, self._minus_kl[name] = MeanAndKL.apply(loc, of_variances, prior, dtype)
-                msg["fn"] = KnownDensity(loc)
+                is_drawn = name in self.drawn_sites
+                draw = mean + variance.sqrt() * torch.randn_like(mean) if is_drawn else loc
+                msg["fn"] = KnownDensity(draw)
             else:
                 log_scale = log_scale.detach() if name in self.frozen_variances else log_scale
                 mean, variance = loc.to(dtype), (2 * log_scale).exp().to(dtype)

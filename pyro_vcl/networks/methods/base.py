@@ -71,6 +71,7 @@ class Method(ABC):
             nothing = TaskRows(task.head, task.x[:0].clone(), task.y[:0].clone())
             return [*memory, nothing], group_by_head([task])
         kept, rest = divide_task(coreset, memory, task)
+        group_by_head(kept)  # refuses now what a refinement could not join
         return kept, group_by_head(rest)
 
     def grow(

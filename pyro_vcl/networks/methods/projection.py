@@ -64,12 +64,15 @@ class NetworkProjection(Projection):
         self.particles = getattr(self.loss, "num_particles", 1)
 
         mean_field = list(mean_field_scales(self.guide))
-        local = []  # the sites that are locally reparameterized
+        parameters = model.architecture.trunk.parameter_sites
+        local = []  # the sites that have a closed-form KL, and layers that draw their outputs
         if isinstance(self.loss, PLAIN_ELBOS):
-            local = [name for name in mean_field if model.active[name].is_weight]
+            local = [n for n in mean_field if model.active[n].is_weight or n in parameters]
         natural = []  # those of them whose variances take natural steps
         if schedule.variances == "natural" and inference.optim is None:
-            natural = [name for name in local if self.takes_natural_steps(name)]
+            natural = [
+                name for name in local if name in parameters or self.takes_natural_steps(name)
+            ]
         if schedule.variances == "natural" and not natural:
             schedule = replace(schedule, variances="separate")
         self.schedule = schedule
@@ -78,6 +81,7 @@ class NetworkProjection(Projection):
         self.scales = mean_field_scales(self.guide)
         row_weight = self.rows / self.batch_size / self.particles
         self.reparameterize = SquaredGradients(self.independent_priors(local), natural, row_weight)
+        self.reparameterize.drawn_sites = parameters.keys()
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
@@ -96,7 +100,8 @@ class NetworkProjection(Projection):
         device = self.fit.model.device
         lr = torch.zeros((), dtype=torch.float32, device=device) if device.type == "cuda" else 0.0
         scales = dict(self.scales[site] for site in natural_sites)
-        optimizer = NaturalAdam(lr, scales) if scales else FusedAdam(lr)
+        sampled = [self.scales[s][0] for s in natural_sites if self.fit.model.active[s].places]
+        optimizer = NaturalAdam(lr, scales, sampled) if scales else FusedAdam(lr)
         optimizer.lr_factors = separate_rates(self.guide, self.schedule)
         return optimizer
 
@@ -105,10 +110,12 @@ class NetworkProjection(Projection):
         model = self.fit.model
         if model.device.type != "cuda" or model.architecture.trunk.norms or len(self.fit.data) > 1:
             return False
-        return all(self.replays_exactly(site) for site in model.active)
+        takes_one_tensor = isinstance(model.architecture.input_shape, tuple)
+        return takes_one_tensor and all(self.replays_exactly(site) for site in model.active)
 
     def replays_exactly(self, site: str) -> bool:
-        return self.fit.model.active[site].is_dense or not self.fit.model.active[site].is_weight
+        kind = self.fit.model.active[site]
+        return kind.is_dense or not (kind.is_weight or kind.places)
 
     def takes_natural_steps(self, site: str) -> bool:
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])

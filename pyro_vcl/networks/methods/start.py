@@ -34,8 +34,8 @@ def starting_point(
 
 def _first_means(site: NetworkSite, device: torch.device) -> Tensor:
     """The user's own weights where there are some, else He's random initialisation."""
-    if not site.is_weight:
-        return torch.zeros(site.shape, device=device)
     if site.initial is not None:
         return site.initial.to(device, torch.get_default_dtype())
+    if not site.is_weight:
+        return torch.zeros(site.shape, device=device)
     return torch.randn(site.shape, device=device) * (2 / site.shape[0]) ** 0.5

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoDelta
+from pyro.infer.autoguide import AutoDelta, AutoNormal
 from torch import Tensor
 
 from ...core.guides import GuideFactory, checked_guide
@@ -20,9 +20,11 @@ from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments
+from ..rows.parts import Parts
 from .base import Method, OnRecord
 from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
+from .used_rows import UsedRows
 
 
 class SVIMethod(Method):
@@ -30,6 +32,7 @@ class SVIMethod(Method):
         self.inference = Inference(guide, **options)
         kind = getattr(guide, "func", guide)
         self.is_point = isinstance(kind, type) and issubclass(kind, AutoDelta)
+        self._is_factorised = isinstance(kind, type) and issubclass(kind, AutoNormal | AutoDelta)
         loss = self.inference.loss
         if getattr(loss, "vectorize_particles", False) or type(loss).__name__.startswith("Jit"):
             raise InputError(
@@ -59,10 +62,13 @@ class SVIMethod(Method):
             name: tensor.clone() for name, tensor in architecture.trunk.fixed_tensors().items()
         }
         with pyro.get_param_store().scope(), fitting():
-            projection = self.projection(architecture, prior, data, schedule, start)
-            fitted = projection.run(on_step, on_record)
+            start = start or prior
+            tables = architecture.traits.tables if self._is_factorised else ()
+            rows = UsedRows(architecture, tables, prior, start, data, schedule)
+            projection = self.projection(rows.architecture, rows.prior, data, schedule, rows.start)
+            posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
         _require_unchanged(fixed, projection.fit.model.fixed_tensors())
-        return fitted
+        return rows.whole(posterior), history
 
     def projection(
         self,
@@ -107,6 +113,8 @@ def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule
 
 def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None:
     x, _ = next(iter(example_arguments(data)[0].values()))
+    if isinstance(x, Parts):
+        raise InputError("augment takes one tensor. Perturb a dict or a tuple in its dataset.")
     try:
         shape = augment(x.clone()).shape
         if shape != x.shape:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from ...core.guides import COPIES_IN_A_FIT
 from ...devices import require_memory
 from ..likelihoods.base import Likelihood
+from ..rows.arrays import checked_inputs, finite_inputs
+from ..rows.parts import RowShape
 from .priors import Prior, layer_prior
 from .probe import TrunkTraits, probe
 from .trunk import NetworkSite, Trunk
@@ -24,9 +26,9 @@ CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stay
 class Architecture:
     """A shared trunk, and one head for each task.
 
-    Sites are named `trunk.<layer>.weight`, `heads.<number>.<layer>.weight` and, where the
-    likelihood infers it, `heads.<number>.log_noise`. The trunk's norms that belong to a task have
-    `heads.<number>.norm_<number>`. Heads are numbered as they arrive.
+    Sites are named `trunk.<layer>.weight`, `trunk.<parameter>`, `heads.<number>.<layer>.weight`
+    and, where the likelihood infers it, `heads.<number>.log_noise`. The trunk's norms that belong
+    to a task have `heads.<number>.norm_<number>`. Heads are numbered as they arrive.
 
     Attributes:
         head_widths: The widths of each head's hidden layers.
@@ -44,13 +46,23 @@ class Architecture:
     traits: TrunkTraits = field(default_factory=TrunkTraits)
     augment: Callable[[Tensor], Tensor] | None = None
 
-    def with_heads(self, outputs: Mapping[str, int], input_shape: tuple[int, ...]) -> Self:
-        """With these heads added or widened, for rows of this shape."""
-        traits = self.traits if self.heads else probe(self.trunk, input_shape, self.device)
-        return replace(self, heads={**self.heads, **outputs}, traits=traits)
+    def with_heads(self, outputs: Mapping[str, int]) -> Self:
+        """With these heads added or widened."""
+        return replace(self, heads={**self.heads, **outputs})
+
+    def probed(self, x: Any) -> Self:
+        """Knowing what the trunk does with rows like the user's `x`, if it did not yet."""
+        if self.input_shape is not None:
+            return self
+        return replace(self, traits=probe(self.trunk, finite_inputs(x), self.device))
+
+    def checked(self, x: Any, first_row: int = 0) -> Any:
+        """A user's inputs as the network takes them."""
+        may_vary = not self.trunk.is_builtin
+        return checked_inputs(x, self.input_shape, self.traits.takes_ids, first_row, may_vary)
 
     @property
-    def input_shape(self) -> tuple[int, ...] | None:
+    def input_shape(self) -> RowShape | None:
         return self.traits.input_shape
 
     @property
@@ -95,7 +107,7 @@ class Architecture:
         return f"heads.{self.head_number(head)}.{2 * len(self.head_widths)}.weight"
 
     def initial_prior(self, name: str, site: NetworkSite) -> dist.Distribution:
-        prior = self.first_prior if site.is_weight else "normal"
+        prior = self.first_prior if site.is_weight or site.places else "normal"
         return layer_prior(prior, name, site.shape, self.device)
 
     def require_room(self, heads: Collection[str], batch_rows: float) -> None:

@@ -6,7 +6,7 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor
 
 from ...errors import InputError
-from ..rows.arrays import checked_inputs, checked_targets
+from ..rows.arrays import checked_targets
 from ..rows.batches import as_float
 from .multi_head import MultiHead
 
@@ -24,7 +24,7 @@ class HeadModel:
                 "The network cannot run many draws at once. Drop parallel=True or "
                 "vectorize_particles=True."
             )
-        x = checked_inputs(x, architecture.input_shape, architecture.traits.takes_ids)
+        x = architecture.checked(x)
         x = as_float(x.to(architecture.device))
         if y is not None:
             outputs = architecture.heads[self.head]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ...errors import InputError, require_count
 from ..layers.affine import Conv
@@ -51,6 +51,10 @@ class AsImages(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Each layer keeps this layout, in which a step on a CPU is about a third faster.
         return _as_images(x, self.shape).contiguous(memory_format=torch.channels_last)
+
+    def plain(self) -> nn.Module:
+        """The same function, from torch's own classes."""
+        return nn.Sequential(nn.Flatten(), nn.Unflatten(1, tuple(self.shape)))
 
 
 def cnn(
@@ -111,22 +115,24 @@ class PatchFeatures(nn.Module):
         self.register_buffer("filters", torch.zeros(shape[0] * size**2, count, device="cpu"))
         self.register_buffer("offsets", torch.zeros(count, device="cpu"))
 
-    def normalised_patches(self, x: Tensor) -> Tensor:
+    def normalised_patches(self, images: Tensor) -> Tensor:
         """With the shape (rows, down, across, values in a patch)."""
-        images = _as_images(x, self.shape)
         windows = images.unfold(2, self.size, self.stride).unfold(3, self.size, self.stride)
         values = windows.permute(0, 2, 3, 1, 4, 5).flatten(3)
         return F.layer_norm(values, values.shape[3:], eps=CONTRAST_FLOOR)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self._features(x)
-        if self.flips:
-            features.lerp_(self._features(_as_images(x, self.shape).flip(3)), 0.5)
-        return features
-
-    def _features(self, x: Tensor) -> Tensor:
         # A few rows at a time, since the responses before pooling would not stay in the cache.
-        return torch.cat([self._pooled(rows) for rows in x.split(8)])
+        return torch.cat([self._features(rows) for rows in _as_images(x, self.shape).split(8)])
+
+    def plain(self) -> nn.Module:
+        """The same function, from torch's own classes."""
+        traced = fx.symbolic_trace(lambda images: self._features(images))
+        return nn.Sequential(AsImages(self.shape).plain(), traced)
+
+    def _features(self, images: Tensor) -> Tensor:
+        features = self._pooled(images)
+        return features.lerp_(self._pooled(images.flip(3)), 0.5) if self.flips else features
 
     def _pooled(self, x: Tensor) -> Tensor:
         likeness = F.linear(self.normalised_patches(x), self.filters.T, self.offsets)
@@ -138,7 +144,8 @@ class PatchFeatures(nn.Module):
 
     def sample_filters(self, x: Tensor, generator: torch.Generator) -> None:
         rows = torch.randperm(len(x), generator=generator, device="cpu")[: SAMPLED_PATCHES // 20]
-        found = self.normalised_patches(as_float(x[rows].cpu())).flatten(0, 2)
+        found = self.normalised_patches(_as_images(as_float(x[rows].cpu()), self.shape))
+        found = found.flatten(0, 2)
         found = found[found.any(1)]  # a blank patch is no filter
         if not len(found):
             raise InputError("These images are blank, so they have no patches to take.")

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
-import torch
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
 from pyro.poutine.runtime import effectful
@@ -16,15 +15,18 @@ from torch import Tensor, nn
 
 from ...core.posterior import Joint, Posterior
 from ...core.priors import PosteriorAsPrior
+from ...errors import InputError
 from ..layers.affine import Dense, Layer
 from ..layers.norms import Statistics
 from ..likelihoods.base import Likelihood
 from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
+from ..rows.parts import called, joined, row_shape
 from .architecture import Architecture
+from .modes import training
 from .network import relu_layers
-from .stem import Stem
-from .trunk import layers_by_site, norms_of, training
+from .stem import Stem, explained
+from .trunk import holder_of, layers_by_site, norms_of
 
 
 @effectful(type="likelihood")
@@ -59,7 +61,7 @@ class MultiHead(PyroModule):
         heads = [h for h in architecture.heads if architecture.head_sites(h).keys() & wanted]
         self.active = {n: site for n, site in architecture.sites(heads).items() if n in wanted}
         self.priors = {
-            name: dist.Normal(*prior[name].marginal(name)).to_event(2)
+            name: dist.Normal(*prior[name].marginal(name)).to_event(len(site.shape))
             if name in prior
             else architecture.initial_prior(name, site)
             for name, site in self.active.items()
@@ -77,6 +79,11 @@ class MultiHead(PyroModule):
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
         self._latents = self._set_priors(prior.bases)
+        self._ties = [
+            [holder_of(self.trunk, place) for place in site.places]
+            for site in trunk.parameter_sites.values()
+            if site.places[1:]
+        ]
         self._norms = norms_of(self.trunk)
         self._training_modules = [*map(self.trunk.get_submodule, traits.training_modules)]
         self._prior_statistics = prior.statistics
@@ -92,11 +99,12 @@ class MultiHead(PyroModule):
         architecture, layers = self.architecture, layers_by_site(self)
         latents = []
         for name, prior in self.priors.items():
-            path, _, attribute = name.rpartition(".")
-            owner = layers[name] if name in layers else self.get_submodule(path)
-            setattr(owner, attribute, PyroSample(prior))
-            owner.is_reused = name in architecture.traits.reused
+            owner, attribute = (layers[name], "weight") if name in layers else holder_of(self, name)
+            vars(owner).pop(attribute, None)  # a parameter's first value
+            # Not `setattr`, in which a subclass of torch's RNNs would read all of its weights.
+            PyroModule.__setattr__(owner, attribute, PyroSample(prior))
             if isinstance(owner, Layer):
+                owner.is_reused |= name in architecture.traits.reused
                 owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
             latents.append((owner, attribute))
         return latents
@@ -105,11 +113,15 @@ class MultiHead(PyroModule):
         """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
         self._draw_latents()
         sizes = [len(x) for x, _ in batch.values()]
-        if len(batch) == 1 or self._norms:
+        inputs = [x for x, _ in batch.values()]
+        if (
+            len(batch) == 1
+            or self._norms
+            or any(row_shape(x) != row_shape(inputs[0]) for x in inputs)
+        ):
             parts = [self.encode(head, x) for head, (x, _) in batch.items()]
         else:  # the heads share all of the trunk, so one pass serves them
-            together = torch.cat([x for x, _ in batch.values()])
-            parts = list(self.encode(next(iter(batch)), together).split(sizes))
+            parts = list(self.encode(next(iter(batch)), joined(inputs)).split(sizes))
         with ScaleMessenger(total / sum(sizes)):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
                 distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
@@ -140,8 +152,9 @@ class MultiHead(PyroModule):
     def stemmed(self, x: Tensor) -> Any:
         """The stem's output. A lone row is doubled for a network that cannot take one."""
         is_alone = len(x) == 1 and self.architecture.traits.needs_pairs
-        return self.stem(torch.cat([x, x]) if is_alone else x)
+        return self.stem(joined([x, x]) if is_alone else x)
 
+    @pyro.nn.pyro_method
     def features(self, head: str, stemmed: Any, rows: int) -> Tensor:
         """The rest of the trunk, with the norms of `head`."""
         if self._norms:
@@ -150,7 +163,16 @@ class MultiHead(PyroModule):
                 norm.use(offsets, self.statistics.get(site), is_batch=rows > 1)
         if self.stem.edits_input:
             stemmed = stemmed.clone() if isinstance(stemmed, Tensor) else copy.deepcopy(stemmed)
-        features = self.trunk(stemmed).flatten(1)
+        for first, *others in self._ties:
+            for module, attribute in others:
+                vars(module)[attribute] = getattr(*first)
+        with explained():
+            features = called(self.trunk, stemmed).flatten(1)
+        if features.shape[1] != self.architecture.traits.features:
+            raise InputError(
+                f"The network gives {features.shape[1]} features for these rows, and gave "
+                f"{self.architecture.traits.features} for the first task's. Pad rows to one shape."
+            )
         return features if len(features) == rows else features[:rows]
 
     def in_training(self) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ...devices import require_memory
 from ...errors import InputError, require_count, unknown
@@ -22,10 +22,11 @@ class Network:
         trunk: Maps a batch of inputs to features. The learner works on a copy. Its dropout acts
             in fits, unless it is frozen or in eval mode.
         frozen: Names of submodules to keep as they are; `""` names the whole trunk. Every
-            other `nn.Linear` and `nn.ConvNd` that requires gradients becomes Bayesian.
+            other parameter that requires gradients gets a posterior.
         head: Widths of each head's hidden layers, before its output layer.
         task_norms: Give each head its own scale, shift and statistics in every batch, group and
-            layer norm that is not frozen. Otherwise those stay fixed, as all other layers do.
+            layer norm that is not frozen. Otherwise all heads share each norm, and a batch norm
+            keeps the statistics that it has.
 
     Example:
         >>> trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.ReLU())
@@ -56,6 +57,13 @@ class BuiltinNetwork(Network):
     """A network that a saved model can rebuild from `recipe`."""
 
     recipe: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass(frozen=True)
+class StoredNetwork(Network):
+    """A user's network in a saved model, which decides what is `fixed`."""
+
+    fixed: frozenset[str] = field(default=frozenset(), kw_only=True)
 
 
 def relu_layers(widths: Sequence[int]) -> list[nn.Module]:
@@ -101,6 +109,10 @@ class RandomFeatures(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addmm(self.offset, x.flatten(1), self.matrix).relu_()
+
+    def plain(self) -> nn.Module:
+        """The same function, from torch's own classes."""
+        return fx.symbolic_trace(self)
 
 
 def random_features(inputs: int, width: int = 2000, *, seed: int = 0) -> Network:

@@ -15,6 +15,7 @@ from ..layers.affine import Dense, affine
 from ..layers.substitute import Substitute
 from ..rows.batches import as_float
 from .architecture import Architecture
+from .frozen import FrozenOutputs
 from .multi_head import MultiHead
 from .trunk import NetworkSite
 
@@ -26,8 +27,8 @@ class PosteriorDraws(Substitute):
     depend on which rows are beside it. The first layer's input is the same in every draw, so
     its output's moments are computed once, and only that output is drawn. That is right for
     each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
-    A task's norm may come before the first layer. Without `first_is_fixed`, no layer counts as
-    the first.
+    A norm or an embedding may come before the first layer. Without `first_is_fixed`, no layer
+    counts as the first.
     """
 
     def __init__(
@@ -38,7 +39,9 @@ class PosteriorDraws(Substitute):
         whole_networks: bool,
         first_is_fixed: bool,
     ) -> None:
-        super().__init__({name: posterior[name].marginal(name)[0] for name in posterior})
+        means = {name: posterior[name].marginal(name)[0] for name in posterior}
+        # A network may change its own parameter in place, as an embedding's `max_norm` does.
+        super().__init__({n: m.clone() if sites[n].places else m for n, m in means.items()})
         self.posterior, self.sites, self.generator = posterior, sites, generator
         self.whole_networks, self.first_is_fixed = whole_networks, first_is_fixed
         self.first_rotated: Tensor | None = None
@@ -97,16 +100,17 @@ def predict(
 ) -> Prediction:
     """Average the likelihood over `draws` networks; 0 takes the mean network alone."""
     posterior = posterior.covering(architecture.sites([head]))
+    first_is_fixed = not (architecture.trunk.norms or architecture.trunk.parameter_sites)
     kept: list[list[Tensor]] = [[] for _ in range(draws or 1)]  # by draw, then chunk
 
     def distributions(chunk: Tensor) -> Iterator[dist.Distribution]:
         stemmed = model.stemmed(as_float(chunk.to(model.device)))
         generator = torch.Generator(model.device).manual_seed(seed)
-        shared = PosteriorDraws(
-            posterior, model.active, generator, keep_outputs, not architecture.trunk.norms
-        )
+        shared = PosteriorDraws(posterior, model.active, generator, keep_outputs, first_is_fixed)
+        frozen.forget()
         for draw in range(draws or 1):
             shared.next_draw()
+            frozen.next_pass()
             with shared if draws else Substitute(shared.values):
                 outputs = model.head_outputs(head, model.features(head, stemmed, len(chunk)))
             if keep_outputs:
@@ -116,6 +120,7 @@ def predict(
     with pyro.validation_enabled(False):
         model = MultiHead(architecture, posterior, [head])
         likelihood = model.likelihood_of(head)
+        frozen = FrozenOutputs(model.trunk, architecture.trunk.frozen_parts if draws > 1 else ())
         parts = [
             likelihood.average(distributions(chunk)) for chunk in x.split(architecture.chunk_rows)
         ]

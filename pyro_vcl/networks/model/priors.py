@@ -60,7 +60,7 @@ class NamedPrior:
 
     def __call__(self, site: str, shape: Shape) -> dist.Distribution:
         with torch.device("cpu"):
-            return FAMILIES[self.name](float(self.scale), shape[0])
+            return FAMILIES[self.name](float(self.scale), shape[0] if shape else 1)
 
 
 LayerPrior: TypeAlias = str | dist.Distribution | Callable[[str, Shape], dist.Distribution]
@@ -94,7 +94,7 @@ def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distrib
         raise InputError(
             f"The prior of {site} must be a proper one over all real numbers, unlike {prior}."
         )
-    batch = 2 - prior.event_dim
+    batch = len(shape) - prior.event_dim
     try:
         expanded = prior.expand(torch.Size(shape[:batch])).to_event(batch)
         if expanded.event_shape == shape:
@@ -103,7 +103,8 @@ def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distrib
         pass
     raise InputError(
         f"The prior of {site} has shape {tuple(prior.shape())}, which does not broadcast to "
-        f"{shape}: a row for each input and one for the bias, a column for each output."
+        f"{shape}. A layer has a row for each input and one for the bias, and a column for each "
+        "output."
     )
 
 

@@ -1,14 +1,33 @@
 """The start of a network that is the same for every draw, so need not be computed for each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from ...devices import total_memory
+from ...errors import InputError, VCLError
 from ..layers.affine import affine
 from ..rows.batches import Data, as_float, count_rows
 from ..rows.lazy import LazyRows
+from ..rows.parts import called
+from .probe import NETWORK_ERRORS
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """The network has run on the first task's first rows, so blame an error on the present ones."""
+    try:
+        yield
+    except (VCLError, torch.OutOfMemoryError, torch.linalg.LinAlgError):
+        raise
+    except NETWORK_ERRORS as error:
+        raise InputError(
+            f"The network failed on these rows: {error}. Check their shapes, and the range of any "
+            "ids."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -26,7 +45,8 @@ class Stem:
     def __call__(self, x: Tensor) -> Tensor:
         if self.is_skipped:
             return x
-        x = self.layers(x.clone() if self.edits_input else x)
+        with explained():
+            x = called(self.layers, x.clone() if self.edits_input else x)
         return x if self.basis is None else affine(x, self.basis)
 
     def precomputed(self, data: Data, chunk_rows: int) -> Data | None:

@@ -1,6 +1,9 @@
 """Checking the arrays that a user hands to the learner."""
 
+import math
 import warnings
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from ...errors import InputError, listing, require_count
 from ..layers.substitute import Substitute
 from ..likelihoods.base import Likelihood
+from .parts import Parts, RowShape, as_given, row_shape
 
 
 def column_names(x: Any) -> tuple[str, ...] | None:
@@ -82,19 +86,62 @@ def finite_tensor(values: Any, name: str, first_row: int = 0) -> Tensor:
     return tensor
 
 
+def finite_inputs(values: Any, first_row: int = 0) -> Tensor | Parts:
+    """A dict, or `Parts`, keeps its tensors apart. Their integers are ids, and never pixels."""
+    if isinstance(values, Mapping):
+        values = Parts(tuple(values.values()), tuple(map(str, values)))
+    if not isinstance(values, Parts):
+        x = finite_tensor(values, "x", first_row)
+        if x.ndim < 2:
+            raise InputError("x needs one row for each example. For one feature, pass x[:, None].")
+        return x
+    names = [f"x[{key!r}]" for key in values.keys or range(len(values.tensors))]
+    tensors = list(map(partial(finite_tensor, first_row=first_row), values.tensors, names))
+    if len(lengths := set(map(len, tensors))) != 1:
+        raise InputError(f"The tensors in x need one number of rows, not {sorted(lengths)}.")
+    kept = (t if t.is_floating_point() or t.dtype == torch.bool else t.long() for t in tensors)
+    return Parts(tuple(kept), values.keys)
+
+
+def with_parts(values: Any, rows: int | None = None) -> Any:
+    """A tuple or a list of arrays as `Parts`, unless it is itself a sequence of `rows` rows."""
+    if not isinstance(values, tuple | list) or not all(hasattr(v, "shape") for v in values):
+        return values
+    are_rows = len(values) == rows and len({tuple(value.shape) for value in values}) == 1
+    return values if are_rows or not values else Parts(tuple(values))
+
+
 def checked_inputs(
-    values: Any, row_shape: tuple[int, ...] | None, takes_ids: bool = False, first_row: int = 0
-) -> Tensor:
-    x = finite_tensor(values, "x", first_row)
-    if x.ndim < 2:
-        raise InputError("x needs one row for each example. For one feature, pass x[:, None].")
-    if row_shape is not None and x.shape[1:] != row_shape:
-        raise InputError(f"The learner takes rows of shape {row_shape}, not {tuple(x.shape[1:])}.")
+    values: Any,
+    shape: RowShape | None,
+    takes_ids: bool = False,
+    first_row: int = 0,
+    may_vary: bool = False,
+) -> Any:
+    """With `may_vary`, rows may be longer or shorter than `shape`, and the network decides."""
+    x = finite_inputs(with_parts(values) if isinstance(shape, list) else values, first_row)
+    if isinstance(x, Parts) and isinstance(shape, dict) and set(x.keys or ()) == set(shape):
+        x = Parts(tuple(map(as_given(x).get, shape)), tuple(shape))
+    if shape is not None and not _is_like(row_shape(x), shape, may_vary):
+        raise InputError(f"The learner takes rows of shape {shape}, not {row_shape(x)}.")
+    if isinstance(x, Parts):
+        return x
     if takes_ids:
         if x.is_floating_point():
             raise InputError("The network takes integer ids, and x holds floats. Pass x.long().")
         return x.long()
     return x if x.dtype == torch.uint8 else x.to(torch.get_default_dtype())
+
+
+def _is_like(shape: Any, known: Any, may_vary: bool) -> bool:
+    if type(shape) is not type(known) or len(shape) != len(known):
+        return False
+    if isinstance(known, dict):
+        return shape.keys() == known.keys() and _is_like([*shape.values()], [*known.values()], True)
+    if isinstance(known, list):
+        return all(_is_like(a, b, may_vary) for a, b in zip(shape, known, strict=True))
+    # A network that flattens its rows would take the same values in another order without a word.
+    return shape == known or (may_vary and math.prod(shape) != math.prod(known))
 
 
 def checked_targets(

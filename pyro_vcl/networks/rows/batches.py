@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import InputError
 from .lazy import LazyRows
+from .parts import Parts, joined, row_shape
 
 Rows = tuple[Tensor, Tensor]
 Data = Mapping[str, tuple[Any, Tensor]]
 """Rows by head. A task has one head, but points evicted from a coreset bring their own.
 
-The inputs are a tensor, or `LazyRows`.
+The inputs are a tensor, `Parts` or `LazyRows`.
 """
 
 
@@ -23,7 +25,7 @@ def as_float(x: Tensor) -> Tensor:
 
     Token ids stay as they are. Any other integers became floats when they were checked.
     """
-    if x.dtype == torch.long:
+    if x.dtype == torch.long or isinstance(x, Parts):
         return x
     floats = x.to(torch.get_default_dtype())
     return floats.div_(255) if x.dtype == torch.uint8 else floats
@@ -45,11 +47,17 @@ def _concatenate(parts: list[Rows]) -> tuple[Any, Tensor]:
     if len(parts) == 1:
         return parts[0]
     xs, ys = zip(*parts, strict=True)
+    shapes = [row_shape(x.empty if isinstance(x, LazyRows) else x) for x in xs]
+    if others := [shape for shape in shapes if shape != shapes[0]]:
+        raise InputError(
+            f"The rows that are kept for one head need one shape, not {shapes[0]} and "
+            f"{others[0]}. Pad them to one length, or keep no coreset."
+        )
     if isinstance(xs[0], LazyRows):
         return xs[0].followed_by(_concatenate(parts[1:])[0], as_float), torch.cat(ys)
     if len({x.dtype for x in xs}) > 1:
         xs = tuple(as_float(x) for x in xs)
-    return torch.cat(xs), torch.cat(ys)
+    return joined(xs), torch.cat(ys)
 
 
 def shuffled_batches(data: Data, batch_size: int | None, by_head: bool = False) -> Iterator[Data]:

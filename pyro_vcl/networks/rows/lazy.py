@@ -2,14 +2,18 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...errors import InputError
 from ..coresets import Coreset, TaskRows, farthest_first
+from .parts import Parts, are_whole, as_given, as_points, row_shape, tensors_of
 
 READ_ROWS = 256
 
@@ -33,16 +37,13 @@ class LazyRows:
         return len(self.indices)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self), *self.empty.shape[1:])
-
-    @property
     def device(self) -> torch.device:
         return self.empty.device
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         indices = self.indices[rows if isinstance(rows, slice) else rows.cpu()]
-        return torch.cat([self.empty, *self.read(filter(len, indices.split(READ_ROWS)), False)])
+        # As one batch, so that a `collate_fn` that pads gives them one length.
+        return next(self.read([indices], False)) if len(indices) else self.empty
 
     def batches(self, wanted: Sequence[Tensor]) -> Iterator[Tensor]:
         """The rows at each of the `wanted` indices, none of which is empty."""
@@ -61,20 +62,38 @@ class LazyRows:
             for rows in wanted:
                 batch = extra[(rows - count).clamp_min(0)]
                 if rows.min() < count:
-                    batch[rows < count] = convert(next(own))
+                    lazy = convert(next(own))
+                    _require_same_shape(lazy, extra)
+                    batch[rows < count] = lazy
                 yield batch
 
         return type(self)(read, torch.arange(count + len(extra), device="cpu"), extra[:0])
 
 
-def on_disk(batches: Iterable[Tensor]) -> Tensor:
-    """The batches joined, in a temporary file that the system pages in as it is read."""
-    with tempfile.TemporaryFile() as file:
-        for batch in batches:
-            rows = batch.cpu().contiguous().numpy()
-            file.write(rows.data)
-        file.flush()
-        return torch.from_numpy(np.memmap(file, rows.dtype, "r+").reshape(-1, *rows.shape[1:]))
+def on_disk(batches: Iterable[Any]) -> Any:
+    """The batches joined, in temporary files that the system pages in as they are read."""
+    with ExitStack() as stack:
+        batches = iter(batches)
+        first = next(batches)
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in tensors_of(first)]
+        for batch in chain([first], batches):
+            _require_same_shape(batch, first)
+            for file, tensor in zip(files, tensors_of(batch), strict=True):
+                file.write(tensor.cpu().contiguous().numpy().data)
+        stored = []
+        for file, tensor in zip(files, tensors_of(first), strict=True):
+            file.flush()
+            mapped = np.memmap(file, tensor[:0].cpu().numpy().dtype, "r+")
+            stored.append(torch.from_numpy(mapped.reshape(-1, *tensor.shape[1:])))
+    return Parts(tuple(stored), first.keys) if isinstance(first, Parts) else stored[0]
+
+
+def _require_same_shape(batch: Any, other: Any) -> None:
+    if row_shape(batch) != row_shape(other):
+        raise InputError(
+            "A stream, a k-center coreset and a coreset's budget need rows of one shape, but the "
+            "loader gives several. Pad all rows to one length."
+        )
 
 
 def divide_task(
@@ -87,10 +106,9 @@ def divide_task(
 
     def select(_: Tensor, y: Tensor, count: int) -> Tensor | Sequence[int]:
         if callable(coreset.select):
-            return coreset.select(on_disk(x.split(READ_ROWS)), y, count)
-        dtype = torch.promote_types(x.empty.dtype, torch.float32)
-        points = on_disk(rows.flatten(1).to(dtype) for rows in x.split(READ_ROWS))
-        return farthest_first(points, count, are_whole=not x.empty.is_floating_point())
+            return coreset.select(as_given(on_disk(x.split(READ_ROWS))), y, count)
+        points = on_disk(map(as_points, x.split(READ_ROWS)))
+        return farthest_first(points, count, are_whole(x.empty))
 
     reads_inputs = coreset.select not in ("random", "balanced")
     numbers = task._replace(x=torch.arange(len(x), device=x.device))

@@ -62,21 +62,11 @@ def test_a_sequential_can_be_sliced():
     assert_same(*results)
 
 
-def test_layers_with_hooks_or_no_gradients_stay_as_they_are():
-    trunk = nn.Sequential(nn.Linear(4, 3).requires_grad_(False), nn.Linear(3, 3), nn.Linear(3, 2))
-    trunk[1].register_forward_hook(lambda module, inputs, output: output.tanh())
-    with pytest.warns(UserWarning, match="so '1' will stay fixed"):
-        assert quick_learner(trunk).sites() == ["trunk.2.weight"]
-
-
 def test_trunks_that_would_go_wrong_quietly_are_refused():
-    tied = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    tied[1].weight = tied[0].weight
     for trunk, message in [
-        (tied, "shares a parameter with '0'"),
         (nn.LazyLinear(3), "no shape yet"),
         (nn.BatchNorm1d(4, track_running_stats=False), "normalises by its batch"),
-        (nn.TransformerEncoderLayer(4, 1), "weights directly"),
+        (torch.compile(nn.Linear(4, 3), backend="eager"), "Pass the plain module"),
     ]:
         with pytest.raises(vcl.InputError, match=message):
             quick_learner(trunk)
@@ -95,7 +85,7 @@ def test_token_ids_reach_an_embedding_unchanged(is_frozen):
     learner = quick_learner(trunk, 20, coreset=vcl.Coreset("kcenter", 2)).observe(ids.numpy(), Y)
     learner.save("model")
     assert vcl.VCL.load("model", network=trunk).predict(ids.int()).probs.shape == (20, 2)
-    assert set(seen) == {0, 3, 5, 255, 2**24 + 1}  # the probe's rows are zeros
+    assert set(seen) == {0, 3, 5, 255, 2**24 + 1}  # the probe also tries zeros
     with pytest.raises(vcl.InputError, match=r"x\.long"):
         learner.predict(ids.float())
 
@@ -165,16 +155,13 @@ def test_a_torchvision_resnet_trains_from_scratch(digits):
 
 def test_dropout_that_cannot_act_gets_a_warning(recwarn):
     quick_learner(vcl.Network(nn.Sequential(nn.LSTM(4, 4, 2), OwnDropout()), frozen=["0"]))
-    quick_learner(nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4, 2)))
+    quick_learner(nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4, 2, dropout=0.5)))
     assert not [each for each in recwarn if "dropout" in str(each.message)]
     (with_buffer := OwnDropout()).register_buffer("mean", torch.zeros(1))
-    for module in (with_buffer, nn.LSTM(4, 4, 2, dropout=0.5)):
-        with pytest.warns(UserWarning) as caught:
-            quick_learner(nn.Sequential(nn.Linear(4, 4), module))
-        assert any("dropout in '1' stays off" in str(each.message) for each in caught)
+    with pytest.warns(UserWarning, match="dropout in '1' stays off"):
+        quick_learner(nn.Sequential(nn.Linear(4, 4), with_buffer))
 
 
-@pytest.mark.filterwarnings("ignore:Only plain linear")
 def test_a_network_may_refuse_a_row_that_is_all_padding():
     class Packed(nn.Module):
         def __init__(self):
@@ -187,5 +174,5 @@ def test_a_network_may_refuse_a_row_that_is_all_padding():
             return self.rnn(packed)[1][0]
 
     x = torch.tensor([[1, 2, 0], [3, 4, 4]] * 20)
-    learner = quick_learner(Packed(), epochs=100).observe(x, [0, 1] * 20)
+    learner = quick_learner(Packed(), epochs=40).observe(x, [0, 1] * 20)
     assert learner.predict(x[:2]).labels.tolist() == [0, 1]

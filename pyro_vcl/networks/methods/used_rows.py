@@ -1,0 +1,117 @@
+"""Fitting only those rows of an embedding that the data looks up.
+
+Under a factorised guide the ELBO leaves every other row at its prior, so this changes no result.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.history import History
+from ...core.posterior import Diagonal, Posterior
+from ...core.priors import normal_parameters
+from ...core.schedule import Schedule
+from ..layers.embedding import SomeRows
+from ..layers.substitute import Substitute
+from ..model.architecture import Architecture
+from ..model.multi_head import MultiHead
+from ..model.trunk import holder_of
+from ..rows.batches import Data, chunks
+from .base import OnRecord
+
+
+class UsedRows:
+    """A fit's `architecture`, `prior` and `start`, with each of `tables` cut down to those rows."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        tables: Collection[str],
+        prior: Posterior,
+        start: Posterior,
+        data: Data,
+        schedule: Schedule,
+    ) -> None:
+        self.architecture, self.prior, self.start = architecture, prior, start
+        self._rows: dict[str, Tensor] = {}
+        self._untouched: dict[str, Diagonal] = {}
+        priors = {site: _as_factor(architecture, prior, site) for site in tables}
+        factors = {site: factor for site, factor in priors.items() if factor}
+        if not factors or architecture.augment:  # which may bring any id
+            return
+        self._rows = _looked_up(architecture, start, data, factors)
+        sites, some_rows = dict(architecture.trunk.sites), {}
+        for name, rows in self._rows.items():
+            site, factor = sites[name], factors[name]
+            first: Any = start[name].marginal(name)[0] if name in start else site.initial
+            has_kl = schedule.weights[1] > 0  # without it, nothing draws a row to the prior
+            self._untouched[name] = factor if has_kl else Diagonal(name, first, factor.scale)
+            sites[name] = replace(site, shape=(len(rows), site.shape[1]), initial=first[rows])
+            positions = rows.new_full(site.shape[:1], -1)
+            positions[rows] = torch.arange(len(rows), device=rows.device)
+            some_rows[name] = SomeRows(positions, first)
+        trunk = replace(architecture.trunk, sites=sites, some_rows=some_rows)
+        self.architecture = replace(architecture, trunk=trunk)
+        self.prior = self._cut(prior.updated(Posterior([factors[name] for name in self._rows])))
+        self.start = self._cut(start)
+
+    def _cut(self, posterior: Posterior) -> Posterior:
+        factors = [
+            Diagonal(site, *(part[rows] for part in posterior[site].marginal(site)))
+            for site, rows in self._rows.items()
+            if site in posterior
+        ]
+        return posterior.updated(Posterior(factors))
+
+    def whole(self, fitted: Posterior) -> Posterior:
+        """`fitted`, with the other rows put back."""
+        factors = []
+        for site, rows in self._rows.items():
+            pairs = zip(self._untouched[site].marginal(site), fitted[site].marginal(site))  # noqa: B905
+            factors.append(Diagonal(site, *(old.index_copy(0, rows, new) for old, new in pairs)))
+        return fitted.updated(Posterior(factors)) if factors else fitted
+
+    def widening(self, on_record: OnRecord) -> OnRecord:
+        def record(history: History, posterior: Callable[[], Posterior]) -> bool:
+            return on_record(history, lambda: self.whole(posterior()))
+
+        return record
+
+
+def _as_factor(architecture: Architecture, prior: Posterior, site: str) -> Diagonal | None:
+    """The site's prior, if that is independent Normals."""
+    if site in prior:
+        factor = prior[site]
+        return factor if isinstance(factor, Diagonal) else None
+    normal = normal_parameters(architecture.initial_prior(site, architecture.trunk.sites[site]))
+    return Diagonal(site, *normal) if normal else None
+
+
+@torch.no_grad()
+def _looked_up(
+    architecture: Architecture, start: Posterior, data: Data, tables: Collection[str]
+) -> dict[str, Tensor]:
+    """The numbers of each table's rows that one pass over `data` uses, if it uses any."""
+    model = MultiHead(architecture, start, data.keys())
+    values = {}
+    for name, site in model.active.items():
+        first = site.initial if site.initial is not None else torch.zeros(site.shape)
+        values[name] = start[name].marginal(name)[0] if name in start else first.to(model.device)
+    is_used = {site: values[site].new_zeros(len(values[site]), dtype=torch.bool) for site in tables}
+
+    def mark(site: str, _: object, arguments: Any, keywords: Any, __: Tensor) -> None:
+        [ids] = *arguments, *keywords.values()
+        is_used[site][ids] = True
+
+    for site in tables:
+        for place in model.active[site].places:
+            embedding, _ = holder_of(model.trunk, place)
+            embedding.register_forward_hook(partial(mark, site), with_kwargs=True)
+    with Substitute(values):
+        for head, x, _ in chunks(data, architecture.chunk_rows):
+            model.encode(head, x)
+    return {site: used.nonzero()[:, 0] for site, used in is_used.items() if used.any()}
