@@ -33,7 +33,7 @@ def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Architectu
     elif y is None:
         raise InputError("Give the targets y too, or a Dataset or DataLoader of pairs.")
     else:
-        if architecture.input_shape is None:
+        if architecture.input_shape is None and isinstance(x, tuple):
             x = with_parts(x, rows=len(finite_tensor(y, "y")))
         x = check(x).to(architecture.device)
     return architecture, x, y

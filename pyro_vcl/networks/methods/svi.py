@@ -1,7 +1,8 @@
 """The default method: the core's SVI projection, on minibatches with local reparameterization."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class SVIMethod(Method):
         fixed = {
             name: tensor.clone() for name, tensor in architecture.trunk.fixed_tensors().items()
         }
-        with pyro.get_param_store().scope(), fitting():
+        with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
             start = start or prior
             tables = architecture.traits.tables if self._is_factorised else ()
             rows = UsedRows(architecture, tables, prior, start, data, schedule)
@@ -98,6 +99,18 @@ class SVIMethod(Method):
         point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=self.inference.optim)
         schedule = replace(schedule, objective="likelihood")
         return point.update(architecture, Posterior(), data, schedule, on_step=on_step)[0]
+
+
+@contextmanager
+def _without_trace_shapes() -> Iterator[None]:
+    """Pyro's trace raises an error again, with a table of every site's shape after its message."""
+    try:
+        yield
+    except InputError as error:
+        first = error.__cause__
+        if isinstance(first, InputError):
+            raise first from first.__cause__
+        raise
 
 
 def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule) -> None:

@@ -1,6 +1,7 @@
 """Giving every trainable parameter of a user's module a place in the posterior."""
 
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...errors import InputError
+from ...errors import InputError, listing
 from ..layers.affine import Layer, as_bayesian
 from ..layers.attention import Attention
 from ..layers.embedding import Embedding
@@ -51,6 +52,7 @@ def convert(trunk: nn.Module, network: Network) -> Places:
             module.use_nested_tensor = False  # and so does this
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False
+    _warn_of_unmeasured_norms(trunk, frozen)
     return _remove_parameters(trunk)
 
 
@@ -95,9 +97,19 @@ def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module], task_norms: bo
                     "statistics."
                 )
         elif is_learned and _is_wrapper(module):
-            problem = f"is a {type(module).__name__}. Pass the plain module that it was made from."
+            problem = "is compiled or parallel. Pass the plain module that it was made from."
         if problem:
             raise InputError(f"{name or 'The trunk'!r} {problem}")
+
+
+def _warn_of_unmeasured_norms(trunk: nn.Module, frozen: set[nn.Module]) -> None:
+    norms = (item for item in trunk.named_modules() if isinstance(item[1], _BatchNorm))
+    if names := [n for n, norm in norms if norm not in frozen and not norm.num_batches_tracked]:
+        warnings.warn(
+            f"The batch norms {listing(names)} have no statistics, and a shared norm measures "
+            "none. For norms that do, pass Network(trunk, task_norms=True).",
+            stacklevel=6,
+        )
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -137,7 +149,6 @@ def _replacement(module: nn.Module, holders: Counter[int]) -> nn.Module | None:
 
 def _become(module: nn.Module, replacement: nn.Module) -> None:
     """In place, so that a list or a lambda that holds the module holds its replacement."""
-    replacement.training = module.training
     object.__setattr__(module, "__class__", type(replacement))
     object.__setattr__(module, "__dict__", vars(replacement))
 

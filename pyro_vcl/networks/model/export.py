@@ -31,7 +31,7 @@ def plain_module(
     number = architecture.head_number(head)
     for at in range(1, len(layers), 2):
         layers[at] = _plain_layer(layers[at], values[f"heads.{number}.{at - 1}.weight"])
-    return _in_sequence(trunk, layers, architecture.input_shape).eval().requires_grad_(False)
+    return _in_sequence(trunk, layers, architecture.input_shape).eval()
 
 
 def _values(posterior: Posterior, seed: int | None, device: torch.device) -> dict[str, Tensor]:

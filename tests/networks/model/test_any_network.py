@@ -19,6 +19,7 @@ def outputs(learner, x, **options):
     return learner.predict(x, draws=0, keep_outputs=True, **options).outputs[0]
 
 
+@pytest.mark.filterwarnings("ignore:The batch norms")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_parameter_is_learned_saved_and_exported(name):
     build, x = NETWORKS[name]
@@ -75,6 +76,11 @@ def test_what_is_frozen_or_needs_no_gradient_stays_fixed():
     assert learner.sites() == ["trunk.1.weight", "trunk.1.bias", "trunk.2.bias", "trunk.3.bias"]
     assert learner.fixed() == ["0.weight", "0.bias", "2.weight"]
     assert_same(learner.as_module().trunk[3].weight, trunk[0].weight.detach())
+
+
+def test_a_shared_batch_norm_that_was_never_measured_gets_a_warning():
+    with pytest.warns(UserWarning, match="'1' have no statistics.*task_norms=True"):
+        quick_learner(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
 
 
 def test_a_saved_model_keeps_fixed_what_it_had_fixed():

@@ -112,8 +112,10 @@ def test_bytes_are_ids_only_if_an_embedding_looks_them_up(are_ids):
     assert_same(seen[-1], IDS if are_ids else IDS / 255)
 
 
-def test_an_id_beyond_the_table_is_an_input_error():
-    learner = quick_learner(nn.Embedding(8, 2), 1).observe(IDS, Y)
+@pytest.mark.parametrize("guide", ["normal", "diagonal"])
+def test_an_id_beyond_the_table_is_an_input_error(guide):
+    learner = quick_learner(nn.Embedding(8, 2), 1, guide=guide).observe(IDS, Y)
     for use in (learner.predict, lambda x: learner.observe(x, Y)):
-        with pytest.raises(vcl.InputError, match="range of any ids"):
-            use(IDS + 5)
+        with pytest.raises(vcl.InputError, match=r"range of any ids\.$") as caught:
+            use(IDS + 3)
+        assert isinstance(caught.value.__cause__, IndexError)
