@@ -22,7 +22,6 @@ from .methods.svi import SVIMethod
 from .model.architecture import Architecture
 from .model.network import Network
 from .model.priors import NamedPrior, Prior
-from .model.trunk import Trunk
 from .schedules import as_run
 
 UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior")
@@ -98,7 +97,7 @@ class State:
 
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
-        trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
+        trunk, widths = spec.method.trunk_of(spec.network, device), tuple(spec.network.head)
         architecture = Architecture(
             trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
         )

@@ -233,11 +233,11 @@ def test_a_torchvision_backbone_can_be_frozen():
     assert_same(fixed_tensors(learner), expected)
 
 
-def test_other_parameters_stay_fixed_with_a_warning(digits):
-    with pytest.warns(UserWarning, match="'1' will stay fixed"):
+def test_a_shared_batch_norm_keeps_its_statistics(digits):
+    with pytest.warns(UserWarning, match="'1' have no statistics"):
         learner = quick_learner(nn.Sequential(nn.Linear(64, 4), nn.BatchNorm1d(4)))
     fixed = fixed_tensors(teach(learner, digits[:2]))
-    assert_same(fixed, {f"1.{name}": t for name, t in nn.BatchNorm1d(4).state_dict().items()})
+    assert_same(fixed, {f"1.{name}": t for name, t in nn.BatchNorm1d(4).named_buffers()})
 
 
 def test_a_buffer_that_drifts_in_eval_mode_is_refused(digits):

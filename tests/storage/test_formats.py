@@ -13,6 +13,7 @@ import torch
 from helpers import quick_learner, snapshot, teach
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import pyro_vcl as vcl
 from pyro_vcl.config import documents, recipes
@@ -206,3 +207,23 @@ def test_a_newer_or_inconsistent_model_is_refused(saved, change, message):
     save_file(load_file(saved), "changed.safetensors", {"pyro_vcl": json.dumps(document)})
     with pytest.raises(vcl.InputError, match=message):
         vcl.VCL.load("changed.safetensors")
+
+
+def test_a_format_5_model_keeps_fixed_the_kinds_of_layer_that_its_release_did_not_learn():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.e, self.g = nn.Embedding(9, 4, padding_idx=0), nn.GRU(4, 4, batch_first=True)
+            self.a, self.n = nn.MultiheadAttention(4, 2, batch_first=True), nn.LayerNorm(4)
+            self.l, self.p = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+            self.l.bias.requires_grad_(False)  # which that release learned all the same
+
+        def forward(self, x):
+            h = self.g(self.e(x))[0]
+            return self.l(self.n(self.a(h, h, h)[0] + self.p)).mean(1)
+
+    path, x = FIXTURES.with_name("format-5") / "own-network.safetensors", torch.arange(6).view(2, 3)
+    learner = vcl.VCL.load(path, network=Reader())
+    assert learner.sites() == ["trunk.l.weight"]
+    released = torch.tensor([0.50658816, 0.48670429])
+    torch.testing.assert_close(learner.predict(x, draws=0).probs[:, 0], released)

@@ -15,6 +15,8 @@ from ..coresets import Coreset, TaskRows
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
+from ..model.network import Network
+from ..model.trunk import Trunk
 from ..rows.batches import Data, group_by_head
 from ..rows.lazy import divide_task
 
@@ -34,6 +36,9 @@ class Method(ABC):
     """Whether it fits one value for each weight."""
     forgets = True
     """Whether learning a task can cost what earlier tasks taught."""
+
+    def trunk_of(self, network: Network, device: torch.device) -> Trunk:
+        return Trunk.of(network, device)
 
     @abstractmethod
     def check(

@@ -151,12 +151,22 @@ def _pyro_copy(template: nn.Module) -> PyroModule:
     tensors = [*template.buffers(), *(value for value in held if isinstance(value, Tensor))]
     module = copy_module(template, tensors)
     own = [part for part in module.modules() if is_users_own(part)]
+    for kind in {type(part) for part in own}:
+        _allow_metaclass(kind)
     to_pyro_module_(module)
     for part in module.modules():
         if type(part) is PyroModule[nn.Sequential]:
             part.__class__ = _Sequential
     _add_markers(own, tensors)
     return module
+
+
+def _allow_metaclass(kind: type) -> None:
+    """`PyroModule[kind]` fails for a class with a metaclass, such as peft's abstract classes."""
+    known = type(PyroModule)._pyro_mixin_cache  # noqa: SLF001 (Pyro has no other way)
+    if type(kind) is not type and not issubclass(kind, PyroModule) and kind not in known:
+        both = type("Both", (type(PyroModule), type(kind)), {})
+        known[kind] = both(f"Pyro{kind.__name__}", (kind, PyroModule), {})
 
 
 def _add_markers(modules: Iterable[nn.Module], tensors: Sequence[Tensor]) -> None:

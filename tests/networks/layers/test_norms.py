@@ -145,6 +145,6 @@ def test_a_norm_before_the_first_layer_is_drawn_anew_for_each_network(guide, dig
     torch.testing.assert_close(learner.predict(x, draws=400).probs, expected, rtol=0, atol=0.08)
 
 
-def test_a_norm_that_stays_fixed_gets_a_warning_with_the_remedy():
-    with pytest.warns(UserWarning, match=r"'1' will stay fixed.*task_norms=True"):
-        assert quick_learner(network().trunk).sites() == ["trunk.0.weight"]
+def test_a_shared_batch_norm_that_was_never_measured_gets_a_warning_with_the_remedy():
+    with pytest.warns(UserWarning, match=r"'1' have no statistics.*task_norms=True"):
+        assert "trunk.1.bias" in quick_learner(network().trunk).sites()

@@ -1,5 +1,7 @@
 """Small networks of the kinds that people write, each with rows that it takes."""
 
+from abc import ABC
+
 import torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
@@ -32,7 +34,7 @@ class OwnGRU(nn.GRU):
         return super().forward(x)[0][:, -1]
 
 
-class Indirect(nn.Module):
+class Indirect(nn.Module, ABC):  # as peft's classes are
     def __init__(self):
         super().__init__()
         self.first, self.second, third = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)

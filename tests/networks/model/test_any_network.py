@@ -78,9 +78,10 @@ def test_what_is_frozen_or_needs_no_gradient_stays_fixed():
     assert_same(learner.as_module().trunk[3].weight, trunk[0].weight.detach())
 
 
-def test_a_shared_batch_norm_that_was_never_measured_gets_a_warning():
-    with pytest.warns(UserWarning, match="'1' have no statistics.*task_norms=True"):
-        quick_learner(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+def test_the_exact_guide_leaves_a_trunk_with_no_plain_layer_fixed():
+    with pytest.warns(UserWarning, match="learns no features, so 'weight' will stay fixed"):
+        learner = vcl.VCL(nn.Embedding(8, 4), guide="exact")
+    assert learner.observe(IDS, Y).predict(IDS).labels.equal(Y)
 
 
 def test_a_saved_model_keeps_fixed_what_it_had_fixed():
