@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, require_count, unknown
-from .rows.parts import are_whole, as_given, as_points
+from .parts import are_whole, as_given, as_points
 
 LOOKAHEAD = 15
 

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..errors import InputError
 from .model.architecture import Architecture
+from .parts import Parts
 from .rows.arrays import finite_tensor, with_parts
 from .rows.lazy import READ_ROWS, LazyRows, on_disk
-from .rows.parts import Parts
 
 Check = Callable[[Any, int], Tensor]
 """From a batch's inputs as they were collated, and its first row's number, to a checked tensor."""

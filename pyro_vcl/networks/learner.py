@@ -39,10 +39,10 @@ from .model.multi_head import MultiHead
 from .model.network import Network
 from .model.predictive import predict
 from .model.priors import Prior
+from .parts import as_given
 from .recursion import Progress
 from .rows.arrays import column_names, new_task_targets, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .rows.parts import as_given
 from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 

@@ -19,7 +19,7 @@ from .coresets import TaskRows
 from .model.architecture import Architecture
 from .model.network import BuiltinNetwork, Network, StoredNetwork
 from .model.probe import TrunkTraits, probe_blank
-from .rows.parts import Parts, RowShape, tensors_of
+from .parts import Parts, RowShape, tensors_of
 from .state import Spec, State
 
 KIND = "VCL"

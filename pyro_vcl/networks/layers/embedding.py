@@ -39,6 +39,6 @@ class Embedding(nn.Module):
             positions = self.some_rows.positions[input]
             found = F.embedding(positions.clamp_min(0), self.weight)
             found = found.where(positions[..., None] >= 0, others)
-        if self.padding is None:
+        if self.padding is None or self.padding_idx is None:
             return found
         return found.where(input[..., None] != self.padding_idx, self.padding)

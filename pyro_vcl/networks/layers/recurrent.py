@@ -87,8 +87,8 @@ class Recurrent(nn.Module):
             steps = input.transpose(0, 1) if self.batch_first else input
             length, batch, _ = steps.shape
             rows, states = self._run(steps.flatten(0, 1), [batch] * length, states)
-            output = rows.unflatten(0, (length, batch))
-            output = output.transpose(0, 1) if self.batch_first else output
+            steps = rows.unflatten(0, (length, batch))
+            output = steps.transpose(0, 1) if self.batch_first else steps
         return output, states if self.mode == "LSTM" else states[0]
 
     def _run(self, rows: Tensor, sizes: list[int], first: State | None) -> tuple[Tensor, State]:

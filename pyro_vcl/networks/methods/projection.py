@@ -70,9 +70,7 @@ class NetworkProjection(Projection):
             local = [n for n in mean_field if model.active[n].is_weight or n in parameters]
         natural = []  # those of them whose variances take natural steps
         if schedule.variances == "natural" and inference.optim is None:
-            natural = [
-                name for name in local if name in parameters or self.takes_natural_steps(name)
-            ]
+            natural = [n for n in local if n in parameters or self.takes_natural_steps(n)]
         if schedule.variances == "natural" and not natural:
             schedule = replace(schedule, variances="separate")
         self.schedule = schedule

@@ -20,8 +20,8 @@ from ...errors import InputError, listing
 from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
+from ..parts import Parts
 from ..rows.batches import Data, count_rows, example_arguments
-from ..rows.parts import Parts
 from .base import Method, OnRecord
 from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit

@@ -71,7 +71,8 @@ class UsedRows:
         """`fitted`, with the other rows put back."""
         factors = []
         for site, rows in self._rows.items():
-            pairs = zip(self._untouched[site].marginal(site), fitted[site].marginal(site))  # noqa: B905
+            before, after = self._untouched[site].marginal(site), fitted[site].marginal(site)
+            pairs = zip(before, after, strict=True)
             factors.append(Diagonal(site, *(old.index_copy(0, rows, new) for old, new in pairs)))
         return fitted.updated(Posterior(factors)) if factors else fitted
 
@@ -104,14 +105,13 @@ def _looked_up(
     is_used = {site: values[site].new_zeros(len(values[site]), dtype=torch.bool) for site in tables}
 
     def mark(site: str, _: object, arguments: Any, keywords: Any, __: Tensor) -> None:
-        [ids] = *arguments, *keywords.values()
-        is_used[site][ids] = True
+        is_used[site][arguments[0] if arguments else keywords["input"]] = True
 
-    for site in tables:
-        for place in model.active[site].places:
+    for name in tables:
+        for place in model.active[name].places:
             embedding, _ = holder_of(model.trunk, place)
-            embedding.register_forward_hook(partial(mark, site), with_kwargs=True)
-    with Substitute(values):
+            embedding.register_forward_hook(partial(mark, name), with_kwargs=True)
+    with Substitute(values), model.in_training():  # in which a network may swap some ids
         for head, x, _ in chunks(data, architecture.chunk_rows):
             model.encode(head, x)
     return {site: used.nonzero()[:, 0] for site, used in is_used.items() if used.any()}

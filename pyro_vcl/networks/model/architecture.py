@@ -13,8 +13,8 @@ from torch import Tensor
 from ...core.guides import COPIES_IN_A_FIT
 from ...devices import require_memory
 from ..likelihoods.base import Likelihood
+from ..parts import RowShape
 from ..rows.arrays import checked_inputs, finite_inputs
-from ..rows.parts import RowShape
 from .priors import Prior, layer_prior
 from .probe import TrunkTraits, probe
 from .trunk import NetworkSite, Trunk

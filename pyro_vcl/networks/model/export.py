@@ -11,7 +11,7 @@ from ...errors import require_count
 from ..layers.affine import Conv, Layer, Origin
 from ..layers.embedding import Embedding
 from ..layers.norms import Statistics
-from ..rows.parts import RowShape, takes_one_argument
+from ..parts import RowShape, takes_one_argument
 from .architecture import Architecture
 from .copying import copy_module
 from .network import relu_layers
@@ -79,7 +79,7 @@ def _plain_trunk(architecture: Architecture, values: Mapping[str, Tensor]) -> nn
         if isinstance(module, Layer):
             setattr(*holder_of(root, path), _plain_layer(module, values[f"{path}.weight"]))
         elif type(module).__module__.startswith("pyro_vcl."):
-            setattr(*holder_of(root, path), module.plain())  # type: ignore[operator]
+            setattr(*holder_of(root, path), module.plain())
     return root["trunk"]
 
 

@@ -21,7 +21,7 @@ from ..layers.norms import Statistics
 from ..likelihoods.base import Likelihood
 from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
-from ..rows.parts import called, joined, row_shape
+from ..parts import called, joined, row_shape
 from .architecture import Architecture
 from .modes import training
 from .network import relu_layers
@@ -114,11 +114,8 @@ class MultiHead(PyroModule):
         self._draw_latents()
         sizes = [len(x) for x, _ in batch.values()]
         inputs = [x for x, _ in batch.values()]
-        if (
-            len(batch) == 1
-            or self._norms
-            or any(row_shape(x) != row_shape(inputs[0]) for x in inputs)
-        ):
+        are_alike = all(row_shape(x) == row_shape(inputs[0]) for x in inputs[1:])
+        if len(batch) == 1 or self._norms or not are_alike:
             parts = [self.encode(head, x) for head, (x, _) in batch.items()]
         else:  # the heads share all of the trunk, so one pass serves them
             parts = list(self.encode(next(iter(batch)), joined(inputs)).split(sizes))

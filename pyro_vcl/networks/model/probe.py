@@ -19,8 +19,8 @@ from ..layers.affine import Dense, Layer
 from ..layers.embedding import Embedding
 from ..layers.norms import Statistics, TaskNorm
 from ..layers.substitute import Substitute
+from ..parts import Parts, RowShape, called, joined, row_shape
 from ..rows.batches import as_float
-from ..rows.parts import Parts, RowShape, called, joined, row_shape
 from .copying import copy_module
 from .modes import DROPOUTS, training, warn_of_lost_dropout
 from .trunk import Trunk, holder_of, layers_by_site, norms_of

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ...devices import total_memory
 from ...errors import InputError, VCLError
 from ..layers.affine import affine
+from ..parts import called
 from ..rows.batches import Data, as_float, count_rows
 from ..rows.lazy import LazyRows
-from ..rows.parts import called
 from .probe import NETWORK_ERRORS
 
 
@@ -21,7 +21,7 @@ def explained() -> Iterator[None]:
     """The network has run on the first task's first rows, so blame an error on the present ones."""
     try:
         yield
-    except (VCLError, torch.OutOfMemoryError, torch.linalg.LinAlgError):
+    except (VCLError, torch.cuda.OutOfMemoryError, torch.linalg.LinAlgError):
         raise
     except NETWORK_ERRORS as error:
         raise InputError(

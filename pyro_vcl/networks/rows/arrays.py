@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from ...errors import InputError, listing, require_count
 from ..layers.substitute import Substitute
 from ..likelihoods.base import Likelihood
-from .parts import Parts, RowShape, as_given, row_shape
+from ..parts import Parts, RowShape, as_given, row_shape
 
 
 def column_names(x: Any) -> tuple[str, ...] | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ..parts import Parts, joined, row_shape
 from .lazy import LazyRows
-from .parts import Parts, joined, row_shape
 
 Rows = tuple[Tensor, Tensor]
 Data = Mapping[str, tuple[Any, Tensor]]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..coresets import Coreset, TaskRows, farthest_first
-from .parts import Parts, are_whole, as_given, as_points, row_shape, tensors_of
+from ..parts import Parts, are_whole, as_given, as_points, row_shape, tensors_of
 
 READ_ROWS = 256
 

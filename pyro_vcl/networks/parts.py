@@ -8,8 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...core.model import Shape
-
+Shape = tuple[int, ...]
 RowShape = Shape | list[Shape] | dict[str, Shape]
 """Of one row: of a tensor, of each tensor of a tuple, or of each of a dict."""
 
