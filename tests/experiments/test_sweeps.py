@@ -145,6 +145,12 @@ def test_shipped_studies_have_three_seeds_and_a_preview_that_fits_the_digits(nam
         checked_learner(run.config, digits, "cpu")
 
 
+def test_a_preview_replaces_a_variants_own_axes_and_does_not_label_its_fixed_ones():
+    runs = plan("coreset-size", {"seed": 0}, quick=True).runs
+    assert {(run.config.size, run.config.width) for run in runs} == {(None, 20), (5, 20), (20, 20)}
+    assert "mean-field, kcenter, size 5" in [run.label for run in runs]
+
+
 def test_a_quick_reproduction_says_that_it_is_a_preview(cli, monkeypatch):
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
     short = "--seed 0 --epochs 1 --init-epochs 1 --refine-epochs 1 --width 2 --draws 1 --order 0/1"
