@@ -115,5 +115,22 @@ def guides() -> None:
     print_table("−ELBO in nats, and its ratio to that of normal", ["Digits", *names], rows)
 
 
+class WithFisher(vcl.Categorical):
+    observed_curvature = False
+
+
+@main.command()
+def curvatures() -> None:
+    """Natural steps from the observed labels and from the model's Fisher, on validation rows."""
+    tasks, rows = vcl.benchmark("split-mnist", validation=True), []
+    for guide, widths in [("normal", [256]), ("eigen", [256, 256])]:
+        for name, likelihood in [("observed", vcl.Categorical()), ("Fisher", WithFisher())]:
+            learner = vcl.VCL(vcl.mlp(784, *widths), guide=guide, likelihood=likelihood)
+            results = vcl.run_tasks(learner, tasks, draws=20, score_each=False)
+            accuracy, loss = 100 * results["average_accuracy"], -learner.history[0].elbo[-1]
+            rows.append([guide, name, f"{loss:,.0f}", f"{accuracy:.2f}"])
+    print_table("Split MNIST", ["Guide", "Curvature", "−ELBO of task 1", "Accuracy"], rows)
+
+
 if __name__ == "__main__":
     main()

@@ -197,9 +197,14 @@ def serial(cli, monkeypatch):
     sys.modules.pop("first", None)
 
 
+def is_worker(child):
+    with suppress(psutil.NoSuchProcess):  # a child may have ended since it was listed
+        return "LokyProcess" in " ".join(child.cmdline())
+
+
 def workers_of(process):
     children = psutil.Process(process.pid).children()
-    return [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
+    return [child for child in children if is_worker(child)]
 
 
 def have_ended(processes):

@@ -47,11 +47,10 @@ class EigenProjection(NetworkProjection):
         """Other sites may keep the passes that choose the bases alive, on another CUDA stream."""
         return self.fit.model.architecture.is_plain_dense(site, self.fit.model.active[site])
 
-    def step(self, batch: Data) -> float | Tensor:
+    def before_step(self, batch: Data) -> None:
         if self.steps_taken % STEPS_BETWEEN_RATES == 0 and isinstance(self.svi.optim, FusedAdam):
             self._scale_rates(self.svi.optim, batch)
         self.steps_taken += 1
-        return super().step(batch)
 
     def _scale_rates(self, optimizer: FusedAdam, batch: Data) -> None:
         self.reparameterize.frozen_variances = self.reparameterize.natural_sites

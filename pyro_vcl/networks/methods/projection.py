@@ -177,6 +177,9 @@ class NetworkProjection(Projection):
     def before_epoch(self, done: int, passes: int) -> None:
         """A subclass's work once `done` of the fit's `passes` are over."""
 
+    def before_step(self, batch: Data) -> None:
+        """A subclass's work that reads values from the device, which a step itself may not."""
+
     def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
@@ -208,6 +211,7 @@ class NetworkProjection(Projection):
         last = self.schedule.batches(self.rows)
         for number, batch in enumerate(self.batches(), 1):
             self.tally.reads_kl = is_recorded and number == last
+            self.before_step(batch)
             yield batch
 
     def _has_converged(self) -> bool:

@@ -146,8 +146,7 @@ def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
     schedule = vcl.Schedule(start="posterior", variances="natural")
 
     def watch(module, inputs, output):
-        if output.requires_grad:
-            output.register_hook(gradients.append)
+        output.register_hook(gradients.append)
 
     with pyro.get_param_store().scope(), fitting():
         method = SVIMethod(vcl.AutoEigen, point_scale=0.02)
