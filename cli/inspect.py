@@ -1,12 +1,13 @@
 """`pyro-vcl inspect`"""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import click
 
 import pyro_vcl as vcl
-from pyro_vcl.errors import listing
+from pyro_vcl.errors import NoTableError, listing
 
 from . import display, options
 
@@ -41,12 +42,40 @@ def _update_row(number: int, update: dict[str, Any]) -> list[object]:
     return [number, time, file, update["task"], f"{update['rows']:,}", headline]
 
 
+def _inspect_network(model: Path, as_json: bool) -> None:
+    from pyro_vcl.networks import vcl_file  # Pyro is slow to import
+    from pyro_vcl.storage.container import ModelFile
+
+    summary = vcl_file.summary(ModelFile.read(model, vcl_file.KIND))
+    if as_json:
+        display.print_json(summary)
+        return
+    display.print_lines(
+        f"{model}: a Bayesian network, with the heads {listing(summary['heads']) or 'to come'}.",
+        f"It holds {summary['stored_rows']:,} raw rows.",
+        "",
+    )
+    for kind in ("learned", "fixed"):
+        shapes = summary[kind]
+        title = f"{kind.capitalize()}: {sum(map(math.prod, shapes.values())):,} values"
+        rows = ([name, " × ".join(map(str, shape))] for name, shape in shapes.items())
+        if shapes:
+            display.print_table(title, ["Name", "Shape"], rows)
+
+
 @click.command()
 @click.argument("model", type=options.PATH)
 @options.as_json
 def inspect(model: Path, as_json: bool) -> None:
-    """Show a model's tasks, classes, columns and updates."""
-    summary = vcl.Model.load(model).summary()
+    """Show a model's tasks, classes, columns and updates.
+
+    For a network that `train` or Python saved, show which weights are learned and which are fixed.
+    """
+    try:
+        summary = vcl.Model.load(model).summary()
+    except NoTableError:
+        _inspect_network(model, as_json)
+        return
     if as_json:
         display.print_json(summary)
         return

@@ -16,6 +16,10 @@ class InputError(VCLError, ValueError):
     """A setting, a file or an array cannot be used."""
 
 
+class NoTableError(InputError):
+    """A model file holds a network alone, and not how to read a table for it."""
+
+
 class DivergenceError(VCLError, ArithmeticError):
     """A fit stopped being finite. The learner is as it was before the fit."""
 

@@ -146,6 +146,16 @@ def mean_field_scales(guide: Any) -> dict[str, tuple[Tensor, Transform]]:
     }
 
 
+def site_means(guide: Any) -> dict[str, Tensor]:
+    """The parameter that holds each real-valued site's mean, where a site has one of its own."""
+    return {
+        site: attrgetter(site + AUXILIARY)(part.locs if isinstance(part, AutoNormal) else part)
+        for part in parts(guide)
+        if isinstance(part, AutoNormal | AutoDelta)
+        for site in sites_of(part)
+    }
+
+
 def flat_scales(guide: Any) -> dict[Tensor, tuple[Transform, list[str]]]:
     """The scale parameter of each flat guide, its transform, and the sites that it spans."""
     flat = [part for part in parts(guide) if isinstance(part, FLAT_GUIDES)]

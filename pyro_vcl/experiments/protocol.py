@@ -125,8 +125,8 @@ def learn_tasks(
     callback: Callback | None = None,
 ) -> Iterator[Results]:
     """Learn the tasks after those that `results` covers, yielding the results after each."""
-    if scoring.unseen is not None:
-        checked_inputs(scoring.unseen, tuple(tasks[0].test[0].shape[1:]))
+    if scoring.unseen is not None and hasattr(x := tasks[0].test[0], "shape"):
+        checked_inputs(scoring.unseen, tuple(x.shape[1:]))
     for number, task in list(enumerate(tasks, 1))[len(results.get("tasks", ())) :]:
         monitor.starting(number, len(tasks), task.name)
         learner.observe(

@@ -21,7 +21,7 @@ from .methods.base import Method
 from .methods.svi import SVIMethod
 from .model.architecture import Architecture
 from .model.network import Network
-from .model.priors import NamedPrior, Prior
+from .model.priors import NamedPrior, Prior, pretrained_deviation
 from .schedules import as_run
 
 UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior")
@@ -98,8 +98,19 @@ class State:
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
         trunk, widths = spec.method.trunk_of(spec.network, device), tuple(spec.network.head)
+        pretrained = {
+            name: deviation
+            for name, site in trunk.sites.items()
+            if (deviation := pretrained_deviation(spec.prior, name, site.initial))
+        }
         architecture = Architecture(
-            trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
+            trunk,
+            widths,
+            spec.prior,
+            spec.likelihood,
+            device,
+            augment=spec.augment,
+            pretrained=pretrained,
         )
         architecture.require_room(heads=(), batch_rows=0)
         return cls(architecture)

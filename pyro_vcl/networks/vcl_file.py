@@ -38,6 +38,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
         "settings": codecs.describe(spec, CODECS),
         "input_shape": architecture.input_shape,
         "traits": {k: v for k, v in vars(architecture.traits).items() if k != "input_shape"},
+        "pretrained": architecture.pretrained,
         "columns": state.columns,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
@@ -63,19 +64,15 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         )
         for name, t in file.tensors.items()
     }
-    fixed = {
-        name.removeprefix("fixed/"): tensor
-        for name, tensor in tensors.items()
-        if name.startswith("fixed/")
-    }
-    own = architecture.trunk.fixed_tensors()
+    fixed, own = _fixed(tensors), architecture.trunk.fixed_tensors()
     _require_same({n: t.shape for n, t in fixed.items()}, {n: t.shape for n, t in own.items()})
     for name, tensor in own.items():
         tensor.copy_(fixed[name])
     if document["input_shape"] is None:
         return blank, {}
     traits = _restore_traits(document, architecture)
-    architecture = replace(architecture, traits=traits).with_heads(dict(document["heads"]))
+    architecture = replace(architecture, traits=traits, pretrained=document.get("pretrained", {}))
+    architecture = architecture.with_heads(dict(document["heads"]))
     posterior = restore_posterior(document["posterior"], "posterior", tensors)
     _require_same(
         {site: posterior[site].shapes[site] for site in posterior},
@@ -97,14 +94,31 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
     return State(architecture, posterior, memory, history, columns), refined
 
 
+def summary(file: ModelFile) -> dict[str, Any]:
+    """What is learned and what is fixed, with their shapes. It needs none of the user's code."""
+    with file.explained():
+        factors = file.document["posterior"]["factors"]
+        kept = (file.tensors[f"coreset/{task}/y"] for task in range(len(file.document["tasks"])))
+        return {
+            "heads": dict(file.document["heads"]),
+            "stored_rows": sum(map(len, kept)),
+            "learned": {site: list(shape) for factor in factors for site, shape in factor},
+            "fixed": {name: list(tensor.shape) for name, tensor in _fixed(file.tensors).items()},
+        }
+
+
+def _fixed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    names = (name for name in tensors if name.startswith("fixed/"))
+    return {name.removeprefix("fixed/"): tensors[name] for name in names}
+
+
 def as_stored(network: Network | nn.Module, file: ModelFile) -> Network:
     """A user's network, with the parameters fixed that the file has fixed."""
     network = network if isinstance(network, Network) else Network(network)
     if isinstance(network, BuiltinNetwork):
         return network
-    fixed = (name.removeprefix("fixed/") for name in file.tensors if name.startswith("fixed/"))
     given = {field.name: getattr(network, field.name) for field in fields(Network)}
-    return StoredNetwork(**given, fixed=frozenset(fixed))
+    return StoredNetwork(**given, fixed=frozenset(_fixed(file.tensors)))
 
 
 def _restore_traits(document: Mapping[str, Any], architecture: Architecture) -> TrunkTraits:

@@ -15,7 +15,7 @@ from ..config.documents import Layer
 from ..config.recipes import resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
 from ..core.history import Progress
-from ..errors import InputError, listing, require_format, unknown
+from ..errors import InputError, NoTableError, listing, require_format, unknown
 from ..predictions import ClassPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
 from ..storage.migrations import FORMAT
@@ -78,7 +78,7 @@ class TableModel:
         file = ModelFile.read(path, *FILE_KINDS, content=content)
         note, learner = file.note(TableNote), learner_in(file)
         if note is None:
-            raise InputError(
+            raise NoTableError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
                 "Use evaluate on its run folder, or VCL.load in Python."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from operator import attrgetter
 from typing import Any
 
 import pyro.distributions as dist
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import AUXILIARY, Fit, gaussian_factors
+from ...core.guides import Fit, gaussian_factors, site_means
 from ...core.mean_field import AutoMeanField
 from ...core.optimizer import FusedAdam
 from ...core.posterior import Posterior
@@ -56,9 +55,9 @@ class EigenProjection(NetworkProjection):
         self.reparameterize.frozen_variances = self.reparameterize.natural_sites
         rates = RatesByInputs()
         self.loss_of(self.svi.evaluate_loss, batch, self.reparameterize, rates)
-        factors = dict(optimizer.lr_factors)
+        factors, means = dict(self.usual_rates), site_means(self.guide)
         for site, factor in rates.factors.items():
-            factors[attrgetter(site + AUXILIARY)(self.guide.locs)] = factor
+            factors[means[site]] = min(factor, factors.get(means[site], 1.0))
         if self.graphs and factors != optimizer.lr_factors:
             self.graphs.clear()
         optimizer.lr_factors = factors

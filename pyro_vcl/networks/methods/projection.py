@@ -31,7 +31,7 @@ from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
-from .rates import separate_rates
+from .rates import pretrained_rates, separate_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -88,6 +88,8 @@ class NetworkProjection(Projection):
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
 
+        self.usual_rates = separate_rates(self.guide, schedule)
+        self.usual_rates |= pretrained_rates(self.guide, model.architecture.pretrained)
         self.graphs = None
         if inference.optim is None:  # the user's may change its rate in Python
             self.svi.optim = self._default_optimizer(natural)
@@ -100,7 +102,7 @@ class NetworkProjection(Projection):
         scales = dict(self.scales[site] for site in natural_sites)
         sampled = [self.scales[s][0] for s in natural_sites if self.fit.model.active[s].places]
         optimizer = NaturalAdam(lr, scales, sampled) if scales else FusedAdam(lr)
-        optimizer.lr_factors = separate_rates(self.guide, self.schedule)
+        optimizer.lr_factors = self.usual_rates
         return optimizer
 
     def _can_be_recorded(self) -> bool:

@@ -1,17 +1,19 @@
 """Rates of their own for some of Adam's parameters, as ratios to the schedule's."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from ...core.guides import covariance_factors, flat_scales, mean_field_scales
+from ...core.guides import covariance_factors, flat_scales, mean_field_scales, site_means
 from ...core.schedule import Schedule
 
 SCALE_FACTOR = 6.0
 BY_COLUMNS, BY_ENTRIES = 0.4, 9.0
+FULL_RATE_DEVIATION = 0.1
 LARGEST_INPUTS = 1e6  # so that a fit that has diverged still has a rate
 
 
@@ -27,6 +29,18 @@ def separate_rates(guide: Any, schedule: Schedule) -> dict[Tensor, float]:
         scales += [parameter for parameter, _ in mean_field_scales(guide).values()]
     factors = {factor: _correlation_rate(factor) for factor in covariance_factors(guide)}
     return dict.fromkeys(scales, SCALE_FACTOR) | factors
+
+
+def pretrained_rates(guide: Any, deviations: Mapping[str, float]) -> dict[Tensor, float]:
+    """For the means of pretrained weights, a rate in proportion to their prior's deviation.
+
+    The schedule's rate suits a new head. One such step would take these out of their prior.
+    """
+    means = site_means(guide)
+    factors = {
+        site: min(deviation / FULL_RATE_DEVIATION, 1.0) for site, deviation in deviations.items()
+    }
+    return {means[site]: factor for site, factor in factors.items() if site in means}
 
 
 def _correlation_rate(factor: Tensor) -> float:

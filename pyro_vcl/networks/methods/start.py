@@ -1,5 +1,6 @@
 """Where a network's fit starts."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -19,20 +20,21 @@ def starting_point(
     start = warm.covering(() if schedule.start == "random" else model.active)
     if schedule.start == "capped":
         start = start.capped(schedule.start_scale)
-    new = []
+    new, pretrained = [], model.architecture.pretrained
     for name, site in model.active.items():
         if name not in start:
-            loc = _first_means(site, model.device)
+            loc = first_means(site, model.device)
             if schedule.start == "random":
                 loc = torch.randn_like(loc) * RANDOM_START_SCALE
-            new.append(Diagonal(name, loc, torch.full_like(loc, schedule.start_scale)))
+            scale = min(schedule.start_scale, pretrained.get(name, math.inf))
+            new.append(Diagonal(name, loc, torch.full_like(loc, scale)))
         elif schedule.start == "restart" and name in natural_sites:
             # Under the prior's wide variances, noise would drown what an unused unit could learn.
             new.append(Diagonal(name, *start[name].marginal(name)).capped(schedule.start_scale))
     return start.updated(Posterior(new))
 
 
-def _first_means(site: NetworkSite, device: torch.device) -> Tensor:
+def first_means(site: NetworkSite, device: torch.device) -> Tensor:
     """The user's own weights where there are some, else He's random initialisation."""
     if site.initial is not None:
         return site.initial.to(device, torch.get_default_dtype())

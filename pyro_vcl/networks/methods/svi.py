@@ -98,7 +98,9 @@ class SVIMethod(Method):
     ) -> Posterior:
         point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=self.inference.optim)
         schedule = replace(schedule, objective="likelihood")
-        return point.update(architecture, Posterior(), data, schedule, on_step=on_step)[0]
+        start, _ = point.update(architecture, Posterior(), data, schedule, on_step=on_step)
+        deviations = architecture.pretrained.items()
+        return start.updated(Posterior([start[site].capped(most) for site, most in deviations]))
 
 
 @contextmanager

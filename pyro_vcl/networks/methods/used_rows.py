@@ -22,6 +22,7 @@ from ..model.multi_head import MultiHead
 from ..model.trunk import holder_of
 from ..rows.batches import Data, chunks
 from .base import OnRecord
+from .start import first_means
 
 
 class UsedRows:
@@ -98,10 +99,10 @@ def _looked_up(
 ) -> dict[str, Tensor]:
     """The numbers of each table's rows that one pass over `data` uses, if it uses any."""
     model = MultiHead(architecture, start, data.keys())
-    values = {}
-    for name, site in model.active.items():
-        first = site.initial if site.initial is not None else torch.zeros(site.shape)
-        values[name] = start[name].marginal(name)[0] if name in start else first.to(model.device)
+    values = {
+        name: start[name].marginal(name)[0] if name in start else first_means(site, model.device)
+        for name, site in model.active.items()
+    }
     is_used = {site: values[site].new_zeros(len(values[site]), dtype=torch.bool) for site in tables}
 
     def mark(site: str, _: object, arguments: Any, keywords: Any, __: Tensor) -> None:

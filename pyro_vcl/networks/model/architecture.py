@@ -35,6 +35,7 @@ class Architecture:
         heads: Each head's number of outputs.
         traits: What the trunk does with a row. It is empty until the first task.
         augment: Perturbs the inputs of each step.
+        pretrained: The first prior's deviation, at each site where that prior is `pretrained`.
     """
 
     trunk: Trunk
@@ -45,6 +46,7 @@ class Architecture:
     heads: Mapping[str, int] = field(default_factory=dict)
     traits: TrunkTraits = field(default_factory=TrunkTraits)
     augment: Callable[[Tensor], Tensor] | None = None
+    pretrained: Mapping[str, float] = field(default_factory=dict)
 
     def with_heads(self, outputs: Mapping[str, int]) -> Self:
         """With these heads added or widened."""
@@ -108,7 +110,7 @@ class Architecture:
 
     def initial_prior(self, name: str, site: NetworkSite) -> dist.Distribution:
         prior = self.first_prior if site.is_weight or site.places else "normal"
-        return layer_prior(prior, name, site.shape, self.device)
+        return layer_prior(prior, name, site.shape, self.device, site.initial)
 
     def require_room(self, heads: Collection[str], batch_rows: float) -> None:
         weights = sum(math.prod(site.shape) for site in self.sites(heads).values())

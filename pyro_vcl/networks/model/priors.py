@@ -39,26 +39,39 @@ FAMILIES: dict[str, Callable[[float, int], dist.Distribution]] = {
     "mixture": _scale_mixture,
     "fan-in": lambda scale, fan_in: dist.Normal(0.0, scale * (2 / fan_in) ** 0.5),
 }
+PRETRAINED = "pretrained"
+PRETRAINED_SHARE = 0.1  # of the size of a layer's weights, that is their deviation at scale 1
+NAMES = (*FAMILIES, PRETRAINED)
 
 
 @dataclass(frozen=True)
 class NamedPrior:
-    """A zero-mean prior for a layer's weights.
+    """A prior for a layer's weights.
 
     Args:
-        name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`.
-        scale: Its scale, which for `normal` is the standard deviation.
+        name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`, whose means are zero. Or
+            `pretrained`: a Normal around the trunk's present weights, and N(0, 1) for heads.
+        scale: Its scale. For `normal` that is the standard deviation. For `pretrained`, 1 gives a
+            deviation of a tenth of the root mean square of each layer's weights.
     """
 
     name: str
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.name not in FAMILIES:
-            raise unknown("prior", self.name, FAMILIES)
+        if self.name not in NAMES:
+            raise unknown("prior", self.name, NAMES)
         require_positive("A prior's scale", self.scale)
 
     def __call__(self, site: str, shape: Shape) -> dist.Distribution:
+        """The prior of a site that has no present weights."""
+        if self.name == PRETRAINED:
+            if site.startswith("trunk."):
+                raise InputError(
+                    f"The pretrained prior centres on a layer's weights, and {site} has none yet. "
+                    "Pass a network of your own, or choose another prior."
+                )
+            return NamedPrior("normal")(site, shape)
         with torch.device("cpu"):
             return FAMILIES[self.name](float(self.scale), shape[0] if shape else 1)
 
@@ -67,24 +80,44 @@ LayerPrior: TypeAlias = str | dist.Distribution | Callable[[str, Shape], dist.Di
 Prior: TypeAlias = LayerPrior | Mapping[str, LayerPrior]
 
 
-def layer_prior(prior: Prior, site: str, shape: Shape, device: torch.device) -> dist.Distribution:
-    """The distribution of a site's whole matrix, on `device`."""
+def _chosen(prior: Prior, site: str) -> Any:
+    """The part of `prior` that applies to `site`, or `None`."""
     if isinstance(prior, Mapping):
         for pattern, choice in prior.items():
             if fnmatchcase(site, pattern) or site.startswith(f"{pattern}."):
-                return layer_prior(choice, site, shape, device)
+                return _chosen(choice, site)
+        return None
+    return NamedPrior(prior) if isinstance(prior, str) else prior
+
+
+def pretrained_deviation(prior: Prior, site: str, weights: Tensor | None) -> float | None:
+    """The deviation around a site's present `weights`, if its prior is `pretrained`."""
+    choice = _chosen(prior, site)
+    if weights is None or not isinstance(choice, NamedPrior) or choice.name != PRETRAINED:
+        return None
+    # Weights that start at zero, as half of a LoRA adapter does, take a random start's size.
+    size = float(weights.square().mean().sqrt()) or (len(weights) if weights.ndim else 1) ** -0.5
+    return choice.scale * PRETRAINED_SHARE * size
+
+
+def layer_prior(
+    prior: Prior, site: str, shape: Shape, device: torch.device, weights: Tensor | None = None
+) -> dist.Distribution:
+    """The distribution of a site's whole matrix, on `device`. `weights` are its present values."""
+    choice = _chosen(prior, site)
+    if choice is None and isinstance(prior, Mapping):
         raise InputError(f"No key of the prior matches {site!r}. Add it, or a last key '*'.")
-    if isinstance(prior, str):
-        prior = NamedPrior(prior)
-    if callable(prior) and not isinstance(prior, torch.distributions.Distribution):
+    if deviation := pretrained_deviation(choice, site, weights):
+        choice = dist.Normal(weights, deviation)
+    if callable(choice) and not isinstance(choice, torch.distributions.Distribution):
         with Substitute({}, where=f"prior of {site}"):
-            prior = prior(site, shape)
-    if not isinstance(prior, dist.torch_distribution.TorchDistributionMixin):
+            choice = choice(site, shape)
+    if not isinstance(choice, dist.torch_distribution.TorchDistributionMixin):
         raise InputError(
-            f"The prior of {site} is a {type(prior).__name__}. Use a distribution from "
+            f"The prior of {site} is a {type(choice).__name__}. Use a distribution from "
             "pyro.distributions (not torch.distributions), or a prior's name."
         )
-    return _expanded(_moved(prior, device), site, shape)
+    return _expanded(_moved(choice, device), site, shape)
 
 
 def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distribution:

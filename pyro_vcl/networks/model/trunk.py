@@ -51,6 +51,7 @@ class Trunk:
         first_site: The site of the template's first layer, if that is dense and only the stem
             feeds it. The stem can then rotate its inputs.
         training_modules: The template's modules that should be in training mode during a step.
+        frozen_parts: Its largest modules that have fixed tensors, and nothing that is learned.
         is_builtin: Whether it is one of ours, whose rows have one shape.
         some_rows: For each embedding whose site holds only some of its rows, which those are.
     """
@@ -61,6 +62,7 @@ class Trunk:
     sites: dict[str, NetworkSite]
     first_site: str
     training_modules: list[str]
+    frozen_parts: list[str]
     is_builtin: bool
     some_rows: Mapping[str, SomeRows] = field(default_factory=dict)
 
@@ -95,7 +97,8 @@ class Trunk:
             if isinstance(parts[0], Dense) and is_used_once:
                 first_site = parts[0].site
         is_builtin = isinstance(network, BuiltinNetwork)
-        return cls(source, stem, template, sites, first_site, training_modules, is_builtin)
+        frozen = _frozen_parts(template, learned)
+        return cls(source, stem, template, sites, first_site, training_modules, frozen, is_builtin)
 
     @cached_property
     def norms(self) -> list[TaskNorm]:
@@ -104,20 +107,6 @@ class Trunk:
     @cached_property
     def parameter_sites(self) -> dict[str, NetworkSite]:
         return {name: site for name, site in self.sites.items() if site.places}
-
-    @cached_property
-    def frozen_parts(self) -> list[str]:
-        """The template's largest modules that have fixed tensors, and nothing that is learned."""
-        places = [place for site in self.parameter_sites.values() for place in site.places]
-        learned = {holder_of(self.template, place)[0] for place in places}
-        found: list[str] = []
-        for name, module in self.template.named_modules():
-            is_inside = any(name.startswith(f"{other}.") for other in found)
-            is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-            is_fixed = is_called and not is_inside and not _varies(module, learned)
-            if is_fixed and list(module.buffers()):
-                found.append(name)
-        return found
 
     def new_module(self) -> PyroModule:
         module = _pyro_copy(self.template)
@@ -188,6 +177,17 @@ def _varies(module: nn.Module, learned: Collection[nn.Module]) -> bool:
     """Whether its output can differ from one step of a fit to the next."""
     parts = module.modules()
     return any(isinstance(p, Layer | TaskNorm) or p in learned or is_noisy(p) for p in parts)
+
+
+def _frozen_parts(template: nn.Module, learned: Collection[nn.Module]) -> list[str]:
+    found: list[str] = []
+    for name, module in template.named_modules():
+        is_inside = any(name.startswith(f"{other}.") for other in found)
+        is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        is_fixed = is_called and not is_inside and not _varies(module, learned)
+        if is_fixed and list(module.buffers()):
+            found.append(name)
+    return found
 
 
 def _split(trunk: nn.Module, learned: Collection[nn.Module]) -> tuple[nn.Module, nn.Module]:

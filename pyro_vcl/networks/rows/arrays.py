@@ -137,7 +137,8 @@ def _is_like(shape: Any, known: Any, may_vary: bool) -> bool:
     if type(shape) is not type(known) or len(shape) != len(known):
         return False
     if isinstance(known, dict):
-        return shape.keys() == known.keys() and _is_like([*shape.values()], [*known.values()], True)
+        are_named_alike = shape.keys() == known.keys()
+        return are_named_alike and all(_is_like(shape[k], known[k], may_vary) for k in known)
     if isinstance(known, list):
         return all(_is_like(a, b, may_vary) for a, b in zip(shape, known, strict=True))
     # A network that flattens its rows would take the same values in another order without a word.

@@ -1,6 +1,7 @@
 """Every trainable parameter of a user's network gets a posterior, or the network is refused."""
 
 import copy
+import json
 import math
 
 import pyro.distributions as dist
@@ -93,6 +94,19 @@ def test_a_saved_model_keeps_fixed_what_it_had_fixed():
     loaded = vcl.VCL.load("model", network=build())
     assert loaded.sites() == ["trunk.1.weight"]
     assert_same(outputs(loaded, IDS), outputs(saved, IDS))
+
+
+def test_inspect_shows_what_is_learned_and_what_is_fixed(cli):
+    trunk = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 5), nn.LayerNorm(5))
+    learner = quick_learner(vcl.Network(trunk, frozen=["0"]), coreset=vcl.Coreset("random", 3))
+    learner.save("blank")
+    learner.observe(IDS, Y, "[red]a").save("model")
+    summary = json.loads(cli("inspect model --json").stdout)
+    assert list(summary["learned"]) == learner.sites("[red]a")
+    assert summary["fixed"] == {"0.weight": [8, 4]} and summary["stored_rows"] == 3
+    shown = cli("inspect model").stdout
+    assert "[red]a" in shown and "Learned: 67 values" in shown and "Fixed: 32 values" in shown
+    assert "Learned" not in cli("inspect blank").stdout
 
 
 OUTSIDER = nn.Linear(4, 4)

@@ -119,3 +119,10 @@ def test_an_id_beyond_the_table_is_an_input_error(guide):
         with pytest.raises(vcl.InputError, match=r"range of any ids\.$") as caught:
             use(IDS + 3)
         assert isinstance(caught.value.__cause__, IndexError)
+
+
+def test_run_tasks_takes_dicts():
+    build, x = NETWORKS["dict"]
+    tasks = [vcl.Task(name, train=(x, Y), test=(x, Y)) for name in "ab"]
+    results = vcl.run_tasks(quick_learner(build()), tasks, draws=2, unseen=x)
+    assert results["unseen_auroc"]["entropy"] == [0.5, 0.5] and len(tasks[0]) == len(Y)
