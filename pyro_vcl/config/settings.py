@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     LikelihoodName = str
 else:
     CoresetName = Literal["none", "random", "kcenter", "balanced"]
-    PriorName = Literal["normal", "laplace", "student-t", "mixture", "fan-in", "pretrained"]
+    PriorName = Literal[
+        "normal", "laplace", "student-t", "mixture", "fan-in", "ard", "horseshoe", "pretrained"
+    ]
     GuideName = Literal[tuple(name for name, entry in GUIDES.items() if entry.is_offered)]
     LikelihoodName = Literal[tuple(name for name, entry in LIKELIHOODS.items() if entry.label)]
 

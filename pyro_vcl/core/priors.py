@@ -1,5 +1,6 @@
 """The posterior becomes the prior: an effect handler that changes nothing in the model itself."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -171,3 +172,16 @@ def moments(prior: dist.Distribution, site: str) -> tuple[Tensor, Tensor]:
     except NotImplementedError:
         pass
     raise InputError(f"This update needs a prior with a finite variance for {site}. Use a Normal.")
+
+
+def moved(value: Any, device: torch.device, detach: bool = False) -> Any:
+    """Distributions have no `.to()`, so copy one with each tensor inside it moved."""
+    if isinstance(value, Tensor):
+        dtype = torch.get_default_dtype() if value.is_floating_point() else None
+        return (value.detach() if detach else value).to(device, dtype)
+    if isinstance(value, list):
+        return [moved(item, device, detach) for item in value]
+    if isinstance(value, torch.distributions.Distribution | Transform):
+        value = copy.copy(value)
+        vars(value).update({key: moved(item, device, detach) for key, item in vars(value).items()})
+    return value

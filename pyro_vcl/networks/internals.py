@@ -9,6 +9,7 @@ import torch
 from ..core.priors import moments
 from ..core.tempering import tempered
 from ..storage.container import ModelFile, Note
+from .layers.latents import TypicalLatents
 from .learner import VCL
 from .rows.batches import group_by_head
 from .state import Spec
@@ -44,8 +45,9 @@ def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
         return copy.copy(learner)
     sites = architecture.sites([head] if head in architecture.heads else [])
     with learner._isolated("forget"):
+        latents = TypicalLatents(learner.device, state.posterior)
         first_prior = {
-            name: moments(architecture.initial_prior(name, site), name)
+            name: moments(architecture.initial_prior(name, site, latents), name)
             for name, site in sites.items()
         }
     posterior = tempered(state.posterior, first_prior, rate)

@@ -29,6 +29,7 @@ Refined = dict[str, Posterior]
 
 def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> bytes:
     architecture = state.architecture
+    sites = architecture.sites(architecture.heads)
     tensors = {f"fixed/{name}": t for name, t in architecture.trunk.fixed_tensors().items()}
     for number, rows in enumerate(state.memory):
         names = _input_names(number, architecture.input_shape)
@@ -39,6 +40,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
         "input_shape": architecture.input_shape,
         "traits": {k: v for k, v in vars(architecture.traits).items() if k != "input_shape"},
         "pretrained": architecture.pretrained,
+        "prior_latents": [site for site in state.posterior if site not in sites],
         "columns": state.columns,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
@@ -74,8 +76,9 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
     architecture = replace(architecture, traits=traits, pretrained=document.get("pretrained", {}))
     architecture = architecture.with_heads(dict(document["heads"]))
     posterior = restore_posterior(document["posterior"], "posterior", tensors)
+    latents = document.get("prior_latents", ())
     _require_same(
-        {site: posterior[site].shapes[site] for site in posterior},
+        {site: posterior[site].shapes[site] for site in posterior if site not in latents},
         {name: site.shape for name, site in architecture.sites(architecture.heads).items()},
     )
     memory = tuple(

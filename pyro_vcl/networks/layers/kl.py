@@ -84,5 +84,12 @@ class MeanAndKL(Function):
         return d_loc, d_minus_kl, None, None
 
 
+def minus_kl(loc: Tensor, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None) -> Tensor:
+    """The same −KL through autograd, for a prior whose own parameters need gradients."""
+    spread = (2 * log_scale).exp() * prior.precision_along(rotation)
+    shift = (loc - prior.loc).square() * prior.precision
+    return log_scale.sum() - prior.constant - (spread + shift).sum() / 2
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.dot(a.view(-1), b.view(-1))

@@ -36,8 +36,9 @@ class SquaredGradients(LocalReparameterization):
         priors: Mapping[str, dist.Distribution | None],
         sites: Collection[str],
         row_weight: float,
+        hierarchical: Collection[str] = (),
     ) -> None:
-        super().__init__(priors)
+        super().__init__(priors, hierarchical)
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
 

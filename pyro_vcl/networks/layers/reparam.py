@@ -14,7 +14,7 @@ from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
 from .affine import Conv, Dense, Layer, affine
 from .draws import NoisyAffine, NormalDraw, VarianceGradient
-from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
+from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances, minus_kl
 from .uses import CurvatureByUse
 
 
@@ -69,13 +69,17 @@ class LocalReparameterization(Messenger):
     site of `priors`, whose guide must be independent Normals or a `RotatedNormal`, on which no
     other site depends. With a Normal prior the weight is never drawn: the site holds its mean, and
     scores −KL. Any other prior, or `None` for part of a joint factor, keeps a draw for the KL.
+    The prior of a `hierarchical` site depends on other sites, so its KL waits for the model's run.
     """
 
-    def __init__(self, priors: Mapping[str, dist.Distribution | None]) -> None:
+    def __init__(
+        self, priors: Mapping[str, dist.Distribution | None], hierarchical: Collection[str] = ()
+    ) -> None:
         super().__init__()
         self.sites = {name + suffix: name for name in priors for suffix in ("", AUXILIARY)}
         normals = {name: normal_parameters(prior) for name, prior in priors.items()}
         self.normal_priors = {name: NormalPrior(*pair) for name, pair in normals.items() if pair}
+        self.conditional = {name for name in hierarchical if self.normal_priors.pop(name, None)}
         self.frozen_variances: Collection[str] = ()
         """Layers whose variances get no gradient in this step, which saves a product."""
         self.drawn_sites: Collection[str] = ()
@@ -89,6 +93,7 @@ class LocalReparameterization(Messenger):
         self.moments: dict[str, Moments] = {}
         self.rotations: dict[str, Tensor | None] = {}
         self._minus_kl: dict[str, Tensor] = {}
+        self._awaiting_prior: dict[str, tuple[Tensor, Tensor]] = {}
         self._drawn: dict[str, Tensor] = {}
         self._kept: dict[str, Variances] = {}  # frozen ones, for as long as they stay the same
 
@@ -106,6 +111,8 @@ class LocalReparameterization(Messenger):
         if msg["value"] is not None:  # the model, replaying the guide's value
             if name in self._minus_kl:
                 msg["fn"] = KnownDensity(msg["value"], self._minus_kl.pop(name))
+            elif name in self._awaiting_prior:
+                msg["fn"] = KnownDensity(msg["value"], self._conditional_kl(name, msg["fn"]))
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
             self._drawn.pop(name, None)
@@ -114,13 +121,22 @@ class LocalReparameterization(Messenger):
             if prior := self.normal_priors.get(name):
                 variance, of_variances = self._variance_and_kl(name, log_scale, dtype)
                 mean, self._minus_kl[name] = MeanAndKL.apply(loc, of_variances, prior, dtype)
-                is_drawn = name in self.drawn_sites
-                draw = mean + variance.sqrt() * torch.randn_like(mean) if is_drawn else loc
-                msg["fn"] = KnownDensity(draw)
             else:
                 log_scale = log_scale.detach() if name in self.frozen_variances else log_scale
                 mean, variance = loc.to(dtype), (2 * log_scale).exp().to(dtype)
+                if name in self.conditional:
+                    self._awaiting_prior[name] = loc, log_scale
+            if prior or name in self.conditional:
+                is_drawn = name in self.drawn_sites
+                draw = mean + variance.sqrt() * torch.randn_like(mean) if is_drawn else loc
+                msg["fn"] = KnownDensity(draw)
             self.moments[name] = Moments(mean, variance)
+
+    def _conditional_kl(self, site: str, prior: dist.Distribution) -> Tensor:
+        parameters = normal_parameters(prior)
+        assert parameters
+        loc, log_scale = self._awaiting_prior.pop(site)
+        return minus_kl(loc, log_scale, NormalPrior(*parameters), self.rotations[site])
 
     def _variance_and_kl(
         self, site: str, log_scale: Tensor, dtype: torch.dtype

@@ -10,25 +10,23 @@ from ...errors import InputError
 
 
 class Substitute(Messenger):
-    """Give each latent site its value from `values`, and refuse any other site or parameter.
+    """Give each latent site its value from `values`, and refuse any other site or parameter."""
 
-    With no `values`, it guards code that must hold no Pyro statements.
-    """
-
-    def __init__(self, values: Mapping[str, Tensor], where: str = "network") -> None:
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values, self.where = values, where
+        self.values = values
 
     def _pyro_sample(self, msg: Message) -> None:
         if msg["name"] not in self.values:
-            raise self._refusal(f"has a Pyro site of its own, {msg['name']!r}")
+            raise refusal("network", f"has a Pyro site of its own, {msg['name']!r}")
         msg["value"] = self.values[msg["name"]]
 
     def _pyro_param(self, msg: Message) -> None:
-        raise self._refusal(f"has a Pyro parameter of its own, {msg['name']!r}")
+        raise refusal("network", f"has a Pyro parameter of its own, {msg['name']!r}")
 
-    def _refusal(self, problem: str) -> InputError:
-        return InputError(
-            f"The {self.where} {problem}, which VCL would not infer. Give it a fixed value, or "
-            "write the whole model in Pyro and learn it with Continual."
-        )
+
+def refusal(owner: str, problem: str) -> InputError:
+    return InputError(
+        f"The {owner} {problem}, which VCL would not infer. Give it a fixed value, or write the "
+        "whole model in Pyro and learn it with Continual."
+    )

@@ -9,9 +9,11 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.poutine import block
 from torch import Tensor
 
 from ...core.priors import base_support
+from ...devices import seeded
 from ...errors import InputError, require_count
 from ...predictions import ClassPrediction, LabelsPrediction, Prediction, RealPrediction
 
@@ -149,8 +151,10 @@ class _FromFunction(Likelihood):
     def _example(self) -> Any:
         """What the function returns, at the least width that it is sure to accept."""
         distribution = None
-        with suppress(IndexError, RuntimeError, ValueError):  # `targets` explains a failure
-            distribution = self.function(torch.full((2, self.outputs_per_target), 0.5))
+        outputs = torch.full((2, self.outputs_per_target), 0.5)
+        # `targets` explains a failure. Any `pyro.sample` in here is no part of a fit.
+        with suppress(IndexError, RuntimeError, ValueError), block(), seeded(0, outputs.device):
+            distribution = self.function(outputs)
         while isinstance(distribution, dist.Independent):
             distribution = distribution.base_dist
         return distribution

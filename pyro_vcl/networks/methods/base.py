@@ -12,6 +12,7 @@ from ...core.priors import moments
 from ...core.projection import OnStep
 from ...core.schedule import Schedule
 from ..coresets import Coreset, TaskRows
+from ..layers.latents import TypicalLatents
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
@@ -99,7 +100,8 @@ def new_columns(
 ) -> tuple[Tensor, Tensor]:
     """The initial prior's mean and variance, for the outputs of `head` that `posterior` lacks."""
     site = architecture.output_site(head)
-    prior = architecture.initial_prior(site, architecture.head_sites(head)[site])
+    latents = TypicalLatents(architecture.device, posterior)
+    prior = architecture.initial_prior(site, architecture.head_sites(head)[site], latents)
     loc, variance = moments(prior, site)
     known = posterior[site].shapes[site][1]
     return loc[:, known:], variance[:, known:]

@@ -110,9 +110,11 @@ def _updated_head(
 ) -> Posterior:
     """The posterior of one head's output layer, after `rows` that each have this `weight`."""
     model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
-    normal = normal_parameters(model.priors[site])
+    normal = None if model.hierarchical else normal_parameters(model.priors[site])
     if normal is None or (normal[1] != normal[1][:, :1]).any() or site in model.correlated:
-        raise InputError("The exact guide needs a Normal prior, the same for every output.")
+        raise InputError(
+            "The exact guide needs a Normal prior with a fixed scale, the same for every output."
+        )
     loc, scale = normal
     device = for_doubles(architecture.device)
     sums = _prior_as_sums(loc, scale[:, 0], prior.bases.get(site), device)

@@ -11,6 +11,7 @@ from ...core.posterior import Posterior
 from ...errors import InputError
 from ..layers.affine import Dense, Layer
 from ..layers.draws import NoisyAffine
+from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
 from ..model.multi_head import MultiHead
 from ..rows.batches import chunks
@@ -61,7 +62,8 @@ def layer_statistics(
         recorder.records = []
         with recorder, torch.enable_grad():
             outputs, log_noise = model.head_outputs(head, model.encode(head, x))
-        root = model.likelihood.fisher_root(outputs.detach(), log_noise, temperature)
+        with TypicalLatents(model.device, posterior):
+            root = model.likelihood.fisher_root(outputs.detach(), log_noise, temperature)
         recorded = [output for _, _, output in recorder.records]
         gradients = torch.autograd.grad(outputs, recorded, root, materialize_grads=True)
         for (layer, inputs, _), gradient in zip(recorder.records, gradients, strict=True):

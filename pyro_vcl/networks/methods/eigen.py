@@ -76,7 +76,9 @@ class EigenProjection(NetworkProjection):
     def _curvatures(self) -> dict[str, Tensor]:
         """For each layer, the precision that its units need in all, over its inputs."""
         model, sites = self.fit.model, self.guide.weight_sites
-        handler = InputCurvature(self.independent_priors(sites), sites, self.rows / self.batch_size)
+        self.follow_latents()
+        priors, row_weight = self.independent_priors(sites), self.rows / self.batch_size
+        handler = InputCurvature(priors, sites, row_weight, model.hierarchical)
         rows = 0
 
         def differentiate(*arguments: Any) -> Tensor:

@@ -14,11 +14,11 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
 from ...core.elbo import DeviceELBO
-from ...core.guides import Fit, flat_scales, mean_field_scales, start_at
+from ...core.guides import Fit, flat_scales, mean_field_scales, site_means, start_at
 from ...core.history import History, extended, recorded_epochs
 from ...core.objective import PathDerivative, WeighTerms
 from ...core.optimizer import FusedAdam, NaturalAdam
-from ...core.posterior import Posterior
+from ...core.posterior import Diagonal, Posterior
 from ...core.priors import normal_parameters
 from ...core.projection import Inference, OnStep, Projection
 from ...core.schedule import Schedule
@@ -31,7 +31,7 @@ from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
-from .rates import pretrained_rates, separate_rates
+from .rates import latent_rates, pretrained_rates, separate_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -78,7 +78,9 @@ class NetworkProjection(Projection):
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
         row_weight = self.rows / self.batch_size / self.particles
-        self.reparameterize = SquaredGradients(self.independent_priors(local), natural, row_weight)
+        self.reparameterize = SquaredGradients(
+            self.independent_priors(local), natural, row_weight, model.hierarchical
+        )
         self.reparameterize.drawn_sites = parameters.keys()
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
@@ -90,6 +92,7 @@ class NetworkProjection(Projection):
 
         self.usual_rates = separate_rates(self.guide, schedule)
         self.usual_rates |= pretrained_rates(self.guide, model.architecture.pretrained)
+        self.usual_rates |= latent_rates(self.guide, model.latent_sites)
         self.graphs = None
         if inference.optim is None:  # the user's may change its rate in Python
             self.svi.optim = self._default_optimizer(natural)
@@ -109,6 +112,8 @@ class NetworkProjection(Projection):
         """Only dense networks are known to replay exactly. Several heads' rows change shape."""
         model = self.fit.model
         if model.device.type != "cuda" or model.architecture.trunk.norms or len(self.fit.data) > 1:
+            return False
+        if model.latent_sites:
             return False
         takes_one_tensor = isinstance(model.architecture.input_shape, tuple)
         return takes_one_tensor and all(self.replays_exactly(site) for site in model.active)
@@ -141,7 +146,16 @@ class NetworkProjection(Projection):
         with self.fit.model.in_training():
             return self.loss_of(self.svi.step, batch, *self.handlers) / self.rows
 
+    def follow_latents(self) -> None:
+        """Bring the model's fixed `priors` up to the scales that the guide has learned so far."""
+        model, means = self.fit.model, site_means(self.guide)
+        learned = {name: means[name] for name in model.latent_sites if name in means}
+        model.follow_latents(
+            Posterior([Diagonal(n, at, torch.ones_like(at)) for n, at in learned.items()])
+        )
+
     def posterior(self) -> Posterior:
+        self.follow_latents()
         known = {
             site: statistics.values.clone()
             for site, statistics in self.fit.model.statistics.items()

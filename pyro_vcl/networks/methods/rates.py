@@ -1,7 +1,7 @@
 """Rates of their own for some of Adam's parameters, as ratios to the schedule's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyro.poutine.messenger import Messenger
@@ -41,6 +41,14 @@ def pretrained_rates(guide: Any, deviations: Mapping[str, float]) -> dict[Tensor
         site: min(deviation / FULL_RATE_DEVIATION, 1.0) for site, deviation in deviations.items()
     }
     return {means[site]: factor for site, factor in factors.items() if site in means}
+
+
+def latent_rates(guide: Any, sites: Collection[str]) -> dict[Tensor, float]:
+    """The latent variables of a prior or a likelihood are mostly log-scales, with far to go."""
+    means, scales = site_means(guide), mean_field_scales(guide)
+    parameters = [means[site] for site in sites if site in means]
+    parameters += [scales[site][0] for site in sites if site in scales]
+    return dict.fromkeys(parameters, SCALE_FACTOR)
 
 
 def _correlation_rate(factor: Tensor) -> float:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import pyro
-import torch
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from torch import Tensor
 
@@ -17,7 +16,6 @@ from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, fitting
 from ...core.schedule import Schedule
 from ...errors import InputError, listing
-from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..parts import Parts
@@ -119,11 +117,6 @@ def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule
     architecture.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
     if architecture.augment:
         _require_same_shape(architecture.augment, data)
-    likelihood = architecture.likelihood
-    with Substitute({}, where="likelihood"):
-        for head in data:
-            outputs = torch.full((2, architecture.heads[head]), 0.5, device=architecture.device)
-            likelihood(outputs, outputs[:1] if likelihood.learns_noise else None)
 
 
 def _require_same_shape(augment: Callable[[Tensor], Tensor], data: Data) -> None:

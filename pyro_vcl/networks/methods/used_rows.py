@@ -16,6 +16,7 @@ from ...core.posterior import Diagonal, Posterior
 from ...core.priors import normal_parameters
 from ...core.schedule import Schedule
 from ..layers.embedding import SomeRows
+from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
@@ -89,8 +90,10 @@ def _as_factor(architecture: Architecture, prior: Posterior, site: str) -> Diago
     if site in prior:
         factor = prior[site]
         return factor if isinstance(factor, Diagonal) else None
-    normal = normal_parameters(architecture.initial_prior(site, architecture.trunk.sites[site]))
-    return Diagonal(site, *normal) if normal else None
+    latents = TypicalLatents(architecture.device)
+    first = architecture.initial_prior(site, architecture.trunk.sites[site], latents)
+    normal = normal_parameters(first)
+    return Diagonal(site, *normal) if normal and not latents.users else None
 
 
 @torch.no_grad()

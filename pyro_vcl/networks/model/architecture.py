@@ -1,7 +1,7 @@
 """A network's shape and first priors, as a value. A new head or class gives a new one."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...core.guides import COPIES_IN_A_FIT
 from ...devices import require_memory
+from ..layers.latents import Latents, TypicalLatents, require_same_shape
 from ..likelihoods.base import Likelihood
 from ..parts import RowShape
 from ..rows.arrays import checked_inputs, finite_inputs
@@ -36,6 +37,7 @@ class Architecture:
         traits: What the trunk does with a row. It is empty until the first task.
         augment: Perturbs the inputs of each step.
         pretrained: The first prior's deviation, at each site where that prior is `pretrained`.
+        likelihood_sites: The latent variables of the likelihood, which all heads share.
     """
 
     trunk: Trunk
@@ -47,10 +49,23 @@ class Architecture:
     traits: TrunkTraits = field(default_factory=TrunkTraits)
     augment: Callable[[Tensor], Tensor] | None = None
     pretrained: Mapping[str, float] = field(default_factory=dict)
+    likelihood_sites: Mapping[str, NetworkSite] = field(default_factory=dict)
 
     def with_heads(self, outputs: Mapping[str, int]) -> Self:
         """With these heads added or widened."""
-        return replace(self, heads={**self.heads, **outputs})
+        grown, latents = replace(self, heads={**self.heads, **outputs}), TypicalLatents(self.device)
+        grown.run_likelihood(outputs, latents)
+        sites = latent_sites(latents)
+        for name in sites.keys() & self.likelihood_sites.keys():
+            require_same_shape(name, self.likelihood_sites[name].shape, sites[name].shape)
+        return replace(grown, likelihood_sites={**self.likelihood_sites, **sites})
+
+    def run_likelihood(self, heads: Iterable[str], latents: Latents) -> None:
+        """On blank outputs of each head, for the sake of the latent variables that it samples."""
+        with latents.of(""):
+            for head in heads:
+                outputs = torch.full((2, self.heads[head]), 0.5, device=self.device)
+                self.likelihood(outputs, outputs[:1] if self.likelihood.learns_noise else None)
 
     def probed(self, x: Any) -> Self:
         """Knowing what the trunk does with rows like the user's `x`, if it did not yet."""
@@ -81,9 +96,10 @@ class Architecture:
         return [self.traits.features, *self.head_widths, self.heads[head]]
 
     def sites(self, heads: Collection[str]) -> dict[str, NetworkSite]:
-        """The trunk's sites, then those of `heads` in order of arrival."""
+        """The trunk's sites, then those of `heads` in order of arrival, then the likelihood's."""
         each = (self.head_sites(head) for head in self.heads if head in heads)
-        return self.trunk.sites | {name: site for sites in each for name, site in sites.items()}
+        own = {name: site for sites in each for name, site in sites.items()}
+        return {**self.trunk.sites, **own, **self.likelihood_sites}
 
     def head_sites(self, head: str) -> dict[str, NetworkSite]:
         prefix, layers = f"heads.{self.head_number(head)}", pairwise(self.layer_widths(head))
@@ -108,9 +124,11 @@ class Architecture:
     def output_site(self, head: str) -> str:
         return f"heads.{self.head_number(head)}.{2 * len(self.head_widths)}.weight"
 
-    def initial_prior(self, name: str, site: NetworkSite) -> dist.Distribution:
+    def initial_prior(
+        self, name: str, site: NetworkSite, latents: Latents | None = None
+    ) -> dist.Distribution:
         prior = self.first_prior if site.is_weight or site.places else "normal"
-        return layer_prior(prior, name, site.shape, self.device, site.initial)
+        return layer_prior(prior, name, site.shape, self.device, site.initial, latents)
 
     def require_room(self, heads: Collection[str], batch_rows: float) -> None:
         weights = sum(math.prod(site.shape) for site in self.sites(heads).values())
@@ -123,3 +141,10 @@ class Architecture:
             f"Fitting a network of {weights:,} weights",
             "Lower the width, the number of layers or the batch size.",
         )
+
+
+def latent_sites(latents: TypicalLatents) -> dict[str, NetworkSite]:
+    return {
+        name: NetworkSite(tuple(start.shape), is_weight=False, is_dense=False, initial=start)
+        for name, start in latents.starts.items()
+    }

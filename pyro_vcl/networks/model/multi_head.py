@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import pyro
@@ -17,12 +18,13 @@ from ...core.posterior import Joint, Posterior
 from ...core.priors import PosteriorAsPrior
 from ...errors import InputError
 from ..layers.affine import Dense, Layer
+from ..layers.latents import Latents, TypicalLatents, require_same_shape
 from ..layers.norms import Statistics
 from ..likelihoods.base import Likelihood
 from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
 from ..parts import called, joined, row_shape
-from .architecture import Architecture
+from .architecture import Architecture, latent_sites
 from .modes import training
 from .network import relu_layers
 from .stem import Stem, explained
@@ -40,9 +42,9 @@ def _distribution(
 class MultiHead(PyroModule):
     """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
 
-    Each fit and each prediction builds its own, and only the `statistics` of new heads change
-    afterwards. Other heads are left out, unless a joint factor ties them to one of these sites.
-    With `skips_stem`, inputs must already have been through the stem of a model without it.
+    Each fit and each prediction builds its own. Other heads are left out, unless a joint factor
+    ties them to one of these sites. With `skips_stem`, inputs must already have been through the
+    stem of a model without it.
     """
 
     def __init__(
@@ -55,17 +57,31 @@ class MultiHead(PyroModule):
         super().__init__()
         self.architecture, self.likelihood = architecture, architecture.likelihood
         self.device = architecture.device
-        asked = architecture.sites(heads)
-        prior = prior.covering(asked)
+        asked, typical = architecture.sites(heads), TypicalLatents(self.device, prior)
+        first_priors = {
+            name: architecture.initial_prior(name, site, typical)
+            for name, site in asked.items()
+            if name not in prior and name not in architecture.likelihood_sites
+        }
+        if architecture.likelihood_sites:
+            architecture.run_likelihood(architecture.heads, typical)
+        self.latent_sites = latent_sites(typical)  # of the priors and the likelihood
+        self.hierarchical = typical.users  # the sites whose priors depend on those
+        prior = prior.covering([*asked, *self.latent_sites])
         wanted = {*asked, *prior}
         heads = [h for h in architecture.heads if architecture.head_sites(h).keys() & wanted]
         self.active = {n: site for n, site in architecture.sites(heads).items() if n in wanted}
-        self.priors = {
-            name: dist.Normal(*prior[name].marginal(name)).to_event(len(site.shape))
+        self.active |= self.latent_sites
+        carried = {
+            name: dist.Normal(*prior[name].marginal(name)).to_event()
+            for name in self.active
             if name in prior
-            else architecture.initial_prior(name, site)
-            for name, site in self.active.items()
         }
+        for name in carried.keys() & self.latent_sites.keys():
+            require_same_shape(name, carried[name].event_shape, self.latent_sites[name].shape)
+        priors = first_priors | typical.priors | carried
+        self.priors = {name: priors[name] for name in self.active}
+        self.latents = Latents(carried, self.device)
         # A prior for each site cannot hold correlations between sites, so a handler adds them.
         self.correlated = prior.covering(name for name in prior if isinstance(prior[name], Joint))
         self._joint_priors = PosteriorAsPrior(self.correlated) if self.correlated.factors else None
@@ -78,7 +94,7 @@ class MultiHead(PyroModule):
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
-        self._latents = self._set_priors(prior.bases)
+        self._weights = self._set_priors(prior.bases)
         self._ties = [
             [holder_of(self.trunk, place) for place in site.places]
             for site in trunk.parameter_sites.values()
@@ -97,8 +113,12 @@ class MultiHead(PyroModule):
     def _set_priors(self, bases: Mapping[str, Tensor]) -> list[tuple[PyroModule, str]]:
         """Make each active site a `PyroSample`, and return its module and attribute."""
         architecture, layers = self.architecture, layers_by_site(self)
-        latents = []
+        holders = []
         for name, prior in self.priors.items():
+            if name in self.latent_sites:
+                continue
+            if name in self.hierarchical:
+                prior = partial(self._given_latents, name)
             owner, attribute = (layers[name], "weight") if name in layers else holder_of(self, name)
             vars(owner).pop(attribute, None)  # a parameter's first value
             # Not `setattr`, in which a subclass of torch's RNNs would read all of its weights.
@@ -106,8 +126,17 @@ class MultiHead(PyroModule):
             if isinstance(owner, Layer):
                 owner.is_reused |= name in architecture.traits.reused
                 owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
-            latents.append((owner, attribute))
-        return latents
+            holders.append((owner, attribute))
+        return holders
+
+    def _given_latents(self, name: str, _: nn.Module) -> dist.Distribution:
+        return self.architecture.initial_prior(name, self.active[name], self.latents)
+
+    def follow_latents(self, values: Posterior) -> None:
+        """Make `priors` conditional on the means of `values`, for code that needs fixed ones."""
+        typical = TypicalLatents(self.device, values)
+        for name in self.hierarchical:
+            self.priors[name] = self.architecture.initial_prior(name, self.active[name], typical)
 
     def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
         """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
@@ -121,7 +150,9 @@ class MultiHead(PyroModule):
             parts = list(self.encode(next(iter(batch)), joined(inputs)).split(sizes))
         with ScaleMessenger(total / sum(sizes)):
             for (head, (_, y)), part in zip(batch.items(), parts, strict=True):
-                distribution = _distribution(self.likelihood, *self.head_outputs(head, part))
+                outputs = self.head_outputs(head, part)
+                with self.latents.of(""):
+                    distribution = _distribution(self.likelihood, *outputs)
                 # One event, not a plate: a plate is slower, and nothing here needs one.
                 pyro.sample(
                     f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y
@@ -132,15 +163,20 @@ class MultiHead(PyroModule):
         """The same model for one head's rows, with the plate that Pyro's tools expect."""
         self._draw_latents()
         outputs, log_noise = self.head_outputs(head, self.encode(head, x))
+        with self.latents.of(""):
+            distribution = self.likelihood_of(head)(outputs, log_noise)
         with pyro.plate("rows", len(x)):
             pyro.deterministic("outputs", outputs, event_dim=1)
-            return pyro.sample("y", self.likelihood_of(head)(outputs, log_noise), obs=y)
+            return pyro.sample("y", distribution, obs=y)
 
     def _draw_latents(self) -> None:
         """Before the layers run, so that they are not scaled with the rows, and none is missed."""
+        self.latents.forget()
         with self._joint_priors or nullcontext():
-            for owner, attribute in self._latents:
+            for owner, attribute in self._weights:
                 getattr(owner, attribute)
+            if self.architecture.likelihood_sites:
+                self.architecture.run_likelihood(self.architecture.heads, self.latents)
 
     def encode(self, head: str, x: Tensor) -> Tensor:
         """The features that `head` sees."""

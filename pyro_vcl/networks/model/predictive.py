@@ -41,7 +41,7 @@ class PosteriorDraws(Substitute):
     ) -> None:
         means = {name: posterior[name].marginal(name)[0] for name in posterior}
         # A network may change its own parameter in place, as an embedding's `max_norm` does.
-        super().__init__({n: m.clone() if sites[n].places else m for n, m in means.items()})
+        super().__init__({n: means[n].clone() if s.places else means[n] for n, s in sites.items()})
         self.posterior, self.sites, self.generator = posterior, sites, generator
         self.whole_networks, self.first_is_fixed = whole_networks, first_is_fixed
         self.first_rotated: Tensor | None = None
@@ -111,11 +111,14 @@ def predict(
         for draw in range(draws or 1):
             shared.next_draw()
             frozen.next_pass()
+            model.latents.forget()
             with shared if draws else Substitute(shared.values):
                 outputs = model.head_outputs(head, model.features(head, stemmed, len(chunk)))
+                with model.latents.of(""):
+                    distribution = likelihood(*outputs)
             if keep_outputs:
                 kept[draw].append(outputs[0].clone())
-            yield likelihood(*outputs)
+            yield distribution
 
     with pyro.validation_enabled(False):
         model = MultiHead(architecture, posterior, [head])

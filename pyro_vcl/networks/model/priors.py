@@ -1,20 +1,21 @@
 """The prior of a layer that has not seen data yet."""
 
-import copy
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
 from ...core.model import Shape
-from ...core.priors import is_real
+from ...core.priors import is_real, moved
 from ...errors import InputError, require_positive, unknown
-from ..layers.substitute import Substitute
+from ..layers.latents import Latents, TypicalLatents
 
 
 class RealMixture(dist.MixtureSameFamily):
@@ -32,6 +33,25 @@ def _scale_mixture(scale: float, fan_in: int) -> dist.Distribution:
     return RealMixture(dist.Categorical(torch.ones(2, device="cpu")), components)
 
 
+def _for_all_heads(site: str) -> str:
+    return re.sub(r"^heads\.\d+", "heads.shared", site)
+
+
+def _ard(scale: float, site: str, shape: Shape) -> dist.Distribution:
+    """Automatic relevance determination (MacKay, 1994; Neal, 1996): a scale for each input."""
+    name, inputs = f"{_for_all_heads(site)}_scale", shape[:1]
+    scales = pyro.sample(name, dist.HalfNormal(scale).expand(inputs).to_event())
+    return dist.Normal(0.0, scales.view([*inputs, *(1 for _ in shape[1:])]))
+
+
+def _horseshoe(scale: float, site: str, shape: Shape) -> dist.Distribution:
+    """A scale for the layer, times one for each weight (Carvalho, Polson and Scott, 2010)."""
+    overall = pyro.sample(f"{_for_all_heads(site)}_scale", dist.HalfCauchy(scale))
+    own = pyro.sample(f"{site}_local_scale", dist.HalfCauchy(1.0).expand(shape).to_event())
+    return dist.Normal(0.0, overall * own)
+
+
+HIERARCHIES = {"ard": _ard, "horseshoe": _horseshoe}
 FAMILIES: dict[str, Callable[[float, int], dist.Distribution]] = {
     "normal": lambda scale, fan_in: dist.Normal(0.0, scale),
     "laplace": lambda scale, fan_in: dist.Laplace(0.0, scale),
@@ -41,7 +61,7 @@ FAMILIES: dict[str, Callable[[float, int], dist.Distribution]] = {
 }
 PRETRAINED = "pretrained"
 PRETRAINED_SHARE = 0.1  # of the size of a layer's weights, that is their deviation at scale 1
-NAMES = (*FAMILIES, PRETRAINED)
+NAMES = (*FAMILIES, *HIERARCHIES, PRETRAINED)
 
 
 @dataclass(frozen=True)
@@ -49,8 +69,9 @@ class NamedPrior:
     """A prior for a layer's weights.
 
     Args:
-        name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`, whose means are zero. Or
-            `pretrained`: a Normal around the trunk's present weights, and N(0, 1) for heads.
+        name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`, or the hierarchical `ard`
+            or `horseshoe`. Or `pretrained`: a Normal around the trunk's present weights, and
+            N(0, 1) for heads.
         scale: Its scale. For `normal` that is the standard deviation. For `pretrained`, 1 gives a
             deviation of a tenth of the root mean square of each layer's weights.
     """
@@ -73,6 +94,8 @@ class NamedPrior:
                 )
             return NamedPrior("normal")(site, shape)
         with torch.device("cpu"):
+            if self.name in HIERARCHIES:
+                return HIERARCHIES[self.name](float(self.scale), site, shape)
             return FAMILIES[self.name](float(self.scale), shape[0] if shape else 1)
 
 
@@ -101,23 +124,33 @@ def pretrained_deviation(prior: Prior, site: str, weights: Tensor | None) -> flo
 
 
 def layer_prior(
-    prior: Prior, site: str, shape: Shape, device: torch.device, weights: Tensor | None = None
+    prior: Prior,
+    site: str,
+    shape: Shape,
+    device: torch.device,
+    weights: Tensor | None = None,
+    latents: Latents | None = None,
 ) -> dist.Distribution:
-    """The distribution of a site's whole matrix, on `device`. `weights` are its present values."""
+    """The distribution of a site's whole matrix, on `device`. `weights` are its present values.
+
+    It is conditional on any latent variables that the prior has, which `latents` gives values.
+    """
+    latents = latents or TypicalLatents(device)
     choice = _chosen(prior, site)
     if choice is None and isinstance(prior, Mapping):
         raise InputError(f"No key of the prior matches {site!r}. Add it, or a last key '*'.")
     if deviation := pretrained_deviation(choice, site, weights):
         choice = dist.Normal(weights, deviation)
     if callable(choice) and not isinstance(choice, torch.distributions.Distribution):
-        with Substitute({}, where=f"prior of {site}"):
+        with latents.of(site):
             choice = choice(site, shape)
     if not isinstance(choice, dist.torch_distribution.TorchDistributionMixin):
         raise InputError(
             f"The prior of {site} is a {type(choice).__name__}. Use a distribution from "
             "pyro.distributions (not torch.distributions), or a prior's name."
         )
-    return _expanded(_moved(choice, device), site, shape)
+    is_fixed = isinstance(latents, TypicalLatents)
+    return _expanded(moved(choice, device, detach=is_fixed), site, shape)
 
 
 def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distribution:
@@ -139,16 +172,3 @@ def _expanded(prior: dist.Distribution, site: str, shape: Shape) -> dist.Distrib
         f"{shape}. A layer has a row for each input and one for the bias, and a column for each "
         "output."
     )
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    """Distributions have no `.to()`, so copy one with each tensor inside it moved."""
-    if isinstance(value, Tensor):
-        dtype = torch.get_default_dtype() if value.is_floating_point() else None
-        return value.detach().to(device, dtype)
-    if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    if isinstance(value, torch.distributions.Distribution | torch.distributions.Transform):
-        value = copy.copy(value)
-        vars(value).update({key: _moved(item, device) for key, item in vars(value).items()})
-    return value

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ...errors import InputError, listing, require_count
-from ..layers.substitute import Substitute
+from ..layers.latents import TypicalLatents
 from ..likelihoods.base import Likelihood
 from ..parts import Parts, RowShape, as_given, row_shape
 
@@ -157,7 +157,7 @@ def checked_targets(
     y = finite_tensor(values, "y").to(device)
     if len(y) != rows:
         raise InputError(f"x has {rows:,} rows but y has {len(y):,}. Give one target a row.")
-    with Substitute({}, where="likelihood"):
+    with TypicalLatents(device):
         y, needed = likelihood.targets(y)
     if not getattr(likelihood, "has_classes", False):
         if outputs not in (None, needed):
