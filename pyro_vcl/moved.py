@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
-    "callbacks": "networks.callbacks",
+    "callbacks": "core.callbacks",
     "continual": "any_model.learner",
     "coresets": "networks.coresets",
     "data": "experiments.benchmarks",

@@ -1,6 +1,6 @@
 """A user's own model on one batch, with the last posterior as its prior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyro
@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..core.model import Shape
-from ..core.posterior import Factor, Joint, Posterior
-from ..core.priors import PosteriorAsPrior
-from ..errors import InputError
+from ..core.posterior import Posterior
+from .entries import GrowingPrior
 from .survey import Latent, Survey
 
 
@@ -28,16 +27,18 @@ class BatchModel:
     """
 
     def __init__(
-        self, model: Callable[..., Any], sites: Survey, prior: Posterior, device: torch.device
+        self,
+        model: Callable[..., Any],
+        sites: Survey,
+        prior: Posterior,
+        new_entries: Mapping[str, Tensor],
+        device: torch.device,
     ) -> None:
         prior = prior.covering(sites.latents)
-        for name, site in sites.latents.items():
-            if name in prior:
-                _require_usable_prior(name, site, prior[name])
         self.device = device
-        self.priors = sites.priors
-        self.enumerated = sites.enumerated
-        self.active = dict(sites.latents)
+        self.enumerated, self.amortised = sites.enumerated, sites.amortised
+        self.active = {n: site for n, site in sites.latents.items() if n not in sites.amortised}
+        self.priors = {name: sites.priors[name] for name in self.active}
         self._unreached = {
             name: prior[name].marginal(name)[0] for name in prior if name not in sites.latents
         }
@@ -45,7 +46,7 @@ class BatchModel:
             self.active[name] = Latent(tuple(loc.shape), biject_to(dist.constraints.real))
         self._model = _FillMasks(sites)(config_enumerate(model) if sites.enumerated else model)
         self._plate_nesting = sites.plate_nesting
-        self._replace_priors = PosteriorAsPrior(prior)
+        self._replace_priors = GrowingPrior(prior, new_entries)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._replace_priors:
@@ -59,22 +60,10 @@ class BatchModel:
         return elbo(max_plate_nesting=self._plate_nesting)
 
     def for_guides(self) -> Any:
-        """The same model without its enumerated sites, which a guide must not see."""
-        hidden = poutine.block(self, hide=self.enumerated)
+        """The same model without the sites that are summed out, or that have another guide."""
+        hidden = poutine.block(self, hide=[*self.enumerated, *self.amortised])
         hidden.active, hidden.priors, hidden.device = self.active, self.priors, self.device
         return hidden
-
-
-def _require_usable_prior(name: str, site: Latent, prior: Factor) -> None:
-    before, now = tuple(prior.shapes[name]), site.shape
-    if before != now:
-        raise InputError(
-            f"{name!r} had shape {before} in an earlier batch, and now has {now}. If each "
-            "batch has its own, list it in local=[...]. If groups arrive over time, give each "
-            "group a site of its own name."
-        )
-    if site.is_subsampled and isinstance(prior, Joint):
-        raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
 
 
 class _FillMasks(Messenger):

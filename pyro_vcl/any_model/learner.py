@@ -1,5 +1,6 @@
 """`Continual`, which holds a model and its state. `update.py` does the inference."""
 
+import copy
 from collections.abc import Callable, Collection
 from os import PathLike
 from pathlib import Path
@@ -11,20 +12,26 @@ from pyro.optim import PyroOptim
 
 from ..catalogue import guide_factory
 from ..core import codecs
+from ..core.callbacks import Callback, Epoch
 from ..core.guides import GuideFactory
+from ..core.history import History, Progress
 from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
-from ..core.priors import PosteriorAsPrior
 from ..core.projection import Inference, Loss, exclusive
-from ..core.stored import restore_posterior, store_posterior
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError
 from ..files import write_atomically
 from ..storage.container import ModelFile, serialise
+from .amortised import LocalGuide
+from .buffers import CarriedBuffers
+from .entries import FixedPrior
 from .params import CarriedParams
-from .update import ContinualSpec, ContinualState, update
+from .state import ContinualSpec, ContinualState, restore, store
+from .update import Update
+from .watching import Watchers, showing
 
 FILE_KIND = "Continual"
+CODECS = {**codecs.INFERENCE_CODECS, "local_guide": codecs.CODE}
 
 
 class Continual:
@@ -43,6 +50,8 @@ class Continual:
             `["z"]`. They are inferred with that batch and then dropped; discrete ones are summed
             out. All other sites are global. `[]` confirms that none is local, which silences
             the warning about a global site that has an entry for each row.
+        local_guide: An ordinary Pyro guide for some or all of the local sites, such as a VAE's
+            encoder. It takes the model's arguments. Its parameters are fitted and carried on.
         steps: The number of SVI steps on each batch. By default SVI runs until the ELBO stops
             rising.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. The default is `Trace_ELBO()`,
@@ -53,6 +62,10 @@ class Continual:
             deviation of the Normal prior that is centred on each of them for the next batch.
         seed: The seed of every random draw. Torch's global random state is left as it was.
         device: The device on which the model keeps its tensors.
+        progress: `True` for a progress bar. Or a function that is called after each step with
+            `"fit"`, the steps done, the steps to the end of this stage, and the batch's loss.
+        callback: Called with an `Epoch` for each record of a fit's `History`. That has the newest
+            figures, a `learner` as it would be if the fit ended now, and `stop()`.
 
     Example:
         >>> def model(counts):
@@ -72,12 +85,15 @@ class Continual:
         *,
         guide: GuideFactory | str = AutoNormal,
         local: Collection[str] | None = None,
+        local_guide: LocalGuide | None = None,
         steps: int | None = None,
         loss: Loss | None = None,
         optim: PyroOptim | None = None,
         point_scale: float = 0.02,
         seed: int = 0,
         device: str | torch.device = "cpu",
+        progress: Progress | bool = False,
+        callback: Callback | None = None,
     ) -> None:
         if not callable(model) or isinstance(model, type):
             raise InputError("model must be a Pyro model: a function, or a PyroModule's instance.")
@@ -92,6 +108,7 @@ class Continual:
         self._spec = ContinualSpec(
             guide=guide,
             local=local,
+            local_guide=local_guide,
             steps=steps,
             loss=loss,
             optim=optim,
@@ -99,11 +116,23 @@ class Continual:
             seed=seed,
         )
         self._state = ContinualState()
+        self.progress, self.callback = progress, callback
 
     @property
     def posterior(self) -> Posterior:
         """The next batch's prior, over every global site so far, in unconstrained space."""
         return self._state.posterior
+
+    @property
+    def history(self) -> tuple[History, ...]:
+        """Each batch's fit. Its last `elbo` is a lower bound on log p(batch | earlier batches)."""
+        return self._state.history
+
+    @property
+    def local_guide(self) -> LocalGuide | None:
+        """The `local_guide`, which writes its learned parameters into your modules as it runs."""
+        guide = self._spec.local_guide
+        return None if guide is None else _as_learned(guide, self._state)
 
     def observe(self, /, *args: Any, **kwargs: Any) -> Self:
         """Update the posterior with one batch. If this raises, the learner is unchanged.
@@ -122,26 +151,35 @@ class Continual:
             DivergenceError: If the loss stops being finite.
         """
         with exclusive():
+            before = self._state
+            name = f"Batch {before.batches + 1}"
+            update = Update(self._model, self._spec, before, self._device, args, kwargs)
             try:
-                self._state = update(
-                    self._model,
-                    self._spec,
-                    self._inference,
-                    self._state,
-                    self._device,
-                    args,
-                    kwargs,
-                )
+                with showing(self.progress, name) as on_step:
+                    watchers = Watchers(on_step, self._watch if self.callback else None)
+                    after = update.run(self._inference, watchers)
             except DivergenceError as error:
-                raise DivergenceError(f"Batch {self._state.batches + 1} {error}") from None
+                raise DivergenceError(f"{name} {error}") from None
+            if self._state is not before:
+                raise InputError("A callback taught this learner. Teach a copy of it.")
+            self._state = after
         return self
+
+    def _watch(self, history: History, state: Callable[[], ContinualState]) -> bool:
+        def learner() -> Self:
+            now = copy.copy(self)
+            now._state = state()
+            return now
+
+        assert self.callback
+        return Epoch(self._state.batches + 1, "", history, learner).notify(self.callback)
 
     def as_pyro(self) -> tuple[Callable[..., Any], PosteriorGuide]:
         """The model with the current posterior as its prior, and a guide that starts there.
 
         Both take the model's own arguments. The guide covers the global sites, so `Predictive`
         draws local and new ones from the model. Training it leaves this learner as it is. Running
-        the model writes any learned `pyro.param` values into its parameters.
+        the model writes any learned values into its parameters and buffers.
 
         Example:
             >>> def model(y=None):
@@ -154,24 +192,17 @@ class Continual:
         state = self._state
         if not state.batches:
             raise InputError("The learner has seen no data yet. Call observe first.")
-        model = PosteriorAsPrior(state.posterior)(CarriedParams(state.params)(self._model))
+        model = FixedPrior(state.posterior)(_as_learned(self._model, state))
         return model, PosteriorGuide(model, state.posterior)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the posterior, the `pyro.param` values and the settings, but not the model.
+        """Write the posterior, the parameters, the buffers and the settings, but no code.
 
         Args:
             path: The safetensors file to write. An existing file is replaced atomically.
         """
-        state = self._state
-        tensors = {f"params/{name}": value for name, value in state.params.items()}
-        tensors |= {f"landmarks/{site}": value for site, value in state.landmarks.items()}
-        document = {
-            "settings": codecs.describe(self._spec, codecs.INFERENCE_CODECS),
-            "batches": state.batches,
-            "posterior": store_posterior(state.posterior, "posterior", tensors),
-            "params": list(state.params),
-        }
+        document, tensors = store(self._state)
+        document["settings"] = codecs.describe(self._spec, CODECS)
         write_atomically(Path(path), serialise(FILE_KIND, document, tensors))
 
     @classmethod
@@ -190,26 +221,23 @@ class Continual:
             model: The model that it was learned with. A file holds no code.
             device: The device on which the model keeps its tensors.
             **parts: Arguments of `Continual` that replace the saved ones. If you gave it a guide
-                of your own, a `loss` or an `optim`, pass that again.
+                of your own, a `local_guide`, a `loss` or an `optim`, pass that again.
         """
         with exclusive():
             file = ModelFile.read(Path(path), FILE_KIND)
             with file.explained():
                 call = "Continual.load(path, model"
-                settings = codecs.arguments(
-                    file.document["settings"], parts, codecs.INFERENCE_CODECS, call
-                )
+                settings = codecs.arguments(file.document["settings"], parts, CODECS, call)
                 learner = cls(model, **settings, device=device)
-                learner._state = _stored_state(file, learner._device)
+                learner._state = restore(file, learner._device)
         return learner
 
 
-def _stored_state(file: ModelFile, device: torch.device) -> ContinualState:
-    tensors = {name: tensor.to(device) for name, tensor in file.tensors.items()}
-    posterior = restore_posterior(file.document["posterior"], "posterior", tensors)
-    return ContinualState(
-        posterior,
-        landmarks={site: file.tensors[f"landmarks/{site}"] for site in posterior},
-        params={name: tensors[f"params/{name}"] for name in file.document["params"]},
-        batches=int(file.document["batches"]),
-    )
+def _as_learned(function: Callable[..., Any], state: ContinualState) -> Callable[..., Any]:
+    params = CarriedParams(state.params)
+
+    def learned(*args: Any, **kwargs: Any) -> Any:
+        buffers = CarriedBuffers(state.buffers, params.leaves)
+        return buffers(params(function))(*args, **kwargs)
+
+    return learned

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 import pyro
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
@@ -30,10 +31,20 @@ class CarriedParams(Messenger):
         self._originals: dict[Tensor, tuple[Tensor, object]] = {}
         self._token = object()  # stands for `self` in _WRITERS, which must not keep it alive
 
+    def __enter__(self) -> Self:
+        stored = dict(pyro.get_param_store().named_parameters())
+        forget_modules([n for n in self.values if stored.get(n) is not self.leaves.get(n)])
+        return super().__enter__()
+
     def _pyro_param(self, msg: Message) -> None:
-        name = msg["name"]
-        value = msg["fn"](*msg["args"], **msg["kwargs"])
+        name, *given = msg["args"]
+        # The store would turn a frozen parameter's gradient on.
+        is_frozen = given and isinstance(given[0], nn.Parameter) and not given[0].requires_grad
+        value = given[0] if is_frozen else msg["fn"](*msg["args"], **msg["kwargs"])
         leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
+        if not leaf.requires_grad:
+            msg.update(value=value, stop=True)
+            return
         self.leaves[name] = leaf
         if _WRITERS.get(leaf) is self._token:
             return
@@ -58,10 +69,35 @@ class CarriedParams(Messenger):
         try:
             yield
         finally:
-            for leaf, (original, writer) in self._originals.items():
-                leaf.data.copy_(original)
-                leaf.grad = None
-                _WRITERS[leaf] = writer
+            _write(self._originals)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """On exit, undo whatever another handler has written into the parameters."""
+        present = {leaf: (leaf.detach().clone(), _WRITERS[leaf]) for leaf in self.leaves.values()}
+        try:
+            yield
+        finally:
+            _write(present)
+
+
+def _write(values: Mapping[Tensor, tuple[Tensor, object]]) -> None:
+    for leaf, (value, writer) in values.items():
+        leaf.data.copy_(value)
+        leaf.grad = None
+        _WRITERS[leaf] = writer
+
+
+def forget_modules(names: Collection[str] | None = None) -> None:
+    """Take modules' parameters out of the store: those of these names, or all.
+
+    Pyro gives a module whatever the store has under its name, which may be another module's. A
+    module that runs puts its own back.
+    """
+    store = pyro.get_param_store()
+    for name, leaf in list(store.named_parameters()):
+        if isinstance(leaf, nn.Parameter) and (names is None or name in names):
+            del store[name]
 
 
 @contextmanager

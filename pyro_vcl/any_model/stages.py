@@ -2,23 +2,31 @@
 
 import math
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import repeat
+from statistics import fmean
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
+from pyro.nn import PyroModule
 from pyro.poutine.runtime import Message
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..core.guides import Fit, covariance_factors
-from ..core.objective import PathDerivative
+from ..core.guides import Fit, covariance_factors, parts
+from ..core.history import History, extended
+from ..core.objective import PathDerivative, WeighTerms
 from ..core.optimizer import FusedAdam
-from ..core.projection import Inference, Projection
+from ..core.projection import Inference, OnStep, Projection
 from ..core.schedule import Schedule
+from ..core.tally import OTHER
 from ..devices import seeded
 from ..errors import DivergenceError
+from .amortised import LocalGuide, in_turn
 from .comparison import LOSS_DRAWS, has_improved, has_worsened, margin_of_error
 from .scaled_adam import ScaledAdam
 from .survey import SetLatents
@@ -30,15 +38,27 @@ TRIES = 4  # for a stage that makes the loss worse
 MAX_STABLE_RANK = 8  # a covariance factor with more columns needs a lower rate
 FISHER_DRAWS = 12
 DEFAULT_UNIT = 0.3  # for a parameter with no Fisher information, such as a point estimate
+NETWORK_UNIT = 0.03  # for a module's parameter, so that it starts at Adam's rate of 0.003
+STEPS_BETWEEN_RECORDS, KL_DRAWS = 200, 8
 SETTLED_MARGIN = 0.08  # in nats, for each square root of the number of latent values
+
+
+class _StoppedError(Exception):
+    """The user's callback has ended the fit."""
 
 
 class StagedProjection(Projection):
     """A projection that chooses its own learning rate and number of steps."""
 
-    def __init__(self, fit: Fit, inference: Inference, path_derivative: bool) -> None:
+    def __init__(
+        self, fit: Fit, inference: Inference, local_guide: LocalGuide | None, path_derivative: bool
+    ) -> None:
         super().__init__(fit, inference)
-        self.path_derivative = path_derivative
+        self.local_guide, self.path_derivative = local_guide, path_derivative
+        if local_guide:
+            self.svi.guide = in_turn([self.guide, local_guide])
+        self.history = History()
+        self._done = 0  # the steps of the stages so far
         # The gradient noise of a whole row of a covariance factor adds up in one variance.
         rank = max((factor.shape[1] for factor in covariance_factors(self.guide)), default=1)
         self.rate = FIRST_RATE * min(MAX_STABLE_RANK / rank, 1)
@@ -47,29 +67,49 @@ class StagedProjection(Projection):
         with PathDerivative() if self.path_derivative else nullcontext():
             return super().step(batch)
 
-    def run(self, steps: int | None) -> None:
-        """Take `steps` steps, or by default run at least two stages, until the loss has settled.
+    def run(
+        self, steps: int | None, on_step: OnStep | None, on_record: Callable[[History], bool]
+    ) -> None:
+        """Take `steps` steps, or else run until the loss has settled, or `on_record` says stop."""
+        self._on_step, self._on_record = on_step, on_record
+        with suppress(_StoppedError):
+            if steps:
+                self._recorded_stage(steps, self._losses())
+            else:
+                has_settled = self._until_settled()
+                self.history = replace(self.history, converged=has_settled)
 
-        It has settled when a stage brings no improvement, and that is known to a small margin.
-        """
+    def _until_settled(self) -> bool:
+        """It has once a later stage brings no improvement, and that is known to a small margin."""
         losses = self._losses()
-        if steps:
-            self._stage(steps, losses)
-            return
         size = sum(math.prod(site.shape) for site in self.fit.model.active.values())
         for number, length in enumerate(STAGES):
-            before, losses = losses, self._stage(length, losses)
+            before, losses = losses, self._recorded_stage(length, losses)
             is_rising = has_improved(before, losses)
             is_precise = margin_of_error(before, losses) < SETTLED_MARGIN * math.sqrt(size)
             if number > 0 and is_precise and not is_rising:
-                return
+                return True
         if not is_rising:
-            return
+            return True
         warnings.warn(
             f"The ELBO still rose by {(before - losses).mean():.3g} nats in the last {length:,} "
             "steps, so this posterior has not converged. Scale the data, or give more steps=...",
-            stacklevel=5,
+            stacklevel=6,
         )
+        return False
+
+    def _recorded_stage(self, steps: int, before: Tensor) -> Tensor:
+        losses = self._stage(steps, before)
+        self._done += steps
+        self._record(self._done, losses)
+        return losses
+
+    def _record(self, step: int, losses: Tensor) -> None:
+        with seeded(0, self.fit.model.device), WeighTerms(likelihood=0.0, kl=1.0):
+            kl = fmean(self._loss() for _ in range(KL_DRAWS))
+        self.history = extended(self.history, step, kl - float(losses.mean()), {OTHER: kl})
+        if self._on_record(self.history):
+            raise _StoppedError
 
     def _stage(self, steps: int, before: Tensor) -> Tensor:
         """Run a stage and return its losses. If they are worse, undo it and try a lower rate."""
@@ -77,25 +117,35 @@ class StagedProjection(Projection):
             self._take(steps)
             return self._losses()
         units = self._natural_units()
-        saved = {leaf: leaf.detach().clone() for leaf in units}
+        saved, history = {leaf: leaf.detach().clone() for leaf in units}, self.history
         for tries_left in reversed(range(TRIES)):
             self.svi.optim = ScaledAdam(self.rate, units)
             try:
                 self._take(steps)
                 after = self._losses()
                 if not has_worsened(before, after):
-                    self.rate *= RATE_AFTER_SUCCESS
+                    # An encoder had no warm start, so it keeps its rate for as long as it gains.
+                    if not (self.local_guide and has_improved(before, after)):
+                        self.rate *= RATE_AFTER_SUCCESS
                     return after
             except DivergenceError:
                 if not tries_left:
                     raise
-            self.rate *= RATE_AFTER_FAILURE
+            self.rate, self.history = self.rate * RATE_AFTER_FAILURE, history
             for leaf, value in saved.items():
                 leaf.data.copy_(value)
         return before
 
     def _take(self, steps: int) -> None:
-        self.optimise(repeat([self.fit.example], steps), steps, Schedule(lr=self.rate))
+        gap = max(STEPS_BETWEEN_RECORDS, steps // 10)
+
+        def on_step(done: int, _: int, loss: float) -> None:
+            if self._on_step:
+                self._on_step(self._done + done, self._done + steps, loss)
+            if done % gap == 0 and done < steps:
+                self._record(self._done + done, self._losses())
+
+        self.optimise(repeat([self.fit.example], steps), steps, Schedule(lr=self.rate), on_step)
 
     def _loss(self) -> float:
         return self.svi.evaluate_loss(*self.fit.example, **self.fit.keywords)
@@ -111,6 +161,7 @@ class StagedProjection(Projection):
 
         That is the inverse square root of the guide's Fisher information, E_q[(∂ log q)²]. With
         steps in these units, one learning rate suits a mean of 10⁶ ± 10³ and one of 0 ± 10⁻³.
+        A network's weights get a fixed unit: one that barely moves the guide now may do so soon.
         """
         with poutine.trace(param_only=True) as tracer:
             self._loss()
@@ -129,7 +180,23 @@ class StagedProjection(Projection):
                     squares[leaf] += score.square()
                     counts[leaf] += score != 0  # a subsampled entry is not in every draw
         units = {leaf: (counts[leaf] / squares[leaf]).sqrt() for leaf in leaves}
-        return {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
+        units = {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
+        own = _autoguide_parameters(self.guide)
+        weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in own]
+        return units | {leaf: torch.full_like(leaf, NETWORK_UNIT) for leaf in weights}
+
+
+def _autoguide_parameters(guide: Any) -> set[Tensor]:
+    """Those that describe a distribution, unlike those of any layers that a subclass adds."""
+    holders = (
+        module for part in parts(guide) if isinstance(part, AutoGuide) for module in part.modules()
+    )
+    return {
+        parameter
+        for module in holders
+        if isinstance(module, AutoGuide) or type(module) is PyroModule
+        for parameter in module.parameters(recurse=False)
+    }
 
 
 def _has_density(name: str, site: Message) -> bool:

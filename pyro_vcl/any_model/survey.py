@@ -1,7 +1,7 @@
 """Finding the sites of a user's own model on one batch."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,7 +15,7 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from ..core.model import Site
+from ..core.model import Shape, Site
 from ..core.priors import is_real
 from ..errors import InputError, listing
 
@@ -26,12 +26,16 @@ class Latent(Site):
 
     Attributes:
         transform: The bijection from unconstrained space to its support.
+        plates: The start of its shape, that its plates give it.
+        prototype: An empty tensor with its dtype and device.
         landmark: The images of 0 and 1 under that bijection. Supports cannot be compared or
             stored, but these can. It is empty for a real-valued site.
         is_subsampled: Whether a plate draws only some of its entries in each step.
     """
 
     transform: Transform
+    plates: Shape = ()
+    prototype: Tensor = field(default_factory=lambda: torch.empty(0))
     landmark: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     is_subsampled: bool = False
 
@@ -44,6 +48,7 @@ class Survey:
         latents: The continuous latent sites, global and local.
         priors: The model's own distribution at each of them.
         enumerated: The discrete local sites, which are summed out.
+        amortised: The sites that a guide of the user's own draws.
         observed: The sites that hold data.
         local: The sites that the user's `local` patterns match.
         unmatched: Those patterns that match no site.
@@ -54,15 +59,24 @@ class Survey:
     latents: dict[str, Latent]
     priors: dict[str, dist.Distribution]
     enumerated: list[str]
+    amortised: set[str]
     observed: set[str]
     local: set[str]
     unmatched: list[str]
     per_row: list[str]
     plate_nesting: int
 
+    @property
+    def globals(self) -> dict[str, Latent]:
+        return {name: site for name, site in self.latents.items() if name not in self.local}
+
 
 def survey(
-    model: Callable[..., Any], patterns: Collection[str], args: Any, kwargs: Mapping[str, Any]
+    model: Callable[..., Any],
+    patterns: Collection[str],
+    amortised: set[str],
+    args: Any,
+    kwargs: Mapping[str, Any],
 ) -> Survey:
     """Find the model's sites, and refuse what a Gaussian posterior cannot describe.
 
@@ -84,8 +98,9 @@ def survey(
     latents, enumerated = {}, []
     for name, site in unobserved.items():
         if site["fn"].support.is_discrete:
-            _require_enumerable(site, name in local)
-            enumerated.append(name)
+            if name not in amortised:
+                _require_enumerable(site, name in local)
+                enumerated.append(name)
             continue
         latents[name] = _latent(site)
         if not is_same_support(latents[name].landmark, _latent(elsewhere[name]).landmark):
@@ -101,12 +116,41 @@ def survey(
         latents=latents,
         priors={name: sites[name]["fn"] for name in latents},
         enumerated=enumerated,
+        amortised=amortised,
         observed=observed,
         local=local,
         unmatched=[pattern for pattern, names in matches.items() if not names],
         per_row=[name for name in per_row if name not in local],
         plate_nesting=max((-frame.dim for frame in frames if frame.dim), default=0),
     )
+
+
+def observed_values(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    sites = _sites_at(0.0, model, args, kwargs)
+    return {name: site["value"] for name, site in sites.items() if _holds_data(site)}
+
+
+def corner(shape: Shape) -> tuple[slice, ...]:
+    """The index of the entries that a site had, when its shape was this."""
+    return tuple(slice(size) for size in shape)
+
+
+def unconstrained_draws(prior: dist.Distribution, latent: Latent, count: int) -> Tensor:
+    try:
+        return latent.transform.inv(prior.sample((count,)))
+    except NotImplementedError:  # an improper prior
+        shape = latent.transform.inverse_shape(prior.shape())
+        return latent.prototype.new_empty(count, *shape).normal_()
+
+
+def centre_and_spread(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """For a Normal, about its mean and scale. Unlike those, they hold under heavy tails."""
+    loc = draws.median(0).values
+    spread = 1.5 * (draws - loc).abs().median(0).values
+    is_usable = loc.isfinite() & spread.isfinite() & (spread > 0)  # vague priors underflow
+    return loc.where(is_usable, 0), spread.where(is_usable, 1)
 
 
 def is_same_support(landmark: Tensor, other: Tensor) -> bool:
@@ -194,11 +238,12 @@ def _latent(site: Message) -> Latent:
                 "autoguides do not support. Loop over range(...), or use `with pyro.plate`."
             )
         shape[len(prior.batch_shape) + frame.dim] = frame.full_size or frame.size
-    is_subsampled = tuple(shape) != tuple(drawn)
+    plates, prototype = tuple(shape[: len(prior.batch_shape)]), site["value"].new_empty(0)
+    latent = Latent(tuple(shape), transform, plates, prototype, is_subsampled=shape != [*drawn])
     if is_real(prior):
-        return Latent(tuple(shape), transform, is_subsampled=is_subsampled)
-    images = [transform(site["value"].new_full(drawn, point)) for point in (0, 1)]
-    return Latent(tuple(shape), transform, torch.stack(images).cpu(), is_subsampled)
+        return latent
+    images = [transform(prototype.new_full(drawn, point)) for point in (0, 1)]
+    return replace(latent, landmark=torch.stack(images).cpu())
 
 
 def _require_enumerable(site: Message, is_local: bool) -> None:

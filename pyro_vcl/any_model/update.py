@@ -4,119 +4,176 @@
 `warm_start` finds where the guide should start, and `StagedProjection` runs SVI from there.
 """
 
-import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pyro
 import torch
 from pyro.infer import TraceEnum_ELBO, TraceMeanField_ELBO
-from pyro.optim import PyroOptim
-from torch import Tensor
 
-from ..core.guides import Fit, GuideFactory, start_at
+from ..core.guides import Fit, start_at
+from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.priors import is_real
-from ..core.projection import Inference, Loss, fitting
+from ..core.projection import Inference, fitting
 from ..devices import derive_seed, seeded
-from ..errors import InputError, listing, require_count
+from ..errors import DivergenceError, InputError, listing
+from . import checks
+from .amortised import for_globals, in_turn, own_parts, sites_drawn_by
 from .batch_model import BatchModel
-from .params import CarriedParams, scoped_params
+from .buffers import CarriedBuffers
+from .entries import Entries, arriving_entries, with_stand_ins
+from .params import CarriedParams, forget_modules, scoped_params
+from .reach import Reach, find_reach
 from .stages import StagedProjection
-from .survey import Survey, is_same_support, survey
+from .state import ContinualSpec, ContinualState
+from .survey import Survey, observed_values, survey
 from .warm_start import warm_start
+from .watching import Watchers
+
+START_DRAWS, FINAL_DRAWS = 30, 400  # behind a stand-in: for a fit's start, and for predictions
 
 
-@dataclass(frozen=True, kw_only=True)
-class ContinualSpec:
-    """The arguments of `Continual`, which documents them. A file stores them by these names."""
+class Update:
+    """The batch `args` and `kwargs`, to be learned after `state`. Use it inside `exclusive()`."""
 
-    guide: GuideFactory | str
-    local: Collection[str] | None
-    steps: int | None
-    loss: Loss | None
-    optim: PyroOptim | None
-    point_scale: float
-    seed: int
+    sites: Survey
+    arriving: dict[str, Entries]
 
-    def __post_init__(self) -> None:
-        require_count("seed", self.seed, least=0)
-        if self.steps is not None:
-            require_count("steps", self.steps)
-        if self.local is not None:
-            names = [self.local] if isinstance(self.local, str) else list(self.local)
-            if not all(isinstance(name, str) for name in names):
-                raise InputError('local must list the names of sites, as in local=["z"].')
-            object.__setattr__(self, "local", names)
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        spec: ContinualSpec,
+        state: ContinualState,
+        device: torch.device,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.spec, self.state, self.device = spec, state, device
+        self.args, self.kwargs = args, kwargs
+        self.params = CarriedParams(state.params)
+        self.buffers = CarriedBuffers(state.buffers, self.params.leaves)
+        self.model = self.buffers(self.params(model))
 
+    def run(self, inference: Inference, watchers: Watchers) -> ContinualState:
+        seed = derive_seed(self.spec.seed, self.state.batches, "observe")
+        with (
+            seeded(seed, self.device),
+            scoped_params(),
+            self.params.restored_afterwards(),
+            self.buffers.restored_afterwards(),
+            self._blaming_nan(),
+        ):
+            forget_modules()
+            local_guide = self._survey(inference)
+            prior = self._with_stand_ins(self.state.posterior, START_DRAWS, after_fit=False)
+            new = {name: entries.new for name, entries in self.arriving.items()}
+            model = BatchModel(self.model, self.sites, prior, new, self.device)
+            inference = _adapted_to(model, inference)
+            fit = Fit(model, self.args, prior, inference.point_scale, self.args, self.kwargs)
+            # Only the model's parameters stay visible. A guide of the user's may have our names.
+            with scoped_params(self.params.leaves):
+                return self._project(fit, inference, local_guide, watchers)
 
-@dataclass(frozen=True)
-class ContinualState:
-    """All that is kept of the batches so far.
+    def _survey(self, inference: Inference) -> Callable[..., Any] | None:
+        """Find and check the sites, and return the user's own guide for the local ones, if any."""
+        spec, state, args, kwargs = self.spec, self.state, self.args, self.kwargs
+        own = [spec.local_guide] if spec.local_guide is not None else []
+        if spec.local:
+            own += own_parts(inference.guide(self.model))
+        local_guide = self.buffers(self.params(in_turn(own))) if own else None
+        amortised = sites_drawn_by(local_guide, args, kwargs) if local_guide else set()
+        guide_params = set(self.params.leaves)
+        sites = self.sites = survey(self.model, spec.local or (), amortised, args, kwargs)
+        params = self.params.leaves.keys() - guide_params
+        checks.require_consistent(sites, state, params, shares_rows=spec.local == [])
 
-    Attributes:
-        posterior: The posterior over the global sites.
-        landmarks: Each global site's `Latent.landmark`, to notice if its support changes.
-        params: The unconstrained value of each `pyro.param`.
-        batches: The number of batches observed.
-    """
+        reach = Reach({}, set())
+        twins = checks.sites_with_twins(sites, params)
+        if twins or any(self._has_new_entries(name) for name in sites.globals):
+            with seeded(0, self.device), fitting():
+                reach = find_reach(self.model, sites, args, kwargs)
+        checks.require_no_inner_guide(twins, reach)
+        checks.warn_of_likely_mistakes(sites, reach, state, params, shares_rows=spec.local == [])
+        self.arriving = arriving_entries(sites, reach, state.posterior, state.unreached)
+        return local_guide
 
-    posterior: Posterior = field(default_factory=Posterior)
-    landmarks: Mapping[str, Tensor] = field(default_factory=dict)
-    params: Mapping[str, Tensor] = field(default_factory=dict)
-    batches: int = 0
+    def _has_new_entries(self, name: str) -> bool:
+        posterior, site = self.state.posterior, self.sites.latents[name]
+        if name not in posterior:
+            return bool(site.shape)
+        return name in self.state.unreached or posterior[name].shapes[name] != site.shape
 
+    def _with_stand_ins(self, posterior: Posterior, draws: int, after_fit: bool) -> Posterior:
+        known = {name: each.known | (each.new & after_fit) for name, each in self.arriving.items()}
+        known = {name: mask for name, mask in known.items() if not mask.all()}
+        with pyro.validation_enabled(False):  # a vague prior's draws may underflow
+            return with_stand_ins(posterior, known, self._run_model, self.sites, draws)
 
-def update(
-    model: Callable[..., Any],
-    spec: ContinualSpec,
-    inference: Inference,
-    state: ContinualState,
-    device: torch.device,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-) -> ContinualState:
-    """The state after the batch `args` and `kwargs`. Call it inside `exclusive()`."""
-    params = CarriedParams(state.params)
-    model = params(model)
-    seed = derive_seed(spec.seed, state.batches, "observe")
-    with seeded(seed, device), scoped_params(), params.restored_afterwards():
-        sites = survey(model, spec.local or (), args, kwargs)
-        batch_model = BatchModel(model, sites, state.posterior, device)
-        _require_consistent(sites, state, params.leaves)
-        _warn_of_likely_mistakes(sites, spec, state, params.leaves)
-        inference = _adapted_to(batch_model, inference)
-        fit = Fit(batch_model, args, state.posterior, inference.point_scale, args, kwargs)
-        # Only the model's parameters stay visible. A guide of the user's may have our names.
-        with scoped_params(params.leaves):
-            posterior = _project(fit, inference, spec, params.leaves)
-        learned_params = params.learned()
-    landmarks = {
-        name: site.landmark for name, site in sites.latents.items() if name not in sites.local
-    }
-    return ContinualState(
-        posterior.without(sites.local),
-        landmarks={**state.landmarks, **landmarks},
-        params=learned_params,
-        batches=state.batches + 1,
-    )
+    def _run_model(self, handler: Callable[..., Any]) -> None:
+        handler(self.model)(*self.args, **self.kwargs)
 
+    def _project(
+        self, fit: Fit, inference: Inference, local_guide: Any, watchers: Watchers
+    ) -> ContinualState:
+        """Fit a new guide, from a warm start, and freeze it as a posterior."""
+        validates = pyro.poutine.util.is_validation_enabled()
+        with fitting():
+            # The path derivative has less variance, but would bias some of the user's losses.
+            projection = StagedProjection(fit, inference, local_guide, self.spec.loss is None)
+            # One evaluation with validation, so that Pyro reports any bad shapes or data.
+            with pyro.validation_enabled(validates):
+                projection.svi.evaluate_loss(*fit.example, **fit.keywords)
+            start = warm_start(fit, projection.guide, self.params.leaves.values())
+            start_at(projection.guide, start)
 
-def _project(
-    fit: Fit, inference: Inference, spec: ContinualSpec, params: Mapping[str, Tensor]
-) -> Posterior:
-    """Fit a new guide, from a warm start, and freeze it as a posterior."""
-    validates = pyro.poutine.util.is_validation_enabled()
-    with fitting():
-        # The path derivative has less variance, but would bias some losses other than the default.
-        projection = StagedProjection(fit, inference, path_derivative=spec.loss is None)
-        # One evaluation with validation, so that Pyro reports any bad shapes or data.
-        with pyro.validation_enabled(validates):
-            projection.svi.evaluate_loss(*fit.example, **fit.keywords)
-        start_at(projection.guide, warm_start(fit, projection.guide, params.values()))
-        projection.run(spec.steps)
-        return projection.posterior()
+            def on_record(history: History) -> bool:
+                if watchers.on_record is None:
+                    return False
+                with seeded(history.epochs[-1], self.device), self._undisturbed():
+                    return watchers.on_record(history, lambda: self._after(projection))
+
+            projection.run(self.spec.steps, watchers.on_step, on_record)
+            return self._after(projection)
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """A callback's predictions use the very modules that are being fitted."""
+        with scoped_params(), self.params.kept(), self.buffers.kept():
+            yield
+
+    def _after(self, projection: StagedProjection) -> ContinualState:
+        state, sites = self.state, self.sites
+        posterior = projection.posterior().without(sites.local)
+        unreached = {
+            name: mask for name, mask in state.unreached.items() if name not in sites.globals
+        }
+        for name, (known, new) in self.arriving.items():
+            if not (known | new).all():
+                unreached[name] = ~(known | new)
+        return ContinualState(
+            params=self.params.learned(),
+            buffers=self.buffers.changed(),
+            fixed_buffers={**state.fixed_buffers, **self.buffers.starts()},
+            posterior=self._with_stand_ins(posterior, FINAL_DRAWS, after_fit=True),
+            landmarks={**state.landmarks, **{n: s.landmark for n, s in sites.globals.items()}},
+            unreached=unreached,
+            history=(*state.history, projection.history),
+        )
+
+    @contextmanager
+    def _blaming_nan(self) -> Iterator[None]:
+        try:
+            yield
+        except (DivergenceError, ValueError) as error:
+            if isinstance(error, DivergenceError) or not isinstance(error, InputError):
+                observed = {}
+                with suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
+                    observed = observed_values(self.model, self.args, self.kwargs)
+                checks.require_finite_data(self.args, self.kwargs, observed)
+            raise
 
 
 def _adapted_to(model: BatchModel, inference: Inference) -> Inference:
@@ -128,59 +185,10 @@ def _adapted_to(model: BatchModel, inference: Inference) -> Inference:
             "With an autoguide, TraceMeanField_ELBO leaves out the Jacobian of "
             f"{listing(bounded)}, and would give a wrong posterior. Use Trace_ELBO."
         )
+    if model.enumerated or model.amortised:
+        inference = replace(inference, guide=lambda _: for_globals(factory, model.for_guides()))
     if not model.enumerated:
         return inference
     if not isinstance(loss, TraceEnum_ELBO | None):
         raise InputError(f"To sum out {listing(model.enumerated)}, use loss=TraceEnum_ELBO().")
-    return replace(
-        inference, guide=lambda _: factory(model.for_guides()), loss=loss or model.default_loss()
-    )
-
-
-def _require_consistent(sites: Survey, state: ContinualState, params: Collection[str]) -> None:
-    """Refuse a batch with nothing to learn, or whose sites have changed their meaning."""
-    if not sites.latents:
-        raise InputError("The model has no continuous latent site. Add a pyro.sample to infer.")
-    if carried := sorted(sites.local.intersection(state.posterior)):
-        raise InputError(f"{listing(carried)} already has a posterior, so it cannot be local.")
-    for name, site in sites.latents.items():
-        if not is_same_support(site.landmark, state.landmarks.get(name, site.landmark)):
-            raise InputError(
-                f"The support of {name!r} is not that of the earlier batches, so its posterior "
-                "no longer applies. Give it bounds that do not depend on the batch."
-            )
-        centring = name.removesuffix("decentered") + "centered"  # as LocScaleReparam names them
-        if name.endswith("_decentered") and centring in params and name not in sites.local:
-            raise InputError(
-                f"{name!r} would change its meaning as its centring is learned. Fix the centring, "
-                "as in LocScaleReparam(centered=0.0)."
-            )
-    if known := sorted(sites.observed.intersection(state.posterior)):
-        raise InputError(
-            f"{listing(known)} was latent in an earlier batch, and is observed in this one. If "
-            "each batch has its own, list it in local=[...]."
-        )
-    if not sites.observed:
-        raise InputError("The model observes nothing in this batch. Pass it its targets too.")
-
-
-def _warn_of_likely_mistakes(
-    sites: Survey, spec: ContinualSpec, state: ContinualState, params: Collection[str]
-) -> None:
-    per_row = [name for name in sites.per_row if name not in state.posterior]
-    if per_row and spec.local != []:
-        warnings.warn(
-            f"{listing(per_row)} has an entry for each observation, and will be carried to the "
-            "next batch's rows. If each batch has its own, list it in local=[...]. If it is "
-            "shared, pass local=[] to confirm that.",
-            stacklevel=4,
-        )
-    if not state.batches and sites.unmatched:
-        warnings.warn(f"No latent site matches {listing(sites.unmatched)} in local.", stacklevel=4)
-    if new_params := set(params) - set(state.params):
-        warnings.warn(
-            f"The parameters {listing(sorted(new_params))} have no posterior. Each batch refits "
-            "them, and nothing holds them to earlier batches. To remember their evidence, make "
-            "them latent sites with pyro.sample or PyroSample.",
-            stacklevel=4,
-        )
+    return replace(inference, loss=loss or model.default_loss())

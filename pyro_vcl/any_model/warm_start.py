@@ -21,7 +21,7 @@ from ..core.guides import Fit, parts, sites_of
 from ..core.posterior import Diagonal, Factor, Joint, Posterior
 from ..devices import seeded
 from .comparison import LOSS_DRAWS, has_worsened
-from .survey import SetLatents
+from .survey import SetLatents, centre_and_spread, unconstrained_draws
 
 PRIOR_DRAWS = 15
 INITIAL_SCALE = 0.1  # for a new site: this share of its prior's spread, and no more than this
@@ -38,6 +38,8 @@ def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
     The search also moves the model's own `params`, in place.
     """
     start, spreads = _start_from_prior(fit)
+    if fit.model.amortised:  # the search would need a value for each of those sites
+        return start
     energy = _Energy(fit, params, start)
     is_subsampled = any(site.is_subsampled for site in fit.model.active.values())
     if is_subsampled or energy.size + sum(p.numel() for p in energy.params) > MAX_SEARCH_SIZE:
@@ -67,15 +69,7 @@ def _start_from_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
         if name not in fit.model.active:
             return prior.sample()
         latent = fit.model.active[name]
-        try:
-            draws = latent.transform.inv(prior.sample((PRIOR_DRAWS,)))
-        except NotImplementedError:  # an improper prior
-            shape = latent.transform.inverse_shape(prior.shape())
-            draws = torch.randn(PRIOR_DRAWS, *shape, device=fit.model.device)
-        loc = draws.median(0).values
-        spread = 1.5 * (draws - loc).abs().median(0).values  # for a Normal, about its scale
-        is_usable = loc.isfinite() & spread.isfinite() & (spread > 0)  # vague priors underflow
-        loc, spread = loc.where(is_usable, 0), spread.where(is_usable, 1)
+        loc, spread = centre_and_spread(unconstrained_draws(prior, latent, PRIOR_DRAWS))
         value = latent.transform(loc)
         if name not in carried:
             if latent.is_subsampled:  # only some entries were drawn, so all share one start

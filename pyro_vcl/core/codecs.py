@@ -62,6 +62,6 @@ def _build_guide(stored: Mapping[str, Any]) -> Any:
     return partial(GUIDES[name].load(), **options) if options else name
 
 
-_CODE = Codec(lambda _: CUSTOM, lambda _: None)
-INFERENCE_CODECS = {"guide": Codec(_describe_guide, _build_guide), "loss": _CODE, "optim": _CODE}
+CODE = Codec(lambda _: CUSTOM, lambda _: None)
+INFERENCE_CODECS = {"guide": Codec(_describe_guide, _build_guide), "loss": CODE, "optim": CODE}
 """For the arguments that `VCL` and `Continual` share."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import pyro.distributions as dist
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import as_doubles
@@ -24,6 +25,10 @@ def _own_tensors(factor: "Factor") -> None:
 
 def _noise(like: Tensor, generator: torch.Generator | None) -> Tensor:
     return torch.empty_like(like).normal_(generator=generator)
+
+
+def _merged(is_new: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    return old.new_empty(is_new.shape).masked_scatter(~is_new, old).masked_scatter(is_new, new)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +77,14 @@ class Diagonal:
     def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Diagonal":
         """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
         return Diagonal(site, torch.cat([self.loc, loc], -1), torch.cat([self.scale, scale], -1))
+
+    def selected(self, site: str, is_kept: Tensor) -> "Diagonal":
+        """With only the entries of `site` that `is_kept` marks, as a vector."""
+        return Diagonal(site, self.loc[is_kept], self.scale[is_kept])
+
+    def padded(self, site: str, is_new: Tensor, loc: Tensor, scale: Tensor) -> "Diagonal":
+        """With independent entries `loc` and `scale` where `is_new`, whose shape `site` takes."""
+        return Diagonal(site, _merged(is_new, self.loc, loc), _merged(is_new, self.scale, scale))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,9 +139,15 @@ class Joint:
     def marginalised(self, sites: Collection[str]) -> "Joint":
         """The distribution of `sites` alone, with the correlations among them."""
         shapes = {site: shape for site, shape in self.shapes.items() if site in sites}
-        if shapes == self.shapes:
-            return self
-        rows = self.rows(shapes)
+        return self if shapes == self.shapes else self._of_rows(self.rows(shapes), shapes)
+
+    def selected(self, site: str, is_kept: Tensor) -> "Joint":
+        """With only the entries of `site` that `is_kept` marks, as a vector."""
+        rows = torch.ones_like(self.loc, dtype=torch.bool)
+        rows[self.span(site)] = is_kept.flatten()
+        return self._of_rows(rows, {**self.shapes, site: (int(is_kept.sum()),)})
+
+    def _of_rows(self, rows: Tensor, shapes: dict[str, Shape]) -> "Joint":
         if self.scale is not None:
             return Joint(shapes, self.loc[rows], self.factor[rows], self.scale[rows])
         upper = torch.linalg.qr(as_doubles(self.factor[rows].T), "r").R
@@ -158,23 +177,23 @@ class Joint:
 
     def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Joint":
         """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
-        span, (*outer, columns) = self.span(site), self.shapes[site]
-        rows = math.prod(outer)
-        size = len(self.loc) + loc.numel()
-        is_new = self.loc.new_zeros(size, dtype=torch.bool)
-        is_new[span.start : span.stop + loc.numel()].view(rows, -1)[:, columns:] = True
-        old, new = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0]
+        *outer, columns = self.shapes[site]
+        is_new = self.loc.new_ones(*outer, columns + loc.shape[-1], dtype=torch.bool)
+        is_new[..., :columns] = False
+        return self.padded(site, is_new, loc, scale)
 
-        def merge(kept: Tensor, added: Tensor) -> Tensor:
-            return kept.new_empty(size).index_copy(0, old, kept).index_copy(0, new, added.flatten())
-
-        shapes = {**self.shapes, site: (*outer, columns + loc.shape[-1])}
-        if self.scale is None:  # the old weights keep their order, so the factor stays triangular
+    def padded(self, site: str, is_new: Tensor, loc: Tensor, scale: Tensor) -> "Joint":
+        """With independent entries `loc` and `scale` where `is_new`, whose shape `site` takes."""
+        span, shapes = self.span(site), {**self.shapes, site: tuple(is_new.shape)}
+        is_new = F.pad(is_new.flatten(), (span.start, len(self.loc) - span.stop))
+        old, new, size = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0], len(is_new)
+        mean = _merged(is_new, self.loc, loc)
+        if self.scale is None:  # the old entries keep their order, so the factor stays triangular
             factor = self.factor.new_zeros(size, size)
             factor[old[:, None], old], factor[new, new] = self.factor, scale.flatten()
-            return Joint(shapes, merge(self.loc, loc), factor)
+            return Joint(shapes, mean, factor)
         factor = self.factor.new_zeros(size, self.factor.shape[1]).index_copy(0, old, self.factor)
-        return Joint(shapes, merge(self.loc, loc), factor, merge(self.scale, scale))
+        return Joint(shapes, mean, factor, _merged(is_new, self.scale, scale))
 
 
 Factor = Diagonal | Joint

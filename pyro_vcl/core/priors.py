@@ -66,7 +66,7 @@ class PosteriorAsPrior(Messenger):
         frames = (frame for frame in msg["cond_indep_stack"] if frame.vectorized)
         msg["scale"] = math.prod((frame.full_size or frame.size) / frame.size for frame in frames)
         msg["mask"] = None
-        event_dim = msg["fn"].event_dim + transform.domain.event_dim - transform.codomain.event_dim
+        event_dim = unconstrained_event_dim(msg["fn"])
         if isinstance(factor, Joint):
             self._transforms[name] = transform
             draw = partial(self._draw, factor, name, event_dim)
@@ -76,7 +76,7 @@ class PosteriorAsPrior(Messenger):
             if msg["scale"] != 1:
                 moments = tuple(pyro.subsample(moment, event_dim=event_dim) for moment in moments)
             gaussian = dist.Normal(*moments).to_event(event_dim)
-        msg["fn"] = gaussian if is_real(msg["fn"]) else _OnSupport(gaussian, msg["fn"].support)
+        msg["fn"] = on_support(gaussian, msg["fn"])
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if transform := self._transforms.get(msg["name"]):
@@ -103,6 +103,16 @@ def _outer_plates() -> Shape:
     """The batch shape of plates around the whole model, such as vectorized particles."""
     sizes = {frame.dim: frame.size for frame in get_plates() if frame.vectorized}
     return tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
+
+
+def unconstrained_event_dim(own: dist.Distribution) -> int:
+    transform = biject_to(own.support)
+    return own.event_dim + transform.domain.event_dim - transform.codomain.event_dim
+
+
+def on_support(gaussian: dist.Distribution, own: dist.Distribution) -> dist.Distribution:
+    """A Gaussian in unconstrained space, as a distribution on the support of `own`."""
+    return gaussian if is_real(own) else _OnSupport(gaussian, own.support)
 
 
 class _OnSupport(dist.TransformedDistribution):

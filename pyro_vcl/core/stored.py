@@ -1,11 +1,15 @@
-"""A posterior as the JSON and the tensors of a model file, and back."""
+"""A posterior or a history as the JSON and the tensors of a model file, and back."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .history import History
 from .posterior import Diagonal, Factor, Joint, Posterior
+
+HISTORY_FACTS = ("converged", "learned", "variances", "precision")
 
 
 def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor]) -> Any:
@@ -36,3 +40,18 @@ def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -
     if not posterior.is_finite():
         raise ValueError(f"its {prefix} is not finite")
     return posterior
+
+
+def store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    if history.epochs:
+        curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
+        tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
+    facts = {name: getattr(history, name) for name in HISTORY_FACTS}
+    return {"layers": list(history.kl_by_layer), **facts}
+
+
+def restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
+    epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
+    by_layer = dict(zip(stored["layers"], kl, strict=True))
+    facts = {name: stored[name] for name in HISTORY_FACTS if name in stored}
+    return History(tuple(map(int, epochs)), fit, by_layer, **facts)

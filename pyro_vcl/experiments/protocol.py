@@ -8,8 +8,8 @@ from typing import Any
 
 from .. import metrics
 from ..core import history
+from ..core.callbacks import Callback
 from ..errors import InputError, expecting_early_stop
-from ..networks.callbacks import Callback
 from ..networks.internals import fresh_copy
 from ..networks.learner import VCL
 from ..networks.rows.arrays import checked_inputs, finite_tensor

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..catalogue import DEFAULT_HEAD
 from ..core import codecs
+from ..core.callbacks import Callback, Epoch
 from ..core.guides import GuideFactory
 from ..core.history import History
 from ..core.mean_field import AutoMeanField
@@ -27,7 +28,6 @@ from ..errors import DivergenceError, InputError, listing, require_count, unknow
 from ..files import write_atomically
 from ..storage.container import TABLE_NOTE, ModelFile, Note
 from . import recursion, vcl_file
-from .callbacks import Callback, Epoch
 from .codecs import CODECS
 from .coresets import Coreset, TaskRows
 from .datasets import checked_rows

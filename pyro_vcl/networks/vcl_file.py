@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core import codecs
-from ..core.history import History
 from ..core.posterior import Posterior
-from ..core.stored import restore_posterior, store_posterior
+from ..core.stored import restore_history, restore_posterior, store_history, store_posterior
 from ..errors import InputError, listing
 from ..storage import container
 from ..storage.container import ModelFile, Note
@@ -23,7 +22,6 @@ from .parts import Parts, RowShape, tensors_of
 from .state import Spec, State
 
 KIND = "VCL"
-HISTORY_FACTS = ("converged", "learned", "variances", "precision")
 Refined = dict[str, Posterior]
 
 
@@ -45,7 +43,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
         "history": [
-            _store_history(history, f"history/{number}", tensors)
+            store_history(history, f"history/{number}", tensors)
             for number, history in enumerate(state.history)
         ],
         "posterior": store_posterior(state.posterior, "posterior", tensors),
@@ -90,7 +88,7 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         for number, (head, stored) in enumerate(document["refined"])
     }
     history = tuple(
-        _restore_history(stored, file.tensors.get(f"history/{number}"))
+        restore_history(stored, file.tensors.get(f"history/{number}"))
         for number, stored in enumerate(document["history"])
     )
     columns = tuple(document.get("columns") or ()) or None
@@ -152,21 +150,6 @@ def _restore_rows(
     keys = tuple(shape) if isinstance(shape, dict) else None
     x = Parts(parts, keys) if isinstance(shape, dict | list) else parts[0]
     return TaskRows(head, x, tensors[f"coreset/{task}/y"])
-
-
-def _store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    if history.epochs:
-        curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
-        tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
-    facts = {name: getattr(history, name) for name in HISTORY_FACTS}
-    return {"layers": list(history.kl_by_layer), **facts}
-
-
-def _restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
-    epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
-    by_layer = dict(zip(stored["layers"], kl, strict=True))
-    facts = {name: stored[name] for name in HISTORY_FACTS if name in stored}
-    return History(tuple(map(int, epochs)), fit, by_layer, **facts)
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

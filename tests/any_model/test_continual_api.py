@@ -20,12 +20,6 @@ X = torch.linspace(1, 3, 30)
 Y = 2 * X + 0.3 * torch.sin(40 * X)
 
 
-@pytest.fixture(autouse=True)
-def own_store():
-    with pyro.get_param_store().scope():
-        yield
-
-
 def line(x, *, y=None):
     slope = pyro.sample("slope", dist.Normal(0.0, 5.0))
     offset = pyro.sample("offset", dist.Normal(0.0, 5.0))
@@ -195,7 +189,7 @@ def test_a_diverging_batch_changes_nothing():
     wild = vcl.Continual.load("model.safetensors", line, optim=pyro.optim.SGD({"lr": 1e20}))
     with pytest.raises(vcl.DivergenceError, match="Batch 2 diverged at step 2 of 20"):
         wild.observe(X, y=Y)
-    with pytest.raises(ValueError, match="support"):
+    with pytest.raises(vcl.InputError, match=r"site 'y' has a NaN at \[0\]"):
         wild.observe(X, y=Y * torch.nan)
     assert_same(snapshot(wild.posterior), snapshot(learner.posterior))
 

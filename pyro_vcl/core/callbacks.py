@@ -4,17 +4,17 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from ..core.history import History
 from ..errors import InputError
+from .history import History
 
 
 class Epoch:
-    """The fit so far, as a `callback` of `observe` or `run_tasks` receives it.
+    """The fit so far, as a `callback` of `observe`, `run_tasks` or `Continual` receives it.
 
     Attributes:
-        task: The task's number, from 1.
-        head: The head that learns it.
-        number: The epochs done.
+        task: The task's or the batch's number, from 1.
+        head: The head that learns it. It is empty under `Continual`.
+        number: The epochs done, which under `Continual` are steps.
         elbo, log_likelihood, kl, kl_by_layer: The newest figures of `history`, in nats.
         history: This fit's records so far.
     """

@@ -1,0 +1,50 @@
+"""A guide of the user's own for the local sites, such as a VAE's encoder."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList
+from pyro.poutine.util import prune_subsample_sites
+from torch import nn
+
+from ..core.guides import GuideFactory
+
+LocalGuide = Callable[..., Any]
+
+
+def in_turn(guides: Sequence[Callable[..., Any]]) -> LocalGuide:
+    def whole(*args: Any, **kwargs: Any) -> None:
+        for guide in guides:
+            guide(*args, **kwargs)
+
+    return whole
+
+
+def own_parts(guide: Any) -> list[LocalGuide]:
+    """Take the plain functions and modules out of an `AutoGuideList`, and return them."""
+    if not isinstance(guide, AutoGuideList) or hasattr(guide, "to_posterior"):
+        return []
+    found = []
+    for number, part in reversed(list(enumerate(guide))):
+        if isinstance(part, AutoCallable) and not hasattr(part, "to_posterior"):
+            found.insert(0, part._guide)  # noqa: SLF001 (Pyro has no other way to it)
+            nn.ModuleList.__delitem__(guide, number)
+    return found
+
+
+def for_globals(factory: GuideFactory, model: Any) -> AutoGuide:
+    """The rest of the guide. Pyro's autoguides refuse a model with no site, but a list takes it."""
+    if not model.active:
+        return AutoGuideList(model)
+    guide = factory(model)
+    own_parts(guide)
+    return guide
+
+
+@torch.no_grad()
+def sites_drawn_by(guide: LocalGuide, args: Any, kwargs: Mapping[str, Any]) -> set[str]:
+    trace = prune_subsample_sites(poutine.trace(guide).get_trace(*args, **kwargs))
+    drawn = trace.iter_stochastic_nodes()
+    return {name for name, site in drawn if not site["infer"].get("is_auxiliary")}
