@@ -44,7 +44,11 @@ def for_globals(factory: GuideFactory, model: Any) -> AutoGuide:
 
 
 @torch.no_grad()
-def sites_drawn_by(guide: LocalGuide, args: Any, kwargs: Mapping[str, Any]) -> set[str]:
+def sites_and_params(
+    guide: LocalGuide, args: Any, kwargs: Mapping[str, Any]
+) -> tuple[set[str], set[str]]:
+    """The names of the model's sites that `guide` draws, and of its parameters."""
     trace = prune_subsample_sites(poutine.trace(guide).get_trace(*args, **kwargs))
     drawn = trace.iter_stochastic_nodes()
-    return {name for name, site in drawn if not site["infer"].get("is_auxiliary")}
+    sites = {name for name, site in drawn if not site["infer"].get("is_auxiliary")}
+    return sites, set(trace.param_nodes)

@@ -114,7 +114,7 @@ def warn_of_likely_mistakes(
                 "place of to_event."
             )
     for message in messages:
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
 
 
 def require_finite_data(args: Any, kwargs: Mapping[str, Any], observed: Mapping[str, Any]) -> None:

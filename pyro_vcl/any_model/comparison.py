@@ -22,6 +22,7 @@ def has_worsened(before: Tensor, after: Tensor) -> bool:
     """Whether the loss clearly rose, stopped being finite, or became far noisier.
 
     Noise reveals a guide so ill-conditioned that its own log-density is mostly rounding error.
+    But minibatches also differ more once a network has learned, and then every draw is lower.
     """
     is_steady = after.std() <= 10 * (before.std().nan_to_num(math.inf) + 1)  # false for NaN
-    return has_improved(after, before) or not is_steady
+    return has_improved(after, before) or not (is_steady or after.max() < before.min())

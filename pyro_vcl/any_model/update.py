@@ -21,7 +21,7 @@ from ..core.projection import Inference, fitting
 from ..devices import derive_seed, seeded
 from ..errors import DivergenceError, InputError, listing
 from . import checks
-from .amortised import for_globals, in_turn, own_parts, sites_drawn_by
+from .amortised import LocalGuide, for_globals, in_turn, own_parts, sites_and_params
 from .batch_model import BatchModel
 from .buffers import CarriedBuffers
 from .entries import Entries, arriving_entries, with_stand_ins
@@ -77,28 +77,36 @@ class Update:
             with scoped_params(self.params.leaves):
                 return self._project(fit, inference, local_guide, watchers)
 
-    def _survey(self, inference: Inference) -> Callable[..., Any] | None:
+    def _survey(self, inference: Inference) -> LocalGuide | None:
         """Find and check the sites, and return the user's own guide for the local ones, if any."""
-        spec, state, args, kwargs = self.spec, self.state, self.args, self.kwargs
-        own = [spec.local_guide] if spec.local_guide is not None else []
-        if spec.local:
-            own += own_parts(inference.guide(self.model))
-        local_guide = self.buffers(self.params(in_turn(own))) if own else None
-        amortised = sites_drawn_by(local_guide, args, kwargs) if local_guide else set()
-        guide_params = set(self.params.leaves)
-        sites = self.sites = survey(self.model, spec.local or (), amortised, args, kwargs)
-        params = self.params.leaves.keys() - guide_params
+        own = [] if self.spec.local_guide is None else [self.spec.local_guide]
+        local_guide, params = self._find_sites(own)
+        if self.sites.local:  # so an `AutoGuideList` may have such a guide among its parts
+            model = BatchModel(self.model, self.sites, Posterior(), {}, self.device)
+            if parts := own_parts(inference.guide(model.for_guides())):
+                local_guide, params = self._find_sites([*own, *parts])
+        self._check_sites(params)
+        return local_guide
+
+    def _find_sites(self, own: list[LocalGuide]) -> tuple[LocalGuide | None, set[str]]:
+        """Returns the `own` guides as one, and the names of the model's own parameters."""
+        guide = self.buffers(self.params(in_turn(own)))
+        amortised, guide_params = sites_and_params(guide, self.args, self.kwargs)
+        self.sites = survey(self.model, self.spec.local or (), amortised, self.args, self.kwargs)
+        return guide if own else None, self.params.leaves.keys() - guide_params
+
+    def _check_sites(self, params: set[str]) -> None:
+        spec, state, sites = self.spec, self.state, self.sites
         checks.require_consistent(sites, state, params, shares_rows=spec.local == [])
 
         reach = Reach({}, set())
         twins = checks.sites_with_twins(sites, params)
         if twins or any(self._has_new_entries(name) for name in sites.globals):
             with seeded(0, self.device), fitting():
-                reach = find_reach(self.model, sites, args, kwargs)
+                reach = find_reach(self.model, sites, self.args, self.kwargs)
         checks.require_no_inner_guide(twins, reach)
         checks.warn_of_likely_mistakes(sites, reach, state, params, shares_rows=spec.local == [])
         self.arriving = arriving_entries(sites, reach, state.posterior, state.unreached)
-        return local_guide
 
     def _has_new_entries(self, name: str) -> bool:
         posterior, site = self.state.posterior, self.sites.latents[name]
@@ -116,7 +124,7 @@ class Update:
         handler(self.model)(*self.args, **self.kwargs)
 
     def _project(
-        self, fit: Fit, inference: Inference, local_guide: Any, watchers: Watchers
+        self, fit: Fit, inference: Inference, local_guide: LocalGuide | None, watchers: Watchers
     ) -> ContinualState:
         """Fit a new guide, from a warm start, and freeze it as a posterior."""
         validates = pyro.poutine.util.is_validation_enabled()
