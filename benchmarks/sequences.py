@@ -50,13 +50,13 @@ def new_learner(network: nn.Module, method: str, seed: int) -> vcl.VCL:
         return vcl.baseline(method, network, schedule=schedule, curvature_weight=1e3, seed=seed)
     if method in BASELINES:
         return vcl.baseline(method, network, schedule=schedule, seed=seed)
-    if method != "kronecker":
+    if method != "kronecker" or isinstance(network, GRU):
         return vcl.VCL(network, guide=method, schedule=schedule, seed=seed)
     return vcl.VCL(
         network,
-        guide=partial(vcl.AutoKronecker, curvature_weight=200.0),
-        prior=vcl.NamedPrior("normal", 0.3),
-        schedule=vcl.Schedule(epochs=20, kl_weight=0.3),
+        guide=partial(vcl.AutoKronecker, temperature=5.0),
+        prior=vcl.NamedPrior("normal", 0.25),
+        schedule=vcl.Schedule(epochs=24, kl_weight=0.2),
         seed=seed,
     )
 
@@ -68,7 +68,7 @@ def new_learner(network: nn.Module, method: str, seed: int) -> vcl.VCL:
 def main(network: str, methods: tuple[str, ...], validation: bool) -> None:
     tasks = vcl.benchmark("split-mnist", order="0/8,1/3,2/7,5/9,6/4", validation=validation)
     rows = []
-    for method in methods or ("kronecker", "eigen", "normal", *BASELINES):
+    for method in methods or ("kronecker", "eigen", *BASELINES):
         runs = []
         for seed in SEEDS:
             torch.manual_seed(seed)

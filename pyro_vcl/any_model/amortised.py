@@ -6,18 +6,37 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList
-from pyro.poutine.util import prune_subsample_sites
-from torch import nn
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from pyro.poutine.util import prune_subsample_sites, site_is_subsample
+from torch import Tensor, nn
 
 from ..core.guides import GuideFactory
 
 LocalGuide = Callable[..., Any]
 
 
+class _SharedPlates(Messenger):
+    """Several guides may declare one plate. The first to do so chooses its subsample."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.subsamples: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.subsamples:
+            msg.update(value=self.subsamples[msg["name"]], stop=True)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            self.subsamples[msg["name"]] = msg["value"]
+
+
 def in_turn(guides: Sequence[Callable[..., Any]]) -> LocalGuide:
     def whole(*args: Any, **kwargs: Any) -> None:
-        for guide in guides:
-            guide(*args, **kwargs)
+        with _SharedPlates():
+            for guide in guides:
+                guide(*args, **kwargs)
 
     return whole
 
@@ -26,7 +45,7 @@ def own_parts(guide: Any) -> list[LocalGuide]:
     """Take the plain functions and modules out of an `AutoGuideList`, and return them."""
     if not isinstance(guide, AutoGuideList) or hasattr(guide, "to_posterior"):
         return []
-    found = []
+    found: list[LocalGuide] = []
     for number, part in reversed(list(enumerate(guide))):
         if isinstance(part, AutoCallable) and not hasattr(part, "to_posterior"):
             found.insert(0, part._guide)  # noqa: SLF001 (Pyro has no other way to it)

@@ -113,8 +113,24 @@ def warn_of_likely_mistakes(
                 "prior depends on. If they are groups to come, declare them with pyro.plate in "
                 "place of to_event."
             )
+    if doubtful := sorted(reach.doubtful & reach.hierarchical & sites.globals.keys()):
+        messages.append(
+            f"This batch may have no data for some entries of {listing(doubtful)}. They are fitted "
+            "all the same, and would then sway the sites that their prior depends on. If they are "
+            "groups to come, let the plate grow as their data arrives."
+        )
     for message in messages:
         warnings.warn(message, stacklevel=6)
+
+
+def warn_of_unsaved(modules: Collection[str]) -> None:
+    if modules:
+        warnings.warn(
+            f"The fit changed the buffers of {listing(modules)}, which has no name to save them "
+            "under. Make it an attribute of a PyroModule, or call it through a module that has "
+            "parameters and is registered with pyro.module.",
+            stacklevel=5,
+        )
 
 
 def require_finite_data(args: Any, kwargs: Mapping[str, Any], observed: Mapping[str, Any]) -> None:

@@ -109,7 +109,7 @@ class FixedPrior(PosteriorAsPrior):
         if name in self.posterior and not msg["is_observed"]:
             known, own = self.posterior[name].shapes[name], msg["fn"]
             plates = known[: len(known) - unconstrained_event_dim(own)]
-            if any(-f.dim <= len(plates) and f.size > plates[f.dim] > 1 for f in frames):
+            if any(-f.dim <= len(plates) and f.size > plates[f.dim] for f in frames):
                 raise InputError(
                     f"{name!r} has the shape {tuple(own.shape())} here, and {known} in the "
                     "posterior. To predict for groups that have no data, declare them in the "

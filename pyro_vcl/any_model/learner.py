@@ -132,7 +132,7 @@ class Continual:
     def local_guide(self) -> LocalGuide | None:
         """The `local_guide`, which writes its learned parameters into your modules as it runs."""
         guide = self._spec.local_guide
-        return None if guide is None else _as_learned(guide, self._state)
+        return None if guide is None else self._as_learned(guide)
 
     def observe(self, /, *args: Any, **kwargs: Any) -> Self:
         """Update the posterior with one batch. If this raises, the learner is unchanged.
@@ -166,7 +166,7 @@ class Continual:
         return self
 
     def _watch(self, history: History, state: Callable[[], ContinualState]) -> bool:
-        def learner() -> Self:
+        def learner() -> "Continual":
             now = copy.copy(self)
             now._state = state()
             return now
@@ -192,7 +192,7 @@ class Continual:
         state = self._state
         if not state.batches:
             raise InputError("The learner has seen no data yet. Call observe first.")
-        model = FixedPrior(state.posterior)(_as_learned(self._model, state))
+        model = FixedPrior(state.posterior)(self._as_learned(self._model))
         return model, PosteriorGuide(model, state.posterior)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -232,12 +232,12 @@ class Continual:
                 learner._state = restore(file, learner._device)
         return learner
 
+    def _as_learned(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        state, roots = self._state, (self._model, self._spec.local_guide)
+        params = CarriedParams(state.params, state.parameters)
 
-def _as_learned(function: Callable[..., Any], state: ContinualState) -> Callable[..., Any]:
-    params = CarriedParams(state.params)
+        def learned(*args: Any, **kwargs: Any) -> Any:
+            buffers = CarriedBuffers(state.buffers, params.leaves, *roots)
+            return buffers(params(function))(*args, **kwargs)
 
-    def learned(*args: Any, **kwargs: Any) -> Any:
-        buffers = CarriedBuffers(state.buffers, params.leaves)
-        return buffers(params(function))(*args, **kwargs)
-
-    return learned
+        return learned

@@ -21,12 +21,13 @@ class CarriedParams(Messenger):
 
     It writes in place, because a module reads its own tensors and ignores what a handler returns.
     It writes each parameter only once, or it would undo the optimizer's steps.
-    `leaves` collects the unconstrained tensor of each parameter that the model has used.
+    `leaves` collects the unconstrained tensor of each parameter that the model uses and fits.
+    Pyro does not report a frozen parameter, so `known` has the tensors of earlier batches.
     """
 
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
+    def __init__(self, values: Mapping[str, Tensor], known: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values = values
+        self.values, self.known = values, known
         self.leaves: dict[str, Tensor] = {}
         self._originals: dict[Tensor, tuple[Tensor, object]] = {}
         self._token = object()  # stands for `self` in _WRITERS, which must not keep it alive
@@ -34,6 +35,9 @@ class CarriedParams(Messenger):
     def __enter__(self) -> Self:
         stored = dict(pyro.get_param_store().named_parameters())
         forget_modules([n for n in self.values if stored.get(n) is not self.leaves.get(n)])
+        for name, leaf in self.known.items():
+            if not leaf.requires_grad:
+                self._write_once(name, leaf)
         return super().__enter__()
 
     def _pyro_param(self, msg: Message) -> None:
@@ -42,10 +46,13 @@ class CarriedParams(Messenger):
         is_frozen = given and isinstance(given[0], nn.Parameter) and not given[0].requires_grad
         value = given[0] if is_frozen else msg["fn"](*msg["args"], **msg["kwargs"])
         leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
-        if not leaf.requires_grad:
-            msg.update(value=value, stop=True)
-            return
-        self.leaves[name] = leaf
+        self._write_once(name, leaf)
+        if leaf.requires_grad:
+            self.leaves[name] = leaf
+        else:
+            msg.update(value=value if is_frozen else msg["fn"](*msg["args"]), stop=True)
+
+    def _write_once(self, name: str, leaf: Tensor) -> None:
         if _WRITERS.get(leaf) is self._token:
             return
         self._originals.setdefault(leaf, (leaf.detach().clone(), _WRITERS.get(leaf)))
@@ -57,6 +64,9 @@ class CarriedParams(Messenger):
                     "fixed shape, or make it a latent site and list it in local=[...]."
                 )
             leaf.data.copy_(self.values[name])
+
+    def of_modules(self) -> dict[str, Tensor]:
+        return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, nn.Parameter)}
 
     def learned(self) -> dict[str, Tensor]:
         """The values to carry on, including those of parameters that this batch did not use."""
@@ -74,7 +84,7 @@ class CarriedParams(Messenger):
     @contextmanager
     def kept(self) -> Iterator[None]:
         """On exit, undo whatever another handler has written into the parameters."""
-        present = {leaf: (leaf.detach().clone(), _WRITERS[leaf]) for leaf in self.leaves.values()}
+        present = {leaf: (leaf.detach().clone(), _WRITERS[leaf]) for leaf in self._originals}
         try:
             yield
         finally:

@@ -56,7 +56,7 @@ class StagedProjection(Projection):
         super().__init__(fit, inference)
         self.local_guide, self.path_derivative = local_guide, path_derivative
         if local_guide:
-            self.svi.guide = in_turn([self.guide, local_guide])
+            self.svi.guide = in_turn([local_guide, self.guide])
         self.history = History()
         self._done = 0  # the steps of the stages so far
         # The gradient noise of a whole row of a covariance factor adds up in one variance.

@@ -57,6 +57,7 @@ class ContinualState:
         landmarks: Each global site's `Latent.landmark`, to notice if its support changes.
         unreached: Masks over the plates of sites with entries that no data has reached yet.
         params: The unconstrained value of each `pyro.param`.
+        parameters: The modules' tensors that those belong to, in case one is frozen later.
         buffers: The values that are written into the buffers of the model's modules.
         fixed_buffers: Those that the model only reads. They are saved, for a new module's sake.
         history: Each batch's fit.
@@ -66,6 +67,7 @@ class ContinualState:
     landmarks: Mapping[str, Tensor] = field(default_factory=dict)
     unreached: Mapping[str, Tensor] = field(default_factory=dict)
     params: Mapping[str, Tensor] = field(default_factory=dict)
+    parameters: Mapping[str, Tensor] = field(default_factory=dict)
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     fixed_buffers: Mapping[str, Tensor] = field(default_factory=dict)
     history: tuple[History, ...] = ()

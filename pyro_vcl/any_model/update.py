@@ -53,8 +53,8 @@ class Update:
     ) -> None:
         self.spec, self.state, self.device = spec, state, device
         self.args, self.kwargs = args, kwargs
-        self.params = CarriedParams(state.params)
-        self.buffers = CarriedBuffers(state.buffers, self.params.leaves)
+        self.params = CarriedParams(state.params, state.parameters)
+        self.buffers = CarriedBuffers(state.buffers, self.params.leaves, model, spec.local_guide)
         self.model = self.buffers(self.params(model))
 
     def run(self, inference: Inference, watchers: Watchers) -> ContinualState:
@@ -99,7 +99,7 @@ class Update:
         spec, state, sites = self.spec, self.state, self.sites
         checks.require_consistent(sites, state, params, shares_rows=spec.local == [])
 
-        reach = Reach({}, set())
+        reach = Reach()
         twins = checks.sites_with_twins(sites, params)
         if twins or any(self._has_new_entries(name) for name in sites.globals):
             with seeded(0, self.device), fitting():
@@ -144,6 +144,7 @@ class Update:
                     return watchers.on_record(history, lambda: self._after(projection))
 
             projection.run(self.spec.steps, watchers.on_step, on_record)
+            checks.warn_of_unsaved(self.buffers.changed_without_name())
             return self._after(projection)
 
     @contextmanager
@@ -163,6 +164,7 @@ class Update:
                 unreached[name] = ~(known | new)
         return ContinualState(
             params=self.params.learned(),
+            parameters={**state.parameters, **self.params.of_modules()},
             buffers=self.buffers.changed(),
             fixed_buffers={**state.fixed_buffers, **self.buffers.starts()},
             posterior=self._with_stand_ins(posterior, FINAL_DRAWS, after_fit=True),

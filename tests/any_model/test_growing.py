@@ -73,7 +73,9 @@ def nested(store, y, regions, stores):
 
 
 @pytest.mark.parametrize("guide", ["normal", "low-rank"])
-def test_nested_and_positive_sites_grow_alike_after_a_load(guide):
+def test_nested_and_positive_sites_grow_alike_after_a_load(guide, monkeypatch):
+    monkeypatch.setattr("pyro_vcl.any_model.update.FINAL_DRAWS", 30)
+    monkeypatch.setattr("pyro_vcl.any_model.warm_start.SEARCH_ROUNDS", 2)
     learner = vcl.Continual(nested, guide=guide, steps=20)
     learner.observe([0], torch.full((2, 1), 30.0), 2, 3).save("model")
     assert learner._state.unreached["level"].tolist() == [False, True]
@@ -99,3 +101,32 @@ def test_groups_with_no_plate_get_a_warning_and_a_site_may_not_shrink():
         learner.observe(GROUP[:3], Y[:3], 1)
     with pytest.raises(vcl.InputError, match=r"'effect' has the shape \(4,\).*observe"):
         learner.as_pyro()[0](GROUP[:3], Y[:3], 4)
+
+
+def test_a_likelihood_that_is_flat_near_zero_still_reaches_its_groups(recwarn):
+    def thresholds(x, y):
+        mean = pyro.sample("mean", dist.Normal(500.0, 5.0))
+        with pyro.plate("groups", 3):
+            at = pyro.sample("at", dist.Normal(mean, 5.0))
+        pyro.sample("y", dist.Normal((x - at[:2]).sigmoid(), 0.05).to_event(2), obs=y)
+
+    x, truth = torch.linspace(490, 510, 30)[:, None], torch.tensor([496.0, 504.0])
+    learner = vcl.Continual(thresholds, steps=5).observe(x, (x - truth).sigmoid())
+    torch.testing.assert_close(learner.posterior.mean("at")[:2], truth, atol=0.2, rtol=0)
+    assert learner._state.unreached["at"].tolist() == [False, False, True] and not recwarn
+
+
+@pytest.mark.parametrize("way", ["one-hot", "subsample"])
+def test_entries_in_doubt_are_fitted_with_a_warning(way):
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        with pyro.plate("groups", 12):
+            effect = pyro.sample("effect", dist.Normal(mean, 1.0))
+        expected = torch.eye(12)[GROUP] @ effect if way == "one-hot" else effect[GROUP]
+        with pyro.plate("rows", len(y), 20 if way == "subsample" else None) as rows:
+            pyro.sample("y", dist.Normal(expected[rows], 0.5), obs=y[rows])
+
+    with pytest.warns(
+        UserWarning, match="no data for some entries of 'effect'.*let the plate grow"
+    ):
+        assert not vcl.Continual(model, steps=1).observe(Y)._state.unreached

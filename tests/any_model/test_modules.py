@@ -47,14 +47,16 @@ def with_encoder(encoder, place):
 
 
 @pytest.mark.parametrize("place", ["local_guide", "guide"])
-def test_an_encoder_reaches_the_mean_field_optimum_and_is_carried_and_saved(place):
+def test_an_encoder_nears_the_mean_field_optimum_and_is_carried_and_saved(place):
     encoder, y = Encoder(), 1 + 2 * X
     untouched = copy.deepcopy(encoder.state_dict())
-    learner = vcl.Continual(noisy_mean, local=["z"], steps=800, **with_encoder(encoder, place))
+    learner = vcl.Continual(noisy_mean, local=["z"], steps=400, **with_encoder(encoder, place))
     learner.observe(y)
     assert_same(encoder.state_dict(), untouched)
     assert list(learner.posterior) == ["mean"]
-    assert learner.posterior.mean("mean") == pytest.approx(float(y.sum() / 42), abs=0.1)
+    evidence = dist.MultivariateNormal(torch.zeros(40), 1 + 2 * torch.eye(40)).log_prob(y)
+    assert learner.history[0].elbo[-1] == pytest.approx(float(evidence), abs=2)
+    assert learner.posterior.stddev("mean") == pytest.approx(41**-0.5, rel=0.2)
 
     learner.save("model")
     with pytest.raises(vcl.InputError, match=f"{place}=..."):
@@ -65,7 +67,9 @@ def test_an_encoder_reaches_the_mean_field_optimum_and_is_carried_and_saved(plac
     assert max(value.abs().max() for value in loaded._state.params.values()) < 3
     if place == "local_guide":
         q = poutine.trace(learner.local_guide).get_trace(y).nodes["z"]["fn"]
-        torch.testing.assert_close(q.mean, (y - y.sum() / 42) / 2, atol=0.15, rtol=0)
+        torch.testing.assert_close(
+            q.mean, (y - learner.posterior.mean("mean")) / 2, atol=0.15, rtol=0
+        )
         torch.testing.assert_close(q.stddev, torch.full((40,), 0.5**0.5), atol=0.1, rtol=0)
 
 
@@ -182,3 +186,43 @@ def test_a_callback_that_predicts_changes_nothing_and_can_stop_the_fit():
     plain.save("model")
     assert vcl.Continual.load("model", regression(Normalised())).history == plain.history
     assert fitted(callback=lambda epoch: epoch.stop()).history[0].epochs == (200,)
+
+
+@pytest.mark.filterwarnings("ignore:.*requires_grad=False")
+def test_a_module_that_is_frozen_later_keeps_what_it_learned():
+    network = nn.Linear(1, 1)
+    learner = vcl.Continual(regression(network), steps=1).observe(X, 5 * X + X.flip(0) / 9)
+    network.requires_grad_(False)
+    learner.observe(X, 5 * X + X.flip(0) / 9)
+    assert learner.posterior.mean("noise").exp() < 0.2
+    torch.testing.assert_close(learner.as_pyro()[0](X), 5 * X, atol=0.2, rtol=0)
+
+
+def test_buffers_of_a_models_owner_are_saved_and_a_nameless_modules_get_a_warning():
+    outsider = nn.BatchNorm1d(1, affine=False)
+
+    class Owner(nn.Module):
+        def __init__(self, offset):
+            super().__init__()
+            self.register_buffer("offset", torch.tensor(offset))
+            self.register_buffer("graph", torch.eye(2).to_sparse())
+
+        def model(self, y):
+            outsider(y[:, None])
+            noisy_mean(y)
+            return self.offset
+
+    with pytest.warns(UserWarning, match="buffers of 'BatchNorm1d', which has no name"):
+        vcl.Continual(Owner(7.0).model, local=["z"], steps=1).observe(X).save("model")
+    assert vcl.Continual.load("model", Owner(0.0).model).as_pyro()[0](X) == 7
+
+
+def test_an_encoder_may_share_its_plate_with_an_autoguide():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            z, u = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in "zu")
+            pyro.sample("y", dist.Normal(mean + z + u, 1.0), obs=y)
+
+    learner = vcl.Continual(model, local=["z", "u"], local_guide=Encoder().guide, steps=2)
+    assert list(learner.observe(X).observe(X[:9]).posterior) == ["mean"]

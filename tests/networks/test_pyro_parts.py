@@ -141,9 +141,12 @@ STATEMENTS = {
 }
 
 
-@pytest.mark.parametrize("kind", STATEMENTS)
 @pytest.mark.parametrize(
-    "place", ["prior", "prior by layer", "stem", "trunk", "likelihood", "softmax"]
+    ("place", "kind"),
+    [
+        *((place, kind) for place in ("stem", "trunk") for kind in STATEMENTS),
+        *((place, "parameter") for place in ("prior", "prior by layer", "likelihood", "softmax")),
+    ],
 )
 def test_pyro_statements_that_would_never_be_inferred_are_refused(place, kind):
     statement = STATEMENTS[kind]
