@@ -116,10 +116,13 @@ class StagedProjection(Projection):
         if not isinstance(self.svi.optim, FusedAdam):  # the user's optimizer keeps its own rate
             self._take(steps)
             return self._losses()
-        units = self._natural_units()
+        units, own = self._natural_units(), _autoguide_parameters(self.guide)
+        # A network's weight that barely moves the guide now may do so soon, so its unit is fixed.
+        weights = {leaf for leaf in units if isinstance(leaf, nn.Parameter) and leaf not in own}
+        units |= {leaf: torch.full_like(leaf, NETWORK_UNIT) for leaf in weights}
         saved, history = {leaf: leaf.detach().clone() for leaf in units}, self.history
         for tries_left in reversed(range(TRIES)):
-            self.svi.optim = ScaledAdam(self.rate, units)
+            self.svi.optim = ScaledAdam(self.rate, units, weights)
             try:
                 self._take(steps)
                 after = self._losses()
@@ -161,7 +164,6 @@ class StagedProjection(Projection):
 
         That is the inverse square root of the guide's Fisher information, E_q[(∂ log q)²]. With
         steps in these units, one learning rate suits a mean of 10⁶ ± 10³ and one of 0 ± 10⁻³.
-        A network's weights get a fixed unit: one that barely moves the guide now may do so soon.
         """
         with poutine.trace(param_only=True) as tracer:
             self._loss()
@@ -180,10 +182,7 @@ class StagedProjection(Projection):
                     squares[leaf] += score.square()
                     counts[leaf] += score != 0  # a subsampled entry is not in every draw
         units = {leaf: (counts[leaf] / squares[leaf]).sqrt() for leaf in leaves}
-        units = {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
-        own = _autoguide_parameters(self.guide)
-        weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf not in own]
-        return units | {leaf: torch.full_like(leaf, NETWORK_UNIT) for leaf in weights}
+        return {leaf: unit.where(unit.isfinite(), DEFAULT_UNIT) for leaf, unit in units.items()}
 
 
 def _autoguide_parameters(guide: Any) -> set[Tensor]:

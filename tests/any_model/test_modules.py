@@ -50,7 +50,7 @@ def with_encoder(encoder, place):
 def test_an_encoder_nears_the_mean_field_optimum_and_is_carried_and_saved(place):
     encoder, y = Encoder(), 1 + 2 * X
     untouched = copy.deepcopy(encoder.state_dict())
-    learner = vcl.Continual(noisy_mean, local=["z"], steps=400, **with_encoder(encoder, place))
+    learner = vcl.Continual(noisy_mean, local=["z"], steps=600, **with_encoder(encoder, place))
     learner.observe(y)
     assert_same(encoder.state_dict(), untouched)
     assert list(learner.posterior) == ["mean"]
