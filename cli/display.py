@@ -217,14 +217,36 @@ def describe_baseline(scores: dict[str, Any]) -> str:
 def print_evaluation(scores: dict[str, Any], as_json: bool) -> None:
     if as_json:
         return print_json(scores)
-    auc = "" if scores.get("auc") is None else f", AUC {scores['auc']:.3f}"
+    auc = ""
+    if scores.get("auc") is not None:
+        auc = f", AUC {scores['auc']:.3f}, average precision {scores['average_precision']:.3f}"
     print_lines(f"{scores['rows']:,} rows: {describe_scores(scores)}{auc}")
     print_lines(describe_baseline(scores))
     if "confusions" not in scores:
+        error, bias = scores["mean_absolute_error"], scores["bias"]
+        print_lines(f"Mean absolute error {error:.4g}. Bias, as prediction less truth: {bias:+.4g}")
         return
     rows = []
     for name, counts in scores["confusions"].items():
         wrong = Counter({other: count for other, count in counts.items() if other != name})
         mistakes = ", ".join(f"{other} ({count:,})" for other, count in wrong.most_common(3))
-        rows.append([name, mistakes, f"{sum(counts.values()):,}", f"{scores['recall'][name]:.1%}"])
-    print_table("", ["Class", "Most often taken for", "Rows", "Recall"], rows, text_columns=2)
+        shares = (_percent(scores[kind][name]) for kind in ("precision", "recall"))
+        rows.append([name, mistakes, f"{sum(counts.values()):,}", *shares])
+    columns = ["Class", "Most often taken for", "Rows", "Precision", "Recall"]
+    print_table("", columns, rows, text_columns=2)
+    if thresholds := scores.get("thresholds"):
+        rows = [
+            [
+                row["threshold"],
+                f"{row['rows']:,}",
+                _percent(row["precision"]),
+                _percent(row["recall"]),
+            ]
+            for row in thresholds["table"]
+        ]
+        title = f"If a row counts as {thresholds['class']!r} from this probability up"
+        print_table(title, ["Probability", "Rows", "Precision", "Recall"], rows)
+
+
+def _percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"

@@ -14,7 +14,7 @@ from pyro_vcl.errors import listing
 from . import display, options
 from .help import Sectioned
 
-BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "min_score")
+BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "keep_outliers", "min_score")
 
 
 @click.command(cls=Sectioned, first=["label", "regression", "ignore", "task", "config"])
@@ -47,6 +47,12 @@ BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "min_score")
 )
 @click.option("--task", metavar="NAME", help="The task to update. A new name adds a head for it.")
 @click.option("--force", is_flag=True, help="Learn a batch even if the model has seen it before.")
+@click.option(
+    "--keep-outliers",
+    is_flag=True,
+    help="In a regression, also learn a label that is wildly far from both the prediction and the "
+    "rest of its batch.",
+)
 @options.config
 @options.loading
 @options.as_json

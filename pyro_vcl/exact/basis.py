@@ -25,6 +25,8 @@ EMBEDDING_FEATURES = 4096  # beyond those: the vectors of text and images, and u
 RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
 GATES, LEAST_GATED_SHARE = 60, 0.1  # for a new range that holds every row, and the least share
+# In deviations. The square of a far larger value would round the other rows out of the sums.
+WILD = 1000.0
 MUTED, DRIFT = "muted", "drift"
 # Factors on these kinds' priors. A trend's line comes first, and content has little noise.
 PRIOR_FACTORS = {MUTED: 0.0, DRIFT: 0.003, "own": 30.0, "embedding": 50.0, "n-gram": 20.0}
@@ -50,6 +52,7 @@ class Basis:
         inputs: Those that have been other than zero.
         ranges: For each number among them, an interval that holds zero and every value seen.
         periods: For each trend, the first and the last value seen.
+        wild: Beyond this, a quantity counts only by its logarithm.
     """
 
     units: Units
@@ -57,6 +60,7 @@ class Basis:
     terms: tuple[Term, ...] = ()
     ranges: dict[str, Span] = field(default_factory=dict)
     periods: dict[str, Span] = field(default_factory=dict)
+    wild: float | None = WILD
 
     @classmethod
     def founded(cls, inputs: Sequence[Input], seed: int) -> Self:
@@ -98,6 +102,7 @@ class Basis:
         ranges, periods, widening = dict(self.ranges), dict(self.periods), []
         for at, number in numbers.items():
             seen = values[number.name].double()
+            seen = self._tamed(seen) if number.kind == "quantity" else seen
             ranges[number.name], added = self._widened(at, number, seen, rows_before, pieces)
             widening += added
             if number.kind == "trend":
@@ -140,6 +145,28 @@ class Basis:
             edges[side] = ends[-1]
         return (edges[0], edges[1]), terms
 
+    def _tamed(self, values: Tensor) -> Tensor:
+        return values if self.wild is None else compressed(values, self.wild)
+
+    def narrowed(self, is_used: Tensor) -> tuple[Self, list[int]]:
+        """Without the outer ramps that no row reaches, and the places of the features that stay."""
+        first = 1 + self.units.count
+        ranges = {name: list(ends) for name, ends in self.ranges.items()}
+        for term, used in zip(self.terms, is_used[first:].tolist(), strict=True):
+            source = self.inputs[term.input]
+            if term.span and term.gate is None and source.kind == "quantity" and not used:
+                ends, side = ranges[source.name], term.span[1] > 0
+                ends[side] = min(ends[side], term.span[0], key=abs)
+
+        def is_inside(term: Term) -> bool:
+            if term.span is None:
+                return True
+            return abs(term.span[0]) < abs(ranges[self.inputs[term.input].name][term.span[1] > 0])
+
+        kept = {place: term for place, term in enumerate(self.terms, first) if is_inside(term)}
+        spans = {name: (low, high) for name, (low, high) in ranges.items()}
+        return replace(self, terms=tuple(kept.values()), ranges=spans), [*range(first), *kept]
+
     def places(self, inputs: Sequence[Input]) -> list[int]:
         """The index of each of this basis's inputs among `inputs`."""
         places = {source.name: at for at, source in enumerate(inputs)}
@@ -151,6 +178,11 @@ class Basis:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The features of `aligned` rows."""
+        if self.wild is not None and x.numel() and x.abs().max() > self.wild:
+            is_quantity = x.new_tensor(
+                [i.kind == "quantity" for i in self.inputs], dtype=torch.bool
+            )
+            x = self._tamed(x).where(is_quantity, x)
         weights, biases = (tensor.to(x) for tensor in self._layer)
         units = torch.addmm(biases, compressed(x), weights).relu_()
         # A linear term must not carry a wild value, such as a typo, into the prediction.
@@ -223,6 +255,7 @@ class Basis:
             "terms": [astuple(term) for term in self.terms],
             "ranges": self.ranges,
             "periods": self.periods,
+            "wild": self.wild,
         }
 
     @classmethod
@@ -233,7 +266,11 @@ class Basis:
         inputs = tuple(Input(*frozen(source)) for source in stored["inputs"])
         terms = tuple(Term(*frozen(term)) for term in stored["terms"])
         spans = ({k: (a, b) for k, (a, b) in stored[key].items()} for key in ("ranges", "periods"))
-        return cls(Units(*stored["units"]), inputs, terms, *spans)
+        ranges, periods = spans
+        # Older files have no such limit. They may take it, unless their sums hold a wild value.
+        is_tame = all(abs(end) <= WILD for name in ranges.keys() - periods for end in ranges[name])
+        wild = stored.get("wild", WILD if is_tame else None)
+        return cls(Units(*stored["units"]), inputs, terms, ranges, periods, wild)
 
 
 def _survey(x: Matrix, inputs: Sequence[Input]) -> tuple[dict[str, int], dict[str, Tensor]]:

@@ -25,7 +25,7 @@ MAX_SCORED_ROWS = 4096
 
 @dataclass(frozen=True)
 class Blend:
-    """One head, or one for each of `RATES`. They share their features.
+    """One head, or one for each of `RATES`.
 
     Attributes:
         regrets: For each head, how far it fell behind the best one on recent batches, squared. On
@@ -83,7 +83,9 @@ class Blend:
             rates = [1.0] * len(self.heads)
         for head, rate in zip(self.heads, rates, strict=True):
             try:
-                heads.append(head.discounted(1 / rate).unlearn(x, inputs, y, weights, source))
+                head = head.discounted(1 / rate).unlearn(x, inputs, y, weights, source)
+                narrow = head.narrowed()
+                heads.append(head if narrow is head else narrow.fitted().calibrated())
             except NothingLeftError:
                 if not heads:
                     raise

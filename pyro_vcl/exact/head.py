@@ -119,6 +119,14 @@ class Head:
         head = replace(self, sums=sums, ledger=ledger, scales=scales)
         return head.only_records(self.sources != rows.source)
 
+    def narrowed(self) -> Self:
+        """Without the ranges that only an unlearned batch reached. If any go, fit it again."""
+        basis, kept = self.basis.narrowed(self.sums.gram.diagonal() > 0)
+        if len(basis) == len(self.basis):
+            return self
+        sums = replace(self.sums, gram=self.sums.gram[kept][:, kept], cross=self.sums.cross[kept])
+        return replace(self, basis=basis, sums=sums)
+
     def discounted(self, rate: float) -> Self:
         """With the likelihood of every row so far raised to the power `rate`."""
         ledger = {source: rate * share for source, share in self.ledger.items()}

@@ -36,7 +36,7 @@ class Input:
         return self.kind in ("embedding", "n-gram")
 
 
-def compressed(z: Tensor) -> Tensor:
-    """Beyond five deviations, growth is only logarithmic."""
-    near = z.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+def compressed(z: Tensor, limit: float = LINEAR_RANGE) -> Tensor:
+    """Beyond `limit` deviations, growth is only logarithmic."""
+    near = z.clamp(-limit, limit)
     return near + z.sign() * (z - near).abs().log1p()

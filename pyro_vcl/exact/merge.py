@@ -132,6 +132,7 @@ def _basis(bases: Sequence[Basis], terms: Sequence[NamedTerm]) -> Basis:
         tuple(Term(places[name], span, gate) for name, span, gate in terms),
         _spanning([basis.ranges for basis in bases]),
         _spanning([basis.periods for basis in bases]),
+        None if any(basis.wild is None for basis in bases) else bases[0].wild,
     )
 
 

@@ -16,8 +16,10 @@ from . import arithmetic, output
 from .drift import checked_forget
 from .encoders.batches import Data, Reading, read_first
 from .model import TableModel, first_batch
+from .outliers import find_outliers, warn_of_outliers
 from .pretrained.embedder import Embedder
 from .pretrained.hub import RECOMMENDED
+from .readers.frames import one_row
 from .readers.request import Dialect
 from .suggestions import suggested
 from .versions import Stamp, only_writer, replace_model, require_unchanged, stamp
@@ -106,6 +108,7 @@ class Model:
         add_columns: bool = False,
         allow_missing: bool = False,
         force: bool = False,
+        keep_outliers: bool = False,
         min_score: float | None = None,
         dry_run: bool = False,
         on_score: Callable[[dict[str, Any]], None] | None = None,
@@ -118,6 +121,8 @@ class Model:
             add_columns: Take in columns that the model has not met.
             allow_missing: Count a column that `data` lacks as empty.
             force: Learn rows that the model has seen before.
+            keep_outliers: In a regression, also learn a label that is wildly far from both the
+                prediction and the rest of its batch.
             min_score: Refuse a batch whose accuracy, or R² in a regression, is lower.
             dry_run: Check and score the batch, but learn nothing.
             on_score: Called with the batch's scores, unless it is its task's first.
@@ -141,7 +146,10 @@ class Model:
         if not force:
             model.require_unseen(batch)
         model = replace(model, forget=self._forget or model.forget)
-        update = model.scored_update(batch, task, min_score, on_score)
+        outliers = [] if keep_outliers else find_outliers(model, batch, task)
+        batch = batch.without(outliers)
+        warn_of_outliers(batch, outliers)
+        update = {**model.scored_update(batch, task, min_score, on_score), "outliers": outliers}
         if not dry_run:
             self._model = model.updated(batch, update, self._embedder.progress)
             self._next, self._layers, self._forget = Reading(), [], None
@@ -175,7 +183,7 @@ class Model:
 
     def predict(
         self,
-        data: Data,
+        data: Data | Mapping[str, Any] | pd.Series,
         *,
         task: str | None = None,
         interval: float | None = None,
@@ -186,7 +194,7 @@ class Model:
         """Predict each row, as `pyro-vcl predict` does.
 
         Args:
-            data: The rows to predict.
+            data: The rows to predict. Or one row, as a dict or a Series by the columns' names.
             task: The head to use, if the model has several.
             interval: The probability that a regression's interval covers. By default 0.9.
             min_confidence: Leave `prediction` empty where no class is this probable.
@@ -199,6 +207,8 @@ class Model:
             `probability_<class>`, `entropy` and `mutual_information`; and `novelty`, if an exact
             head has text, images or `max_novelty`.
         """
+        if isinstance(data, Mapping | pd.Series):
+            data = one_row(data)
         options = output.Options(interval, min_confidence, max_novelty)
         parts = output.predictions(self._learned, data, self._reading(task, allow_missing), options)
         frame = pd.concat([pd.DataFrame(dict(columns)) for columns in parts], ignore_index=True)
@@ -251,9 +261,11 @@ class Model:
 
         Returns:
             The number of `rows`, and the scores of the best constant guess as `baseline`. A
-            regression adds `rmse`, and the `coverage` of its 90% intervals. Classes add `accuracy`,
-            `nll`, `calibration_error`, `auc`, each class's `recall` and `confusions`, and
-            `unknown_rows`: how many rows have a class that the model has not learned.
+            regression adds `rmse`, `mean_absolute_error`, `bias`, and the `coverage` of its 90%
+            intervals. Classes add `accuracy`, `nll`, `calibration_error`, `auc`,
+            `average_precision`, each class's `precision`, `recall` and `confusions`, and
+            `unknown_rows`: how many rows have a class that the model has not learned. Two classes
+            also have `thresholds`, with the rarer one's precision and recall at each.
         """
         return self._learned.evaluate(data, self._reading(task, allow_missing), refine)
 

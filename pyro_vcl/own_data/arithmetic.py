@@ -79,7 +79,7 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
                 "Give the file as it was learned."
             )
         else:
-            return number, update, batch
+            return number, update, batch.without(update.get("outliers", ()))
     problems.append(
         "is not a batch that the model has learned. Give a whole batch, as it was learned; "
         "`pyro-vcl inspect` lists them."

@@ -40,6 +40,8 @@ Args:
 {settings}
     forget: The share of the old evidence to keep at each batch, or `"auto"`. By default 1.
     categorical: A DataFrame's columns of names, as in `Model`. The first batch fixes them.
+    text: A DataFrame's columns of free text. With no encoder, they become hashed n-grams.
+    encoder: A pretrained network for those, by its name on Hugging Face or its folder.
     random_state: Fixes every random draw.
     device: `"cpu"`, `"cuda"`, `"cuda:N"`, `"mps"` or `"auto"`, as in `Model`."""
 
@@ -71,6 +73,8 @@ class _VCLEstimator(BaseEstimator):
     size: int | None = None
     forget: float | str | None = None
     categorical: str | Sequence[str] | None = None
+    text: str | Sequence[str] | None = None
+    encoder: str | PathLike[str] | None = None
     random_state: Any = None
     device: str = "cpu"
 
@@ -125,18 +129,22 @@ class _VCLEstimator(BaseEstimator):
         forget = checked_forget(1 if self.forget is None else self.forget)
         if self.__sklearn_is_fitted__():
             model, state = self.model_, self._reconfigured(layers)
-            _, batch = state.later_batch(table, Reading(DEFAULT_HEAD), given)
+            _, batch = state.later_batch(
+                table, Reading(DEFAULT_HEAD, embedder=model._embedder), given
+            )
         else:
-            model = Model(device=self.device)
+            model = Model(device=self.device, encoder=self.encoder or ())
             seed = settings.get("seed")
             if seed is None:
                 seed = int(check_random_state(self.random_state).randint(2**31 - 1))
             reading = Reading(None, label, not given.classes, (), as_names(self.categorical))
+            reading = replace(reading, text=as_names(self.text), embedder=model._embedder)
             seeded = [*layers, {"seed": seed}]
             # The label's column only holds its place. Its values are in `given`.
             names, columns = [*table.names, label], [*table.columns, table.rows]
             table = replace(table, names=names, columns=columns)
             state, batch = first_batch(table, None, reading, seeded, self.device, given)
+        model._embedder.require_in_use(batch.schema.encoders)
         state = replace(state, forget=forget)
         update = state.scored_update(batch, DEFAULT_HEAD, min_score=None, on_score=None)
         model._model, model._device = state.updated(batch, update), self.device
@@ -164,7 +172,8 @@ class _VCLEstimator(BaseEstimator):
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
         state = self.model_._learned
-        return state.predict(state.encoded(self._table(x), Cells()), DEFAULT_HEAD)
+        cells = Cells(embedder=self.model_._embedder)
+        return state.predict(state.encoded(self._table(x), cells), DEFAULT_HEAD)
 
 
 @_documented

@@ -25,3 +25,8 @@ def standing(updates: Sequence[Update]) -> Iterator[tuple[int, Update]]:
 
 def described(number: int, update: Update) -> str:
     return f"update {number} ({update['file']})"
+
+
+def described_outliers(outliers: Sequence[Mapping[str, Any]], most: int = 6) -> str:
+    named = ", ".join(f"row {each['row']} ({each['label']:,.10g})" for each in outliers[:most])
+    return f"{named} and {len(outliers) - most:,} more" if outliers[most:] else named

@@ -32,7 +32,7 @@ from .readers.cells import Cells
 from .readers.frames import from_frame
 from .readers.images import ImageShape
 from .readers.table import Table, joined, name_key
-from .scores import scores_beside_baseline, scores_by_class
+from .scores import scores_beside_baseline, scores_by_class, scores_of_quantity
 
 OnScore = Callable[[dict[str, Any]], None]
 
@@ -250,6 +250,8 @@ class TableModel:
         scores = scores_beside_baseline(prediction, rows.y)
         if isinstance(prediction, ClassPrediction):
             scores |= scores_by_class(prediction, rows.y, list(rows.target.classes.values()))
+        else:
+            scores |= scores_of_quantity(prediction, rows.y)
         return scores
 
     def summary(self) -> dict[str, Any]:

@@ -83,8 +83,10 @@ def prediction_columns(
     if options.max_novelty is not None and not isinstance(prediction, OpenPrediction):
         raise InputError("--max-novelty is for the exact head's classes. Drop it.")
     if isinstance(prediction, RealPrediction):
-        interval = prediction.interval(0.9 if options.interval is None else options.interval)
-        values = prediction.mean, *interval, prediction.stddev
+        lower, upper = prediction.interval(0.9 if options.interval is None else options.interval)
+        # A count that is nearly always 0 has its mean above the interval's quantiles.
+        mean = prediction.mean
+        values = mean, lower.minimum(mean), upper.maximum(mean), prediction.stddev
         names = "prediction", "lower", "upper", "stddev"
         return {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
     probs = prediction.probs.numpy()

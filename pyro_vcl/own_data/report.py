@@ -13,7 +13,7 @@ from .. import pages, plots
 from ..errors import InputError, listing
 from ..files import write_atomically
 from .drift import is_surprising, totals
-from .journal import Update
+from .journal import Update, described_outliers
 
 Numbered = Sequence[tuple[int, Update]]
 BLUE, RED, GREEN, *_ = plots.COLOURS
@@ -65,6 +65,10 @@ def _events(updates: Numbered, regression: bool) -> Iterator[tuple[int, dict[str
             found["forget"] = f"Forgetting set to {forget}."
         if update.get("calibration") and is_surprising(update["calibration"], regression):
             found["surprise"] = "Far worse than expected."
+        if update.get("outliers"):
+            found["outliers"] = (
+                f"Left out for a wild label: {described_outliers(update['outliers'])}."
+            )
         if update.get("approximate"):
             found["merge"] = "Merged approximately."
         if "unlearned" in update:

@@ -10,6 +10,8 @@ import torch
 from ..metrics import auroc
 from ..predictions import ClassPrediction, RealPrediction
 
+THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
+
 
 def scores_beside_baseline(
     prediction: ClassPrediction | RealPrediction, y: np.ndarray
@@ -26,19 +28,54 @@ def scores_beside_baseline(
     return {"rows": len(y), **scores, "baseline": baseline}
 
 
+def scores_of_quantity(prediction: RealPrediction, y: np.ndarray) -> dict[str, float]:
+    """The bias is positive if the predictions are too high on average."""
+    errors = prediction.mean.flatten().numpy() - y
+    return {"mean_absolute_error": float(np.abs(errors).mean()), "bias": float(errors.mean())}
+
+
 def scores_by_class(
     prediction: ClassPrediction, y: np.ndarray, classes: Sequence[str]
 ) -> dict[str, Any]:
-    """The AUC is each class's against the rest, averaged over the classes that have rows."""
-    truth, labels = torch.from_numpy(y), prediction.labels.numpy()
-    aucs = [
-        auroc(probs[truth != number], probs[truth == number])
+    """The AUC and average precision are means over classes with rows, each against the rest."""
+    from sklearn.metrics import average_precision_score  # slow to import
+
+    labels = prediction.labels.numpy()
+    ranked = [
+        (probs, y == number)
         for number, probs in enumerate(prediction.probs.T)
-        if 0 < (truth == number).sum() < len(y)
+        if 0 < (y == number).sum() < len(y)
     ]
+    aucs = [auroc(probs[~is_own], probs[is_own]) for probs, is_own in ranked]
+    precisions = [float(average_precision_score(is_own, probs)) for probs, is_own in ranked]
     confusions: dict[str, dict[str, int]] = {}
     pairs, counts = np.unique(np.stack([y, labels], 1), axis=0, return_counts=True)
     for (true, predicted), count in zip(pairs, counts.tolist(), strict=True):
         confusions.setdefault(classes[true], {})[classes[predicted]] = count
     recall = {name: row.get(name, 0) / sum(row.values()) for name, row in confusions.items()}
-    return {"auc": fmean(aucs) if aucs else None, "recall": recall, "confusions": confusions}
+    precision = {classes[n]: _share(y == n, labels == n) for n in np.union1d(y, labels)}
+    scores = {
+        "auc": fmean(aucs) if aucs else None,
+        "average_precision": fmean(precisions) if precisions else None,
+        "precision": precision,
+        "recall": recall,
+        "confusions": confusions,
+    }
+    if prediction.probs.shape[1] == 2:
+        scores["thresholds"] = _thresholds(prediction.probs.numpy(), y, classes)
+    return scores
+
+
+def _thresholds(probs: np.ndarray, y: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """What calling a row the rarer class, from each probability up, would give."""
+    rarer = int((y == 1).sum() <= (y == 0).sum())
+    rows = []
+    for threshold in THRESHOLDS:
+        is_called, is_true = probs[:, rarer] >= threshold, y == rarer
+        shares = {"precision": _share(is_true, is_called), "recall": _share(is_called, is_true)}
+        rows.append({"threshold": threshold, "rows": int(is_called.sum()), **shares})
+    return {"class": classes[rarer], "table": rows}
+
+
+def _share(is_counted: np.ndarray, among: np.ndarray) -> float | None:
+    return float(is_counted[among].mean()) if among.any() else None

@@ -1,5 +1,6 @@
 """Replacing a model file: atomically, and with the previous version kept."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,31 +42,53 @@ def only_writer(path: Path) -> Iterator[None]:
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
     with locked(path):
+        _finish_replacing(path)
         copy_access(path, previous_version(path))  # also if the change is then refused
         yield
 
 
+def _displaced(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f"{path.name}.displaced")
+
+
+def _finish_replacing(path: Path) -> None:
+    """After a writer was killed, its copy is the previous version only if the model has changed."""
+    displaced = _displaced(path)
+    if not displaced.exists():
+        return
+    if path.exists() and filecmp.cmp(path, displaced, shallow=False):
+        displaced.unlink()
+    else:
+        displaced.replace(previous_version(path))
+
+
 def replace_model(path: Path, content: bytes, like: Path | None = None) -> None:
-    """The new model is written whole before anything moves, so a full disk changes nothing."""
+    """Two files cannot change at once, so the old model waits under a third name meanwhile.
+
+    The new model is written whole before anything moves, so a full disk changes nothing.
+    """
     try:
         with replacing(path, None if path.exists() else like) as new:
             new.write_bytes(content)
-            if path.exists():
-                with replacing(previous_version(path), like=path) as old:
+            if has_old := path.exists():
+                with replacing(_displaced(path), like=path) as old:
                     shutil.copyfile(path, old)
     except OSError as error:
         raise VCLError(
             f"Cannot write {path}: {error.strerror or error}. The model is as it was; free some "
             "space or check the folder's permissions, and run this again."
         ) from error
+    if has_old:
+        _displaced(path).replace(previous_version(path))
 
 
 def restore(path: Path) -> TableModel:
     """Swap the model with its previous version, so that a second call undoes the first."""
     previous = previous_version(path)
-    if not previous.is_file():
+    if not previous.is_file() and not _displaced(path).is_file():
         raise InputError(f"{path} has no previous version. One is kept from its second update on.")
-    with locked(path):
+    with only_writer(path):
         model = TableModel.load(previous, "cpu")
         with suppress(DamagedModelError):
             current = TableModel.load(path, "cpu") if path.exists() else model

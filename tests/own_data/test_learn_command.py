@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import confusion_matrix, roc_auc_score
+from sklearn.metrics import average_precision_score, confusion_matrix, roc_auc_score
 from streams import line, noisy_classes, parts, taught
 
 import pyro_vcl as vcl
@@ -63,6 +63,10 @@ def test_evaluate_agrees_with_scikit_learn_and_names_the_baseline(cli, random):
     assert list(scores["recall"].values()) == pytest.approx(
         confusions.diagonal() / confusions.sum(1)
     )
+    assert list(scores["precision"].values()) == pytest.approx(
+        confusions.diagonal() / confusions.sum(0)
+    )
+    assert scores["average_precision"] == pytest.approx(average_precision_score(test.y, probs))
     expected = {"accuracy": shares.max(), "nll": -(shares * np.log(shares)).sum()}
     assert scores["baseline"] == pytest.approx(expected)
     for command in ("evaluate", "learn"):

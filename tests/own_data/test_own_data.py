@@ -270,7 +270,13 @@ def test_twenty_kills_never_lose_or_damage_the_model(cli, first):
         process.join()
         assert process.exitcode == -signal.SIGKILL
         survivors.append(len(TableModel.load(MODEL, "cpu").updates))
-        assert MODEL.read_bytes() == before or update.previous_version(MODEL).read_bytes() == before
+        with update.only_writer(MODEL):  # the next writer finishes what the kill cut short
+            previous = update.previous_version(MODEL)
+            assert (
+                not previous.exists()
+                if MODEL.read_bytes() == before
+                else previous.read_bytes() == before
+            )
     assert survivors == [1] * 19 + [2]  # only the last kill came after the final rename
     cli("learn", MODEL, "february.csv --force")
     assert not list(Path().glob(".*partial"))

@@ -1,7 +1,7 @@
 """From a labelled table to a batch: its inputs, targets and weights."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from os import PathLike
@@ -107,6 +107,21 @@ class Batch:
     y: np.ndarray
     labels: Values
     weights: np.ndarray
+    rows: np.ndarray
+    """Their numbers in the source."""
+
+    def take(self, is_kept: np.ndarray) -> "Batch":
+        """Some of its rows. They keep the fingerprint of the whole, which is what a user has."""
+        kept = replace(
+            self, y=self.y[is_kept], weights=self.weights[is_kept], rows=self.rows[is_kept]
+        )
+        vars(kept).update(x=self.x.take(is_kept), fingerprint=self.fingerprint)
+        return kept
+
+    def without(self, outliers: Sequence[Mapping[str, Any]]) -> "Batch":
+        return (
+            self.take(~np.isin(self.y, [each["label"] for each in outliers])) if outliers else self
+        )
 
     @cached_property
     def x(self) -> Encoded:
@@ -268,4 +283,13 @@ def input_among(targets: Iterable[Target], schema: Schema) -> str | None:
 def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
     schema.require_room(rows.table)
     schema = replace(schema, habits=cells.habits)
-    return Batch(rows.table.path, schema, columns, rows.target, rows.y, rows.labels, rows.weights)
+    return Batch(
+        rows.table.path,
+        schema,
+        columns,
+        rows.target,
+        rows.y,
+        rows.labels,
+        rows.weights,
+        rows.table.rows,
+    )

@@ -17,7 +17,6 @@ from .features import Values, is_nearly_unique
 from .parsing import merged_numbers
 from .targets import Target
 
-MIN_ROWS_TO_SPOT_AN_OUTLIER, OUTLIER_FACTOR = 30, 100
 LEAST_WEIGHT = 1e-100  # below it, a square would underflow
 
 
@@ -153,15 +152,6 @@ def _check_numbers(table: Table, target: Target, values: np.ndarray) -> None:
     if target.is_count and is_wrong.any():
         problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
         raise table.error(int(is_wrong.argmax()), target.label, problem)
-    gaps = np.abs(values - np.median(values))
-    usual = np.quantile(gaps, 0.99, method="lower")
-    if len(values) >= MIN_ROWS_TO_SPOT_AN_OUTLIER and 0 < OUTLIER_FACTOR * usual < gaps.max():
-        row, label = table.rows[gaps.argmax()], values[gaps.argmax()]
-        warnings.warn(
-            f"{table.path}, row {row}: the label {label:g} is far from all the rest, and will "
-            "sway the model. If it is a mistake, correct it, and `restore` the model.",
-            stacklevel=2,
-        )
 
 
 def _natural(key: str) -> tuple[int, float, str]:

@@ -1,5 +1,6 @@
 """A table's inputs, encoded on demand. With many categories, all of them would not fit at once."""
 
+import copy
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -17,17 +18,25 @@ class Encoded:
 
     def __init__(self, schema: Schema, columns: Columns, rows: int) -> None:
         self.schema, self.rows = schema, rows
+        self.places: np.ndarray | None = None  # of its rows in the columns, if it has only some
         spans = pairwise(accumulate(map(len, schema.inputs_by_feature), initial=0))
         self.parts = [
             (feature, feature.prepared(columns[feature.name]), slice(*span))
             for feature, span in zip(schema.features, spans, strict=True)
         ]
 
+    def take(self, is_kept: np.ndarray) -> "Encoded":
+        kept = copy.copy(self)
+        kept.rows = int(is_kept.sum())
+        kept.places = np.flatnonzero(is_kept) if self.places is None else self.places[is_kept]
+        return kept
+
     def __len__(self) -> int:
         return self.rows
 
     def __getitem__(self, rows: slice | Tensor | np.ndarray) -> Tensor:
         places = range(self.rows)[rows] if isinstance(rows, slice) else np.asarray(rows)
+        places = places if self.places is None else self.places[np.asarray(places, int)]
         width = len(self.schema.inputs)
         chunk_rows = max(CHUNK_INPUTS // width, MIN_CHUNK_ROWS)
         if 0 < len(places) <= chunk_rows:

@@ -1,6 +1,8 @@
 """Tables that are already in memory."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,7 @@ def from_frame(frame: pd.DataFrame, flags_as_numbers: bool = False) -> Table:
     """Rows are numbered from 0, as `iloc` numbers them."""
     if not isinstance(frame, pd.DataFrame):
         ways = {
-            "to_frame": "data.to_frame()",
+            "to_frame": "data.to_frame() for a column, or data.to_frame().T for a row",
             "to_pandas": "data.to_pandas()",
             "toarray": "pandas.DataFrame(data.toarray())",
         }
@@ -29,6 +31,17 @@ def from_frame(frame: pd.DataFrame, flags_as_numbers: bool = False) -> Table:
     require_width(FRAME, frame.shape[1])
     columns = [_column(column, flags_as_numbers) for _, column in frame.items()]
     return Table(FRAME, [str(name).strip() for name in frame], columns, np.arange(len(frame)))
+
+
+def one_row(cells: Mapping[str, Any] | pd.Series) -> pd.DataFrame:
+    """A Series keeps its name as the row's index."""
+    if isinstance(cells, pd.Series) and isinstance(cells.index, pd.RangeIndex):
+        raise InputError(
+            "A Series is one row, by its columns' names. For a column, use to_frame()."
+        )
+    if any(pd.api.types.is_list_like(cell) for _, cell in cells.items()):
+        raise InputError("A dict is one row. For several rows, give pandas.DataFrame(data).")
+    return pd.DataFrame([cells])
 
 
 def _column(column: pd.Series, flags_as_numbers: bool) -> Column:

@@ -37,6 +37,16 @@ def test_text_is_learned_as_classes_arrive(cli, request, way):
     cli("learn model two.csv --device cpu", fails="same rows")
 
 
+@pytest.mark.parametrize("has_encoder", [False, True])
+def test_an_estimator_takes_text_and_an_encoder(request, has_encoder):
+    encoder = request.getfixturevalue("encoders") / "text" if has_encoder else None
+    estimator = vcl.VCLClassifier(text="message", encoder=encoder, random_state=0)
+    first, second, test = ((f[["message"]], f.iloc[:, -1]) for f in map(tickets, range(3)))
+    assert estimator.fit(*first).partial_fit(*second).score(*test) > 0.9
+    [column] = estimator.model_.summary()["columns"]
+    assert bool(column.get("encoder")) == has_encoder
+
+
 def test_text_counts_beside_other_columns_and_may_be_empty_or_late():
     def batch(seed):
         frame = customers(seed, 200, True).assign(

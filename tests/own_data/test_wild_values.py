@@ -1,0 +1,101 @@
+"""One bad cell: among the inputs, or among a regression's labels."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from tables import customers, model_of
+
+import pyro_vcl as vcl
+from pyro_vcl.exact.basis import Basis
+
+pytestmark = pytest.mark.usefixtures("few_units")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.booleans(), st.sampled_from(["x", "z"]), st.floats(-1e30, 1e30), st.integers(1, 20))
+@example(False, "x", 9999999.0, 1)
+@example(True, "x", 9999999.0, 1)
+def test_learning_and_unlearning_wild_inputs_leaves_the_scores(regression, column, value, rows):
+    model, test = model_of(customers(0, regression=regression)), customers(2, 200, regression)
+    bad, key = customers(1, regression=regression), "stddev" if regression else "entropy"
+    bad.loc[: rows - 1, column] = value
+    before, uncertainty = model.evaluate(test), model.predict(test)[key].mean()
+    after = model.learn(bad).unlearn(bad).evaluate(test)
+    for score in before.keys() & {"accuracy", "nll", "rmse", "coverage"}:
+        assert after[score] == pytest.approx(before[score], rel=0.03)
+    assert model.predict(test)[key].mean() == pytest.approx(uncertainty, rel=0.05)
+
+
+def test_an_older_file_whose_sums_hold_a_wild_value_keeps_its_features():
+    stored = model_of(customers(0))._model.learner.heads["default"].basis.to_json()
+    del stored["wild"]
+    assert Basis.from_json(stored).wild == 1000
+    stored["ranges"] = dict.fromkeys(stored["ranges"], (-2.0, 1e7))
+    assert Basis.from_json(stored).wild is None
+
+
+def prices(seed):
+    frame = customers(seed, regression=True)
+    return frame.assign(y=10_000 + 2000 * frame.y)
+
+
+def test_a_wild_label_is_left_out_named_recorded_and_unlearned(cli):
+    typo, test = prices(1), prices(2)
+    typo.loc[11, "y"] = 12_000_000
+    typo.to_csv("typo.csv", index=False)
+    model_of(prices(0)).save("model")
+    with pytest.warns(UserWarning, match=r"row 11 \(12,000,000\).*--keep-outliers"):
+        model = model_of(prices(0), typo)
+    expected = model_of(prices(0), typo.drop(11)).predict(test)
+    pd.testing.assert_frame_equal(model.predict(test), expected, rtol=1e-4)
+    model.report("report.html")
+    assert "row 11 (12,000,000)" in Path("report.html").read_text(encoding="utf-8")
+    with pytest.raises(vcl.InputError, match="same rows"):
+        model.learn(typo, keep_outliers=True)
+    rmse = model.unlearn(typo[::-1]).evaluate(test)["rmse"]
+    assert rmse == pytest.approx(vcl.Model.load("model").evaluate(test)["rmse"], rel=0.01)
+    kept = json.loads(cli("learn model typo.csv --keep-outliers --json").stdout)
+    assert (kept["rows"], kept["outliers"]) == (120, [])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["claims", "drift"])
+def test_heavy_tails_and_a_drifted_batch_lose_no_row(kind):
+    random, batches = np.random.default_rng(0), [prices(seed) for seed in range(6)]
+    for number, batch in enumerate(batches):
+        claims = (random.random(120) < 0.1) * 500 * random.pareto(1.2, 120)
+        batch["y"] = claims if kind == "claims" else batch.y * (1000 if number > 3 else 1)
+    assert [update["rows"] for update in model_of(*batches).summary()["updates"]] == [120] * 6
+
+
+def test_a_rare_counts_interval_holds_its_prediction_and_its_errors_are_scored():
+    frame = customers(0, 400, regression=True)
+    frame["y"] = np.random.default_rng(0).poisson(0.05 * np.exp(2 * frame.x)).astype(float)
+    model = model_of(frame)
+    guess, scores = model.predict(frame), model.evaluate(frame)
+    assert guess.prediction.between(guess.lower, guess.upper).all()
+    errors = guess.prediction - frame.y
+    assert (scores["bias"], scores["mean_absolute_error"]) == pytest.approx(
+        (errors.mean(), errors.abs().mean())
+    )
+
+
+def test_two_classes_get_thresholds_and_one_row_may_be_a_dict_or_a_series():
+    model, test = model_of(customers(0)), customers(1)
+    guess, thresholds = model.predict(test), model.evaluate(test)["thresholds"]
+    rarer = test.y.value_counts().idxmin()
+    assert thresholds["class"] == rarer
+    for row in thresholds["table"]:
+        is_right = test.y[guess[f"probability_{rarer}"] >= row["threshold"]] == rarer
+        assert row["precision"] == pytest.approx(is_right.mean())
+        assert row["recall"] == pytest.approx(is_right.sum() / (test.y == rarer).sum())
+    pd.testing.assert_frame_equal(model.predict(test.iloc[5]), guess.iloc[5:6])
+    pd.testing.assert_frame_equal(model.predict(test.iloc[0].to_dict()), guess.iloc[:1])
+    with pytest.raises(vcl.InputError, match="A dict is one row"):
+        model.predict(test.to_dict("list"))
