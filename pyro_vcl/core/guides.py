@@ -151,7 +151,7 @@ def site_means(guide: Any) -> dict[str, Tensor]:
     return {
         site: attrgetter(site + AUXILIARY)(part.locs if isinstance(part, AutoNormal) else part)
         for part in parts(guide)
-        if isinstance(part, AutoNormal | AutoDelta)
+        if isinstance(part, AutoNormal | AutoDelta) and part.prototype_trace is not None
         for site in sites_of(part)
     }
 

@@ -13,7 +13,7 @@ from pyro.poutine import block
 from torch import Tensor
 
 from ...core.priors import base_support
-from ...devices import seeded
+from ...core.projection import isolated
 from ...errors import InputError, require_count
 from ...predictions import ClassPrediction, LabelsPrediction, Prediction, RealPrediction
 
@@ -152,8 +152,8 @@ class _FromFunction(Likelihood):
         """What the function returns, at the least width that it is sure to accept."""
         distribution = None
         outputs = torch.full((2, self.outputs_per_target), 0.5)
-        # `targets` explains a failure. Any `pyro.sample` in here is no part of a fit.
-        with suppress(IndexError, RuntimeError, ValueError), block(), seeded(0, outputs.device):
+        # Its Pyro statements are no part of a fit here, and `targets` explains a failure.
+        with block(), isolated(0, outputs.device), suppress(IndexError, RuntimeError, ValueError):
             distribution = self.function(outputs)
         while isinstance(distribution, dist.Independent):
             distribution = distribution.base_dist

@@ -53,6 +53,9 @@ class Architecture:
 
     def with_heads(self, outputs: Mapping[str, int]) -> Self:
         """With these heads added or widened."""
+        most = max(outputs.values(), default=0)
+        remedy = "Number the classes from 0, with no gaps."
+        require_memory(COPIES_IN_A_FIT * most, self.device, f"A head of {most:,} outputs", remedy)
         grown, latents = replace(self, heads={**self.heads, **outputs}), TypicalLatents(self.device)
         grown.run_likelihood(outputs, latents)
         sites = latent_sites(latents)
