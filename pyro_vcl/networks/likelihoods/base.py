@@ -13,7 +13,7 @@ from pyro.poutine import block
 from torch import Tensor
 
 from ...core.priors import base_support
-from ...core.projection import isolated
+from ...devices import seeded
 from ...errors import InputError, require_count
 from ...predictions import ClassPrediction, LabelsPrediction, Prediction, RealPrediction
 
@@ -152,8 +152,11 @@ class _FromFunction(Likelihood):
         """What the function returns, at the least width that it is sure to accept."""
         distribution = None
         outputs = torch.full((2, self.outputs_per_target), 0.5)
-        # Its Pyro statements are no part of a fit here, and `targets` explains a failure.
-        with block(), isolated(0, outputs.device), suppress(IndexError, RuntimeError, ValueError):
+        with (
+            block(hide_types=["sample"]),  # its latent variables are no part of a fit here
+            seeded(0, outputs.device),
+            suppress(IndexError, RuntimeError, ValueError),  # `targets` explains a failure
+        ):
             distribution = self.function(outputs)
         while isinstance(distribution, dist.Independent):
             distribution = distribution.base_dist
