@@ -1,4 +1,5 @@
 import os
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,14 @@ stages.StagedProjection._take = lambda self, steps: take(self, 2)
 stages.STAGES, stages.LOSS_DRAWS, stages.KL_DRAWS = (2,), 2, 1
 pyro.infer.NUTS = lambda model, **options: nuts(model, **options | {"max_tree_depth": 1})
 """
-NEEDS = {
-    "5-a-pretrained-transformer": ["PYRO_VCL_DATA", "PYRO_VCL_TEST_ENCODERS"],
-    "6-a-vae-one-digit-at-a-time": ["PYRO_VCL_DATA"],
+SMALLER = {
+    "draws=30": "draws=2",
+    "STEPS = 10,": "STEPS = 2,",
+    "intents, 16)": "intents, 2)",
+    "intents, 20)": "intents, 2)",
 }
+NEEDS_ENCODER = "5-a-pretrained-transformer"
+NEED_DATA = (NEEDS_ENCODER, "6-a-vae-one-digit-at-a-time")
 
 
 def pictures(notebook):
@@ -26,12 +31,16 @@ def pictures(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_stored_with_its_plots(path):
-    if missing := [name for name in NEEDS.get(path.stem, ()) if not os.environ.get(name)]:
-        pytest.skip(f"it needs real data or a real encoder: set {' and '.join(missing)}")
+def test_a_notebook_runs_and_is_stored_with_its_plots(path, request, monkeypatch):
+    if path.stem == NEEDS_ENCODER and not os.environ.get("PYRO_VCL_TEST_ENCODERS"):
+        pytest.skip("set PYRO_VCL_TEST_ENCODERS to download real encoders")
+    if path.stem in NEED_DATA:
+        monkeypatch.setenv("PYRO_VCL_DATA", str(request.getfixturevalue("real_data")))
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
+    for cell, (large, small) in product(notebook.cells, SMALLER.items()):
+        cell.source = cell.source.replace(large, small)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(BRIEF))
     nbclient.NotebookClient(notebook, timeout=300).execute()
     assert pictures(notebook) == stored > 0
