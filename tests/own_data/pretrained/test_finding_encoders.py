@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -83,6 +84,18 @@ def recommended(kind):
         pytest.skip(f"the hub did not serve it: {error}")
 
 
+@contextmanager
+def skipping_if_not_served():
+    """A hub may refuse a model that it served a moment ago."""
+    try:
+        yield
+    except vcl.InputError as error:
+        if "a model that Hugging Face lets you read" not in str(error):
+            raise
+        pytest.skip(f"the hub did not serve it: {error}")
+
+
+@skipping_if_not_served()
 def test_the_recommended_text_encoder_carries_meaning_to_unseen_words():
     words = {
         "pet": ["dog", "kitten", "hamster", "puppy"],
@@ -97,6 +110,7 @@ def test_the_recommended_text_encoder_carries_meaning_to_unseen_words():
     assert len(model.summary()["columns"][0]["encoder"]["revision"]) == 40
 
 
+@skipping_if_not_served()
 def test_the_recommended_image_encoder_carries_meaning_to_unseen_views():
     from sklearn.datasets import load_sample_images
 
