@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +20,12 @@ PHASES = {
     "start": "maximum likelihood",
     "fit": "fitting",
     "refine": "refining",
+}
+ROW_PHASES = {
     "encode": "encoding",
+    "score": "scoring",
+    "learn": "learning",
+    "predict": "predicting",
 }
 MAX_MATRIX_TASKS = 12
 
@@ -93,8 +99,12 @@ class Bars(Monitor):
         self.overall(f"Task {number} of {count}: {name}", number - 1, count)
 
     def step(self, phase: str, done: int, steps: int, loss: float) -> None:
-        detail = f"{done:,} of {steps:,}" if phase == "encode" else f"loss {loss:.3f}"
-        self._show(PHASES[phase], done, steps, detail)
+        if phase in PHASES:
+            self._show(PHASES[phase], done, steps, f"loss {loss:.3f}")
+        elif steps == math.inf:
+            self._show(ROW_PHASES[phase], done, None, counted_rows(done))
+        else:
+            self._show(ROW_PHASES[phase], done, steps, f"{done:,} of {steps:,}")
         if phase == "fit" and self.task_number:
             self.progress.update(self.whole, completed=self.task_number - 1 + done / steps)
 

@@ -42,6 +42,14 @@ def _update_row(number: int, update: dict[str, Any]) -> list[object]:
     return [number, time, file, update["task"], f"{update['rows']:,}", headline]
 
 
+def _print_importance(summary: dict[str, Any], task: str) -> None:
+    from pyro_vcl.own_data.effects import IMPORTANCE_COLUMNS, importance_rows
+
+    if rows := importance_rows(summary, task):
+        title = f"Importance for {summary['tasks'][task]['label']!r}: how far a column moves"
+        display.print_table(f"{title} a prediction on average", IMPORTANCE_COLUMNS, rows, 2)
+
+
 def _inspect_network(model: Path, as_json: bool) -> None:
     from pyro_vcl.networks import vcl_file  # Pyro is slow to import
     from pyro_vcl.storage.container import ModelFile
@@ -67,7 +75,7 @@ def _inspect_network(model: Path, as_json: bool) -> None:
 @click.argument("model", type=options.PATH)
 @options.as_json
 def inspect(model: Path, as_json: bool) -> None:
-    """Show a model's tasks, classes, columns and updates.
+    """Show a model's tasks, classes, columns and their importance, and updates.
 
     For a network that `train` or Python saved, show which weights are learned and which are fixed.
     """
@@ -103,6 +111,8 @@ def inspect(model: Path, as_json: bool) -> None:
         rows += [[name, "no value yet", ""] for name in summary["awaited"]]
         rows += [[name, "ignored", ""] for name in summary["ignored"]]
         display.print_table("Columns", ["Column", "Kind", "Encoding"], rows, text_columns=3)
+    for task in summary["tasks"]:
+        _print_importance(summary, task)
     updates = (_update_row(*numbered) for numbered in enumerate(summary["updates"], 1))
     names = ["#", "When (UTC)", "File", "Task", "Rows", "Before learning"]
     display.print_table("Updates", names, updates, text_columns=4)

@@ -27,7 +27,19 @@ from .help import Sectioned
     type=click.FloatRange(0, 1),
     metavar="X",
     help="Leave the prediction empty for a row whose novelty is above X, which means that it "
-    "is unlike every known class. Try 0.5.",
+    "is unlike the rows learned. An ordinary row has about 0.2.",
+)
+@click.option(
+    "--reject-share",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="Choose that limit so that this share of ordinary rows is lost. Try 0.05.",
+)
+@click.option(
+    "--explain",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Add the N columns that moved each row's prediction most, with their signed effects.",
 )
 @click.option(
     "--interval",

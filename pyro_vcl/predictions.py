@@ -1,5 +1,6 @@
 """What a learner predicts for new rows. Each kind of prediction can score itself."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -138,6 +139,7 @@ class RealPrediction(Averaged):
     mean: Tensor
     stddev: Tensor
     epistemic_stddev: Tensor
+    least = -math.inf  # no observation can be lower
 
     @classmethod
     def average(cls, draws: Iterable[tuple[Tensor, Tensor]]) -> Self:
@@ -177,6 +179,8 @@ class RealPrediction(Averaged):
 class CountPrediction(RealPrediction):
     """Moments of a count. Its intervals are whole numbers, and never negative."""
 
+    least = 0.0
+
     def _quantile(self, share: float) -> Tensor:
         """The quantile of a negative binomial (a Gamma-Poisson mixture) with these moments."""
         from scipy.stats import nbinom  # slow to import
@@ -195,6 +199,14 @@ class QuantilePrediction(RealPrediction):
 
     def _quantile(self, share: float) -> Tensor:
         return self.quantiles(self.mean.new_tensor([share]))
+
+
+@dataclass(frozen=True)
+class OpenQuantity(QuantilePrediction):
+    """Also has each row's `novelty`, from 0 to 1: how unlike the rows learned it is."""
+
+    novelty: Tensor
+    least: float = -math.inf
 
 
 def _require_one_each(y: Tensor, predictions: int) -> None:

@@ -105,6 +105,18 @@ class Blend:
         novelty = torch.stack([weight * part.novelty for weight, part in parts]).sum(0)
         return OpenPrediction(probs, information, novelty)
 
+    def novelty_limit(self, share: float) -> float | None:
+        """The novelty that this `share` of the rows learned would exceed if they were new."""
+        limit = 0.0
+        for weight, head in zip(self.weights, self.heads, strict=True):
+            known = head.only_records(~head.novelties.isnan())
+            if not len(known.records):
+                return None
+            novelties, order = known.novelties.sort(descending=True)
+            totals = known.records[order, 0].cumsum(0)
+            limit += weight * novelties[torch.searchsorted(totals, share * totals[-1])].item()
+        return limit
+
     def _for_rates(self, rates: Sequence[float]) -> Self:
         if len(rates) == len(self.heads):
             return self

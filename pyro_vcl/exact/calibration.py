@@ -74,13 +74,16 @@ class Calibration:
         spread = math.sqrt(max(float(within), 0) / data.rows / len(counts) / remaining)
         return moderated(means, leverage, self.shares), max(spread, 1e-6)
 
-    def records(self, features: Tensor, y: Tensor, weights: Tensor, worth: Tensor) -> Tensor:
-        """For rows that were learned with these `weights`. `worth` becomes the records' weights."""
+    def left_out(self, features: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The left-out outputs and leverages of rows that were learned with these `weights`."""
         targets = F.one_hot(y, len(self.shares)).double()
         residuals, leverage = leave_one_out(
             targets - self.solution.mean(features), self.solution.leverage(features), weights
         )
-        outputs = moderated(targets - residuals, leverage, self.shares)
+        return moderated(targets - residuals, leverage, self.shares), leverage
+
+    def records(self, outputs: Tensor, y: Tensor, worth: Tensor) -> Tensor:
+        """Of left-out `outputs`. `worth` becomes the records' weights."""
         means, spread = self.class_moments
         return torch.column_stack([worth, y, outputs, (outputs - means[y]) / spread])
 

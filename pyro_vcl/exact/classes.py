@@ -20,7 +20,6 @@ from .sums import Centred
 # The share of the targets' variance that is added as noise. Without it, separable classes have
 # the greatest evidence when every row is fitted exactly.
 LEAST_NOISE = 0.02
-HALF_NOVEL = 4.0  # a row this many times as strange as is usual has a novelty of 0.5
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,9 @@ class ClassHead(Head):
     """The exact head for classes. `calibration.py` describes its records.
 
     Attributes:
-        mean_leverage: Over all the rows learned.
         link: The parameters of the `Link`.
     """
 
-    mean_leverage: float = 0.0
     link: Sequence[float] = ()
 
     def centred(self) -> Centred:
@@ -74,11 +71,7 @@ class ClassHead(Head):
         return (y[:, None] == torch.arange(len(self.sums.squares), device="cpu")).double()
 
     def fitted(self, rounds: int = 1) -> Self:
-        """A search from afar needs more `rounds`."""
-        head = self
-        for _ in range(rounds):
-            head = head.tuned()
-        return head.changed(mean_leverage=head.solution.mean_leverage(head.solution.data.rows))
+        return self.searched(rounds)
 
     def with_classes(self, places: Sequence[int | None], count: int) -> Self:
         """With each class moved to its place among `count`, or dropped. It must be fitted again."""
@@ -103,10 +96,10 @@ class ClassHead(Head):
         chosen, weights = self._sample(rows.weights, y)
         features = self.features(rows.x[chosen].double())[:, 1:]
         learned_with = self.sums.relative(rows.weights[chosen])
-        records = self.calibration.records(
-            features, y[chosen], learned_with, self.record_weights(weights)
-        )
-        return self.plus_records(records, torch.full_like(chosen, rows.source))
+        outputs, leverage = self.calibration.left_out(features, y[chosen], learned_with)
+        records = self.calibration.records(outputs, y[chosen], self.record_weights(weights))
+        sources = torch.full_like(chosen, rows.source)
+        return self.plus_records(records, sources, self._novelty(outputs, leverage))
 
     def sample_of_records(self, records: Tensor) -> Sample:
         return self._sample(records[:, 0], records[:, 1].long())
@@ -131,7 +124,5 @@ class ClassHead(Head):
         """A novel row has more leverage than is usual, and a weaker output for its best class."""
         means, _ = self.calibration.class_moments
         usual_outputs = means.diagonal().maximum(self.calibration.shares)
-        usual_leverage = self.mean_leverage / (1 - self.mean_leverage)
         strongest, best_class = outputs.max(1)
-        strength = strongest / usual_outputs[best_class]
-        return 1 / (1 + HALF_NOVEL * usual_leverage / leverage * strength.square())
+        return self.novelty(leverage, strongest / usual_outputs[best_class])

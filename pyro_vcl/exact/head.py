@@ -13,7 +13,7 @@ from ..errors import InputError
 from .basis import PRIOR_FACTORS, Basis
 from .evidence import Choice, Prior, Scales, every_target
 from .inputs import Input
-from .matrix import CHUNK_ROWS, Matrix, chunks_of
+from .matrix import CHUNK_ROWS, Matrix, counted_chunks_of
 from .records import MAX_RECORDS, Sample, priority_sample, sampled_records
 from .solver import Solution
 from .sums import CPU, Centred, Chunk, Sums
@@ -24,6 +24,7 @@ MAX_DOUBLE_ROWS = 8192
 LEAST_TREND = 0.05
 ROUNDING = 1e-11  # a difference of sums is noise, if it is less than this share of them
 LEAST_RECORD_WEIGHT = 1e-6
+HALF_NOVEL = 4.0  # a row this many times as strange as is usual has a novelty of 0.5
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class NothingLeftError(InputError):
 
 def _in_chunks(x: Matrix, most_in_double: int) -> Iterator[Tensor]:
     dtype = torch.float64 if len(x) <= most_in_double else torch.float32
-    return (chunk.to(dtype) for chunk in chunks_of(x))
+    return (chunk.to(dtype) for chunk in counted_chunks_of(x))
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Head:
         scales: The prior's log-scales, by group of features.
         records: A sample of leave-one-out errors, as `records.py` describes.
         sources: The batch of each record.
+        novelties: The novelty that each record's row had when it was left out, or else NaN.
+        mean_leverage: Over all the rows learned.
         ledger: Each batch in turn, and the share of its evidence that has not been forgotten.
         gradients: The recent sizes of the scales' gradients, if each next batch tunes the prior.
             `None` if the evidence does.
@@ -77,6 +80,8 @@ class Head:
     ledger: Mapping[int, float] = field(default_factory=dict)
     gradients: Scales | None = None
     device: torch.device = CPU
+    novelties: Tensor = field(default_factory=lambda: Sums.empty().squares)
+    mean_leverage: float = 0.0
 
     @cached_property
     def solution(self) -> Solution:
@@ -135,14 +140,18 @@ class Head:
         return head.only_records(records[:, :1].sum(1) > LEAST_RECORD_WEIGHT)
 
     def only_records(self, is_kept: Tensor) -> Self:
-        return replace(self, records=self.records[is_kept], sources=self.sources[is_kept])
+        names = "records", "sources", "novelties"
+        return replace(self, **{name: getattr(self, name)[is_kept] for name in names})
 
-    def plus_records(self, records: Tensor, sources: Tensor) -> Self:
+    def plus_records(self, records: Tensor, sources: Tensor, novelties: Tensor) -> Self:
         """With these records too, as far as there is room."""
         records = torch.cat([self.records.reshape(-1, records.shape[1]), records])
-        sample = self.sample_of_records(records)
-        sources = torch.cat([self.sources, sources])[sample[0]]
-        return self.changed(records=sampled_records(records, sample), sources=sources)
+        kept, _ = sample = self.sample_of_records(records)
+        return self.changed(
+            records=sampled_records(records, sample),
+            sources=torch.cat([self.sources, sources])[kept],
+            novelties=torch.cat([self.novelties, novelties])[kept].float().double(),
+        )
 
     def sample_of_records(self, records: Tensor) -> Sample:
         return priority_sample(records[:, 0], records[:, 0], MAX_RECORDS, self.sampling_seed)
@@ -169,6 +178,19 @@ class Head:
         head = replace(self, scales=scales)
         vars(head)["solution"] = solution  # fills the cached property
         return head
+
+    def searched(self, rounds: int, choose: Choice = every_target) -> Self:
+        """`tuned` for some `rounds`, of which a search from afar needs more."""
+        head = self
+        for _ in range(rounds):
+            head = head.tuned(choose)
+        return head.changed(mean_leverage=head.solution.mean_leverage(head.solution.data.rows))
+
+    def novelty(self, leverage: Tensor, strength: Tensor | float = 1.0) -> Tensor:
+        """From 0 to 1. It grows with the leverage, and falls with the `strength` of the outputs."""
+        # A regression from before format 6 has not stored its mean.
+        mean = self.mean_leverage or self.solution.mean_leverage(self.solution.data.rows)
+        return 1 / (1 + HALF_NOVEL * mean / (1 - mean) / leverage * strength**2)
 
     def tuned_on_unseen(self, x: Matrix, inputs: Sequence[Input], y: Tensor) -> Self:
         """With its prior moved towards one that would have predicted these unseen rows better.

@@ -1,12 +1,16 @@
 """The rows that the exact head is given. It only ever asks for some of them at a time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 CHUNK_ROWS = 2048
+_count: ContextVar[Callable[[int], None] | None] = ContextVar("count", default=None)
 
 
 class Matrix(Protocol):
@@ -35,3 +39,29 @@ class Rearranged:
 
 def chunks_of(x: Matrix) -> Iterator[Tensor]:
     return (x[at : at + CHUNK_ROWS] for at in range(0, len(x), CHUNK_ROWS))
+
+
+def counted_chunks_of(x: Matrix) -> Iterator[Tensor]:
+    """For the passes that take the time: those that make features."""
+    for chunk in chunks_of(x):
+        if count := _count.get():
+            count(len(chunk))
+        yield chunk
+
+
+@contextmanager
+def counting(progress: Callable[..., None] | None, phase: str, total: int) -> Iterator[None]:
+    """Tell `progress` how many rows this block's passes have reached, of the `total` expected."""
+    done = 0
+
+    def count(rows: int) -> None:
+        nonlocal done
+        done = min(done + rows, total)
+        if progress:
+            progress(phase, done, total, math.nan)
+
+    token = _count.set(count)
+    try:
+        yield
+    finally:
+        _count.reset(token)

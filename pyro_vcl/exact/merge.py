@@ -84,7 +84,7 @@ def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
     head = replace(
         base,
         basis=_basis([copy.basis for copy in copies], terms),
-        sums=reduce(operator.add, (own - shared for own in sums), shared),
+        sums=reduce(operator.add, (each - shared for each in sums), shared),
         ledger={source: share for h in every for source, share in h.ledger.items()},
     )
     if isinstance(head, QuantityHead):
@@ -93,7 +93,8 @@ def merged(base: SomeHead, heads: Sequence[SomeHead]) -> SomeHead:
     for copy in heads:
         is_own = ~torch.isin(copy.sources, copy.sources.new_tensor([0, *base.ledger]))
         if is_own.any():
-            head = head.plus_records(copy.records[is_own], copy.sources[is_own])
+            own = copy.only_records(is_own)
+            head = head.plus_records(own.records, own.sources, own.novelties)
     return head.calibrated()
 
 

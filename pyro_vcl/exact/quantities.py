@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
-from ..predictions import QuantilePrediction
+from ..predictions import OpenQuantity
 from .evidence import Scales
 from .head import ROUNDING, Head, Rows
 from .inputs import Input
@@ -139,10 +139,7 @@ class QuantityHead(Head):
         return replace(super().discounted(rate), **parts, misses=[rate * m for m in self.misses])
 
     def fitted(self, rounds: int = 1) -> Self:
-        """A search from afar needs more `rounds`."""
-        head = self
-        for _ in range(rounds):
-            head = head.tuned(head.choose_power)
+        head = self.searched(rounds, self.choose_power)
         return head.changed(power=head.choose_power(head.solution.misfit)[0].start)
 
     def calibrated(self) -> Self:
@@ -190,7 +187,7 @@ class QuantityHead(Head):
         squares[count:] = gram[0, 0] * even_sizes.lerp(old_sizes, trust_in_old)
         return head.changed(sums=replace(self.sums, cross=cross, squares=squares))
 
-    def predict(self, x: Matrix, inputs: Sequence[Input]) -> QuantilePrediction:
+    def predict(self, x: Matrix, inputs: Sequence[Input]) -> OpenQuantity:
         parts = []
         for phi, leverage in self.features_and_leverages(x, inputs):
             outputs = self._limited(self.solution.mean(phi[:, 1:]) + self.origins, leverage)
@@ -201,9 +198,11 @@ class QuantityHead(Head):
             # The way back from a transform can go far wrong, as where most targets are zero.
             is_worse = self.misses[1] > MOST_EXTRA_MISS * self.misses[0]
             epistemic = stddev * (leverage / (1 + leverage)).sqrt()[:, None]
-            parts.append((centre, size, plain if is_worse else mean, stddev, epistemic))
-        centre, size, mean, stddev, epistemic = map(torch.cat, zip(*parts, strict=True))
-        return QuantilePrediction(mean, stddev, epistemic, partial(self._quantiles, centre, size))
+            parts.append((centre, size, plain if is_worse else mean, stddev, epistemic, leverage))
+        centre, size, mean, stddev, epistemic, leverage = map(torch.cat, zip(*parts, strict=True))
+        quantiles = partial(self._quantiles, centre, size)
+        least = 0.0 if self.least >= 0 else -math.inf
+        return OpenQuantity(mean, stddev, epistemic, quantiles, self.novelty(leverage), least)
 
     def _limited(self, outputs: Tensor, leverage: Tensor) -> Tensor:
         """An output goes beyond the targets seen only if it is many deviations beyond them.
@@ -282,9 +281,11 @@ class QuantityHead(Head):
         even = errors[:, self.predicted] / widening
         head, noise = self.changed(sums=sums).with_noise_tuned(phi, even, rows.weights[chosen])
         records = torch.column_stack([self.record_weights(weight), even / noise])
-        head = head.plus_records(records, torch.full_like(chosen, rows.source))
+        left_out = widening[:, 0].square() - 1  # their leverages
+        sources = torch.full_like(chosen, rows.source)
+        head = head.plus_records(records, sources, self.novelty(left_out))
         outputs = rows.targets[chosen, :count] - errors + self.origins
-        outputs = self._limited(outputs, widening[:, 0].square() - 1)
+        outputs = self._limited(outputs, left_out)
         squares = (torch.cat(head.means(outputs, noise), 1) - y[chosen, None]).square()
         misses = self.record_weights(weight) @ squares + squares.new_tensor(self.misses)
         return head.changed(misses=misses.tolist())

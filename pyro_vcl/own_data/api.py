@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Literal, Self, TextIO
 
 import pandas as pd
 
@@ -19,6 +19,7 @@ from .model import TableModel, first_batch
 from .outliers import find_outliers, warn_of_outliers
 from .pretrained.embedder import Embedder
 from .pretrained.hub import RECOMMENDED
+from .progress import silent, with_progress_bar
 from .readers.frames import one_row
 from .readers.request import Dialect
 from .suggestions import suggested
@@ -52,7 +53,9 @@ class Model:
         dialect: How a file is written, with the flags' names as keys: `{"decimal": ","}`.
         device: Where the learner and any encoder run: `"cpu"`, `"cuda"`, `"cuda:N"`, `"mps"` or
             `"auto"`. Under the last two, the exact head stays on the CPU.
-        progress: As in `VCL.observe`, with the further phase `"encode"`.
+        progress: A callback as in `VCL.observe`, or `False` for silence. By default a long `learn`
+            or `predict` shows a bar in a terminal or a notebook. The further phases `"encode"`,
+            `"score"`, `"learn"` and `"predict"` count rows. A file to predict has `math.inf` rows.
 
     Example:
         >>> import pandas as pd
@@ -79,7 +82,7 @@ class Model:
         config: Settings | Sequence[Settings] = None,
         dialect: Mapping[str, Any] | None = None,
         device: str = "cpu",
-        progress: Progress | None = None,
+        progress: Progress | Literal[False] | None = None,
     ) -> None:
         # Users' pickles hold the names of all these attributes.
         # The first three wait for the next batch. From then on `_model` remembers them.
@@ -92,7 +95,8 @@ class Model:
         self._forget = None if forget is None else checked_forget(forget)
 
         folder = Path(cache) if cache else None
-        self._embedder = Embedder(as_names(encoder), image_size, folder, device, progress)
+        callback = silent if progress is False else progress
+        self._embedder = Embedder(as_names(encoder), image_size, folder, device, callback)
         for key in (dialect or {}).keys() - vars(Dialect()):
             raise unknown("key of dialect", key, vars(Dialect()))
         self._dialect, self._device = Dialect(**dialect or {}), device
@@ -100,6 +104,7 @@ class Model:
         self._path: Path | None = None
         self._stamp: Stamp | None = None
 
+    @with_progress_bar
     def learn(
         self,
         data: Data,
@@ -149,9 +154,10 @@ class Model:
         outliers = [] if keep_outliers else find_outliers(model, batch, task)
         batch = batch.without(outliers)
         warn_of_outliers(batch, outliers)
-        update = {**model.scored_update(batch, task, min_score, on_score), "outliers": outliers}
+        progress = self._embedder.progress
+        update = model.scored_update(batch, task, min_score, on_score, progress)
         if not dry_run:
-            self._model = model.updated(batch, update, self._embedder.progress)
+            self._model = model.updated(batch, {**update, "outliers": outliers}, progress)
             self._next, self._layers, self._forget = Reading(), [], None
             self._model.warn_of_one_label(task)
         return self
@@ -181,6 +187,7 @@ class Model:
         model._model = arithmetic.merged(base._learned, named, approximate)
         return model
 
+    @with_progress_bar
     def predict(
         self,
         data: Data | Mapping[str, Any] | pd.Series,
@@ -189,6 +196,8 @@ class Model:
         interval: float | None = None,
         min_confidence: float | None = None,
         max_novelty: float | None = None,
+        reject_share: float | None = None,
+        explain: int | None = None,
         allow_missing: bool = False,
     ) -> pd.DataFrame:
         """Predict each row, as `pyro-vcl predict` does.
@@ -198,22 +207,26 @@ class Model:
             task: The head to use, if the model has several.
             interval: The probability that a regression's interval covers. By default 0.9.
             min_confidence: Leave `prediction` empty where no class is this probable.
-            max_novelty: Leave it empty where the `novelty` is higher, for "none of these". Try 0.5.
+            max_novelty: Leave it empty where the `novelty` is higher, for "none of these".
+            reject_share: Choose that limit so that this share of ordinary rows is lost, as in 0.05.
+            explain: How many columns to give as the reasons for each prediction.
             allow_missing: Count a column that `data` lacks as empty.
 
         Returns:
             A row for each row of `data`, with its index if it has one. A regression has the
             columns `prediction`, `lower`, `upper` and `stddev`. Classes have `prediction` as text,
-            `probability_<class>`, `entropy` and `mutual_information`; and `novelty`, if an exact
-            head has text, images or `max_novelty`.
+            `probability_<class>`, `entropy` and `mutual_information`. `novelty` comes with a limit
+            on it, and with an exact head's classes of text or images. `explain` adds `reason_1`,
+            `effect_1` and so on: each column's Shapley value, against the summary's `typical_row`.
         """
         if isinstance(data, Mapping | pd.Series):
             data = one_row(data)
-        options = output.Options(interval, min_confidence, max_novelty)
+        options = output.Options(interval, min_confidence, max_novelty, reject_share, explain)
         parts = output.predictions(self._learned, data, self._reading(task, allow_missing), options)
         frame = pd.concat([pd.DataFrame(dict(columns)) for columns in parts], ignore_index=True)
         return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
 
+    @with_progress_bar
     def write_predictions(
         self,
         data: Data,
@@ -224,6 +237,8 @@ class Model:
         interval: float | None = None,
         min_confidence: float | None = None,
         max_novelty: float | None = None,
+        reject_share: float | None = None,
+        explain: int | None = None,
         allow_missing: bool = False,
     ) -> None:
         """Write the result of `predict` as CSV, in memory that does not grow with the file.
@@ -236,10 +251,12 @@ class Model:
             interval: The probability that a regression's interval covers. By default 0.9.
             min_confidence: Leave `prediction` empty where no class is this probable.
             max_novelty: Leave it empty where the `novelty` is higher.
+            reject_share: Choose that limit so that this share of ordinary rows is lost.
+            explain: How many columns to give as the reasons for each prediction.
             allow_missing: Count a column that `data` lacks as empty.
         """
         model, reading = self._learned, self._reading(task, allow_missing)
-        options = output.Options(interval, min_confidence, max_novelty)
+        options = output.Options(interval, min_confidence, max_novelty, reject_share, explain)
         parts = output.predictions(model, data, reading, options, id_column)
         output.write_csv(parts, stream, digits=10 if model.schema.regression else 6)
 
@@ -296,19 +313,23 @@ class Model:
             frame.index = data.index[frame.iloc[:, 0]]
         return frame
 
-    def summary(self) -> dict[str, Any]:
-        """Return what `pyro-vcl inspect --json` prints: the `tasks`, `columns` and `updates`."""
-        return self._learned.summary()
+    def summary(self, *, importance: bool = True) -> dict[str, Any]:
+        """Return what `pyro-vcl inspect --json` prints: the `tasks`, `columns` and `updates`.
+
+        Args:
+            importance: Whether to add each task's `typical_row`, and its columns' `importance`.
+        """
+        return self._learned.summary(importance)
 
     def report(self, path: str | PathLike[str]) -> None:
-        """Write a web page of the model's updates, with their scores and calibration.
+        """Write a web page of the model's updates and scores, and of its columns' effects.
 
         Args:
             path: The file to write, whose name ends in `.html`.
         """
         from .report import write_report  # Matplotlib is slow to import
 
-        write_report(self.summary(), self._path.name if self._path else "Model", Path(path))
+        write_report(self._learned, self._path.name if self._path else "Model", Path(path))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model as `pyro-vcl learn` does, keeping the version that it replaces.

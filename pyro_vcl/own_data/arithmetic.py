@@ -13,6 +13,7 @@ from .encoders.merging import merged_schema
 from .encoders.targets import Target
 from .journal import Update, described, identity, now, standing
 from .model import TableModel
+from .profiles import Profile
 from .readers.table import Table, name_key
 
 Copy = tuple[str, TableModel]
@@ -31,12 +32,18 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
         )
     updates = list(model.updates)
     updates[number - 1] = {**update, "unlearned": now()}
+    for at, later in enumerate(updates[number:], number):
+        if later["task"] == task:  # they may be that batch's fault
+            updates[at] = {**later, "misses": None}
     remaining_tasks = {other["task"] for _, other in standing(updates)}
     if not remaining_tasks:
         raise InputError(f"{batch.source} is the model's only batch. Delete the model instead.")
-    targets = dict(model.targets)
+    targets, profiles = dict(model.targets), dict(model.profiles)
+    profile = profiles.pop(task, None)
     if task in remaining_tasks:
         learner, targets[task] = learner.unlearn(batch, update, targets[task])
+        if profile:
+            profiles[task] = profile.plus(Profile.of(batch.x), -1)
     else:
         learner = learner.without(task)
         del targets[task]
@@ -47,7 +54,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             "were wrong, and not only its labels, learn the other batches into a new model.",
             stacklevel=3,
         )
-    return replace(model, learner=learner, targets=targets, updates=updates)
+    return replace(model, learner=learner, targets=targets, updates=updates, profiles=profiles)
 
 
 def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int, Update, Batch]:
@@ -116,7 +123,17 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     learner = base_learner.merged(learners, targets)
     marks = {"approximate": True} if conflicts else {}
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
-    return TableModel(learner, schema, targets, [*base.updates, *updates])
+    profiles = _merged_profiles(base, copies)
+    return TableModel(learner, schema, targets, [*base.updates, *updates], profiles=profiles)
+
+
+def _merged_profiles(base: TableModel, copies: Sequence[TableModel]) -> dict[str, Profile]:
+    profiles: dict[str, Profile] = {}
+    for task, own in (item for copy in copies for item in copy.profiles.items()):
+        if task in profiles:
+            own = profiles[task].plus(own).plus(base.profiles[task], -1)
+        profiles[task] = own
+    return profiles
 
 
 def _updates_since(base: TableModel, name: str, copy: TableModel) -> list[tuple[int, Update]]:

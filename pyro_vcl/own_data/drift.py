@@ -79,7 +79,7 @@ def warn_of_surprise(bins: Bins, regression: bool, forget: Forget) -> None:
     warnings.warn(
         f"This batch surprises the model: {found}. Check its labels, units and columns. Once it "
         f"is learned, `pyro-vcl restore` undoes it; --min-score refuses such batches.{advice}",
-        stacklevel=4,
+        stacklevel=5,
     )
 
 

@@ -20,6 +20,7 @@ from ..config.settings import ModelConfig
 from ..errors import InputError, listing
 from .api import Model, as_names, settings_of
 from .array_batches import GivenLabels, checked_labels, checked_table, checked_weights, label_name
+from .caution import FarRows
 from .drift import checked_forget
 from .encoders.batches import Reading
 from .model import TableModel, first_batch
@@ -146,7 +147,7 @@ class _VCLEstimator(BaseEstimator):
             state, batch = first_batch(table, None, reading, seeded, self.device, given)
         model._embedder.require_in_use(batch.schema.encoders)
         state = replace(state, forget=forget)
-        update = state.scored_update(batch, DEFAULT_HEAD, min_score=None, on_score=None)
+        update = state.scored_update(batch, DEFAULT_HEAD)
         model._model, model._device = state.updated(batch, update), self.device
         self.model_: Model = model
         self._layers_in_use: list[Any] = layers
@@ -172,8 +173,11 @@ class _VCLEstimator(BaseEstimator):
     def _predict(self, x: Any) -> Any:
         check_is_fitted(self)
         state = self.model_._learned
-        cells = Cells(embedder=self.model_._embedder)
-        return state.predict(state.encoded(self._table(x), cells), DEFAULT_HEAD)
+        table, far_rows = self._table(x), FarRows(state.profile(DEFAULT_HEAD))
+        encoded = state.encoded(table, Cells(embedder=self.model_._embedder))
+        far_rows.add(table, encoded)
+        far_rows.warn()
+        return state.predict(encoded, DEFAULT_HEAD)
 
 
 @_documented

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,18 +17,21 @@ from ..config.recipes import resolve_for_tables
 from ..config.settings import ModelConfig, from_format_1
 from ..core.history import Progress
 from ..errors import InputError, NoTableError, listing, require_format, unknown
-from ..predictions import ClassPrediction
+from ..exact.matrix import counting
+from ..predictions import ClassPrediction, RealPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
 from ..storage.migrations import FORMAT
-from . import drift
+from . import caution, drift
+from .effects import Effects
 from .encoders import batches
 from .encoders.batches import Batch, Data, Reading
 from .encoders.labels import Labeller, labelled
 from .encoders.matrix import Encoded
 from .encoders.schema import Schema
-from .encoders.targets import TablePrediction, Target
+from .encoders.targets import Target
 from .journal import Update, described, now, standing
 from .learners.protocol import FILE_KINDS, Learner, learner_for, learner_in
+from .profiles import Profile
 from .readers.cells import Cells
 from .readers.frames import from_frame
 from .readers.images import ImageShape
@@ -69,6 +73,8 @@ class TableModel:
     targets: Mapping[str, Target] = field(default_factory=dict)
     updates: Sequence[Update] = ()
     forget: drift.Forget = 1.0
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    """A task from before format 6 has none, since its earlier rows would be missing from it."""
 
     @classmethod
     def load(cls, path: Path, device: str, content: bytes | None = None) -> Self:
@@ -88,7 +94,9 @@ class TableModel:
             schema = learner.schema_type.from_json(stored["schema"])
             targets = {task: Target(**target) for task, target in stored["targets"].items()}
             updates, forget = list(stored["updates"]), drift.checked_forget(stored.get("forget", 1))
-        return cls(learner.restore(config, file, device), schema, targets, updates, forget)
+            profiles = {k: Profile.from_json(v) for k, v in stored.get("profiles", {}).items()}
+        restored = learner.restore(config, file, device)
+        return cls(restored, schema, targets, updates, forget, profiles)
 
     def serialise(self) -> bytes:
         content = {
@@ -97,6 +105,7 @@ class TableModel:
             "targets": {task: asdict(target) for task, target in self.targets.items()},
             "updates": self.updates,
             "forget": self.forget,
+            "profiles": {task: profile.to_json() for task, profile in self.profiles.items()},
         }
         return self.learner.serialise(TableNote(content))
 
@@ -169,12 +178,20 @@ class TableModel:
                 )
 
     def scored_update(
-        self, batch: Batch, task: str, min_score: float | None, on_score: OnScore | None
+        self,
+        batch: Batch,
+        task: str,
+        min_score: float | None = None,
+        on_score: OnScore | None = None,
+        progress: Progress | None = None,
     ) -> Update:
         """Score a batch before it is learned, and return the record that learning it will add."""
-        scores, bins = None, None
+        scores, bins, misses = None, None, None
         if task in self.targets:
-            prediction = self.predict(batch.x, task)
+            with counting(progress, "score", len(batch.y)):
+                prediction = self.predict(batch.x, task)
+            if isinstance(prediction, RealPrediction):
+                misses = caution.misses(prediction, batch.y, self.profile(task), batch.x)
             scores = scores_beside_baseline(prediction, batch.y)
             bins = drift.calibration(prediction, batch.y)
             if on_score:
@@ -185,7 +202,7 @@ class TableModel:
                 warnings.warn(
                     "No row of this batch has a class that the model knows. If its labels are only "
                     "spelled another way, `pyro-vcl restore` the model, and correct them.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         known = self.targets[task].classes if task in self.targets else {}
         return {
@@ -200,15 +217,19 @@ class TableModel:
             "forget": self.forget,
             "score_before": scores,
             "calibration": bins,
+            "misses": misses,
             **batch.fingerprint.to_json(),
         }
 
     def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:
         """The model after learning `batch`, whose record is `update`."""
         learner, rates = self.learner.learn(batch, update, progress)
-        targets = {**self.targets, update["task"]: batch.target}
+        task, profiles = update["task"], dict(self.profiles)
+        if task in profiles or task not in self.targets:
+            profiles[task] = profiles.get(task, Profile()).plus(Profile.of(batch.x))
+        targets = {**self.targets, task: batch.target}
         updates = [*self.updates, {**update, "rates": rates}]
-        return replace(self, learner=learner, schema=batch.schema, targets=targets, updates=updates)
+        return type(self)(learner, batch.schema, targets, updates, self.forget, profiles)
 
     def warn_of_one_label(self, task: str) -> None:
         classes = self.targets[task].classes
@@ -230,8 +251,26 @@ class TableModel:
         columns = self.schema.read(table, cells, allow_missing)
         return Encoded(self.schema.for_prediction(columns), columns, len(table))
 
-    def predict(self, x: Encoded, task: str, refine: bool = True) -> TablePrediction:
-        return self.learner.predict(x, task, self.targets[task], refine)
+    def predict(self, x: Encoded, task: str, refine: bool = True) -> caution.Cautious:
+        target = self.targets[task]
+        posterior = partial(self.learner.predict, task=task, target=target, refine=refine)
+        _, deviation = target.scaling or (0, 1)
+        updates = (update for _, update in standing(self.updates) if update["task"] == task)
+        effects = Effects(posterior, self.profile(task), x.schema)
+        return caution.cautious(x, effects, deviation, updates)
+
+    @property
+    def shows_novelty(self) -> bool:
+        """Whether `predict` gives it unasked: for the exact head's classes of text or images."""
+        is_exact = self.learner.name == "exact-head"
+        return is_exact and bool(self.schema.embedded) and not self.schema.regression
+
+    def profile(self, task: str) -> Profile:
+        return self.profiles.get(task) or Profile.assumed(self.schema, self.learner.ranges(task))
+
+    def effects(self, task: str, schema: Schema | None = None) -> Effects:
+        """For rows of the `schema` that `encoded` gave them, or else of its own."""
+        return Effects(partial(self.predict, task=task), self.profile(task), schema or self.schema)
 
     def evaluate(self, data: Data, reading: Reading, refine: bool) -> dict[str, Any]:
         task, cells = self.known_task(reading.task), self.cells(reading)
@@ -254,13 +293,13 @@ class TableModel:
             scores |= scores_of_quantity(prediction, rows.y)
         return scores
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, importance: bool = False) -> dict[str, Any]:
         def describe(target: Target) -> dict[str, Any]:
             classes = list(target.classes.values())
             return {"label": target.label, "weight": target.weight, "classes": classes}
 
         names, units = [f.name for f in self.schema.features], self.schema.habits.units
-        return {
+        summary = {
             "kind": "regression" if self.schema.regression else "classification",
             "learner": self.learner.name,
             "tasks": {task: describe(target) for task, target in self.targets.items()},
@@ -274,6 +313,11 @@ class TableModel:
             "forget": self.forget,
             **self.learner.summary(),
         }
+        if importance:
+            effects = {task: self.effects(task) for task in self.targets}
+            summary["typical_row"] = {task: each.typical_row() for task, each in effects.items()}
+            summary["importance"] = {task: each.importances() for task, each in effects.items()}
+        return summary
 
     def _has_settled_classes(self, task: str) -> bool:
         """Whether later batches have brought no class. Otherwise a batch of new ones is usual."""

@@ -42,7 +42,7 @@ def warn_of_outliers(batch: Batch, left_out: list[dict[str, Any]]) -> None:
             f"Left out of {batch.source}, for a label far from both the prediction and the rest of "
             f"the batch: {described_outliers(left_out)}. If that is no mistake, `restore` the "
             "model, and learn the batch with --keep-outliers.",
-            stacklevel=3,
+            stacklevel=4,
         )
     elif batch.schema.regression and len(batch.y) >= LEAST_ROWS_TO_WARN:
         gaps = np.abs(batch.y - np.median(batch.y))
@@ -51,5 +51,5 @@ def warn_of_outliers(batch: Batch, left_out: list[dict[str, Any]]) -> None:
             warnings.warn(
                 f"{batch.source}, row {row}: the label {label:g} is far from all the rest, and "
                 "will sway the model. If it is a mistake, correct it, and `restore` the model.",
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -1,20 +1,24 @@
 """Predictions as columns and as CSV, a chunk at a time."""
 
 import csv
+import math
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
+import pandas as pd
 
 from ..config.settings import flag
-from ..errors import InputError
-from ..predictions import OpenPrediction, RealPrediction
+from ..errors import InputError, require_count
+from ..predictions import RealPrediction
 from ..text import spreadsheet_safe
+from .caution import Cautious, FarRows
+from .effects import MAX_COLUMNS
 from .encoders.batches import Data, Reading, read_later
-from .encoders.targets import TablePrediction
+from .encoders.matrix import Encoded
 from .model import TableModel
 from .readers.columns import as_text
 from .readers.images import FILE_COLUMN
@@ -30,6 +34,33 @@ class Options(NamedTuple):
     interval: float | None = None
     min_confidence: float | None = None
     max_novelty: float | None = None
+    reject_share: float | None = None
+    explain: int | None = None
+
+    def checked(self, model: TableModel, task: str) -> "Options":
+        """With `reject_share` turned into the `max_novelty` that it stands for."""
+        if model.schema.regression and self.min_confidence is not None:
+            raise InputError("--min-confidence is for classes. For regression, use the interval.")
+        if not model.schema.regression and self.interval is not None:
+            raise InputError("--interval is for regression. For classes, use --min-confidence.")
+        for name, value in self._replace(explain=None)._asdict().items():
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{flag(name)} must be a number from 0 to 1, but is {value}.")
+        if self.explain is not None:
+            require_count("--explain", self.explain)
+            if len(model.schema.features) > MAX_COLUMNS:
+                raise InputError(f"--explain takes {MAX_COLUMNS:,} columns at most. Drop it.")
+        if self.reject_share is None:
+            return self
+        if self.max_novelty is not None:
+            raise InputError("--reject-share chooses the --max-novelty. Give only one of them.")
+        limit = model.learner.novelty_limit(task, self.reject_share)
+        if limit is None:
+            raise InputError(
+                "The model has recorded no novelties for --reject-share to go by. Learn another "
+                "batch, or use --max-novelty."
+            )
+        return self._replace(max_novelty=limit if self.reject_share else 1.0)
 
 
 def read_in_parts(
@@ -47,19 +78,24 @@ def predictions(
     model: TableModel, data: Data, reading: Reading, options: Options, id_column: str | None = None
 ) -> Iterator[Columns]:
     """One row for each row of `data`, in order."""
-    if model.schema.regression and options.min_confidence is not None:
-        raise InputError("--min-confidence is for classes. For regression, use the interval.")
-    if not model.schema.regression and options.interval is not None:
-        raise InputError("--interval is for regression. For classes, use --min-confidence.")
-    for name, value in options._asdict().items():
-        if value is not None and not 0 <= value <= 1:
-            raise InputError(f"{flag(name)} must be a number from 0 to 1, but is {value}.")
     task, cells = model.known_task(reading.task), model.cells(reading)
+    options = options.checked(model, task)
     model.warn_of_one_label(task)
     tables, ids = read_in_parts(model, data, reading, id_column)
-    last_row = None
+    last_row, far_rows = None, FarRows(model.profile(task))
+    done, total = 0, len(data) if isinstance(data, pd.DataFrame) else math.inf
+
+    def count(rows: int) -> None:
+        nonlocal done
+        done += rows
+        progress: Any = reading.embedder.progress
+        if progress:
+            progress("predict", done, total, math.nan)
+
     for table in tables:
-        prediction = model.predict(model.encoded(table, cells, reading.allow_missing), task)
+        x = model.encoded(table, cells, reading.allow_missing)
+        prediction = model.predict(x, task)
+        far_rows.add(table, x)
         if not ids and not table.has_images:
             first_row = table.rows[0] if last_row is None else last_row + 1
             last_row = table.rows[-1]
@@ -67,9 +103,38 @@ def predictions(
                 message = "Blank rows get no prediction. Use --id to match rows up."
                 warnings.warn(message, stacklevel=1)
         columns = prediction_columns(prediction, model.targets[task].classes.values(), options)
-        if not model.schema.embedded and options.max_novelty is None:
-            columns.pop("novelty", None)
+        if options.max_novelty is None and not model.shows_novelty:
+            del columns["novelty"]
+        if options.explain:
+            columns |= _reasons(model, task, x, prediction, options.explain, count)
+        else:
+            count(len(table))
         yield [*id_columns(table, ids), *columns.items()]
+    far_rows.warn()
+
+
+def _reasons(
+    model: TableModel,
+    task: str,
+    x: Encoded,
+    prediction: Cautious,
+    most: int,
+    count: Callable[[int], None],
+) -> dict[str, np.ndarray]:
+    """The columns with the largest effects on the mean, or on the likeliest class."""
+    outputs = np.zeros(len(x), int)
+    if not isinstance(prediction, RealPrediction):
+        outputs = prediction.labels.numpy()
+    parts = []
+    for part in model.effects(task, x.schema).shapley(x, outputs):
+        parts.append(part)
+        count(len(part))
+    effects, names = np.vstack(parts), np.array([f.name for f in x.schema.features], object)
+    columns = {}
+    for rank, places in enumerate(np.argsort(-np.abs(effects), kind="stable").T[:most], 1):
+        columns[f"reason_{rank}"] = names[places]
+        columns[f"effect_{rank}"] = effects[np.arange(len(x)), places]
+    return columns
 
 
 def id_columns(table: Table, ids: Sequence[str]) -> Columns:
@@ -78,30 +143,29 @@ def id_columns(table: Table, ids: Sequence[str]) -> Columns:
 
 
 def prediction_columns(
-    prediction: TablePrediction, classes: Collection[str], options: Options
+    prediction: Cautious, classes: Collection[str], options: Options
 ) -> dict[str, np.ndarray]:
-    if options.max_novelty is not None and not isinstance(prediction, OpenPrediction):
-        raise InputError("--max-novelty is for the exact head's classes. Drop it.")
     if isinstance(prediction, RealPrediction):
         lower, upper = prediction.interval(0.9 if options.interval is None else options.interval)
         # A count that is nearly always 0 has its mean above the interval's quantiles.
         mean = prediction.mean
         values = mean, lower.minimum(mean), upper.maximum(mean), prediction.stddev
         names = "prediction", "lower", "upper", "stddev"
-        return {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
-    probs = prediction.probs.numpy()
-    columns = {
-        "prediction": np.array(list(classes), object)[probs.argmax(1)],
-        **{f"probability_{name}": column for name, column in zip(classes, probs.T, strict=True)},
-        "entropy": prediction.entropy.numpy(),
-        "mutual_information": prediction.mutual_information.numpy(),
-    }
-    if isinstance(prediction, OpenPrediction):
-        columns["novelty"] = prediction.novelty.numpy()
-    if options.min_confidence is not None:
-        columns["prediction"][probs.max(1) < options.min_confidence] = ""
+        columns = {name: v.flatten().numpy() for name, v in zip(names, values, strict=True)}
+    else:
+        probs = prediction.probs.numpy()
+        columns = {
+            "prediction": np.array(list(classes), object)[probs.argmax(1)],
+            **{f"probability_{name}": p for name, p in zip(classes, probs.T, strict=True)},
+            "entropy": prediction.entropy.numpy(),
+            "mutual_information": prediction.mutual_information.numpy(),
+        }
+        if options.min_confidence is not None:
+            columns["prediction"][probs.max(1) < options.min_confidence] = ""
+    columns["novelty"] = prediction.novelty.numpy()
     if options.max_novelty is not None:
-        columns["prediction"][columns["novelty"] > options.max_novelty] = ""
+        empty = np.nan if isinstance(prediction, RealPrediction) else ""
+        columns["prediction"][columns["novelty"] > options.max_novelty] = empty
     return columns
 
 
@@ -123,6 +187,6 @@ def _safe(text: str, stream: TextIO) -> str:
 def _as_text(column: np.ndarray, digits: int, stream: TextIO) -> list[str]:
     if column.dtype.kind == "f":  # one template for the column is faster than one for each number
         template = ",".join([f"%.{digits}g"] * len(column))
-        return (template % tuple(column.tolist())).split(",")
+        return (template % tuple(column.tolist())).replace("nan", "").split(",")
     safe = {value: _safe(str(value), stream) for value in set(column)}
     return [safe[value] for value in column]

@@ -1,4 +1,4 @@
-"""A page of a model's life, drawn from the record of its updates."""
+"""A page of a model's life, drawn from the record of its updates, and of its columns' effects."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,8 @@ from ..errors import InputError, listing
 from ..files import write_atomically
 from .drift import is_surprising, totals
 from .journal import Update, described_outliers
+from .model import TableModel
+from .report_effects import effects_section
 
 Numbered = Sequence[tuple[int, Update]]
 BLUE, RED, GREEN, *_ = plots.COLOURS
@@ -21,11 +23,12 @@ RECENT_UPDATES = 10
 COLUMNS = ("#", "When (UTC)", "File", "What happened", "Rows", "Score before", "Baseline")
 
 
-def write_report(summary: Mapping[str, Any], name: str, path: Path) -> None:
+def write_report(model: TableModel, name: str, path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):  # so that no model or batch is overwritten
         raise InputError(
             f"The report is a web page, and {path} is not. Give a name ending in .html."
         )
+    summary = model.summary(importance=True)
     regression, numbered = summary["kind"] == "regression", list(enumerate(summary["updates"], 1))
     parts = [pages.element("h1", name), pages.element("p", _overview(summary))]
     events = dict(_events(numbered, regression))
@@ -33,7 +36,9 @@ def write_report(summary: Mapping[str, Any], name: str, path: Path) -> None:
         own = [(number, update) for number, update in numbered if update["task"] == task]
         if len(own) < len(numbered):
             parts.append(pages.element("h2", f"Task {task}"))
-        parts += _section(own, events, regression)
+        *scores, table = _section(own, events, regression)
+        effects = effects_section(model, summary, task) if task in model.targets else []
+        parts += [*scores, *effects, pages.element("h3", "Updates"), table]
     write_atomically(path, pages.page(f"{name}: pyro-vcl report", parts))
 
 

@@ -97,7 +97,7 @@ def test_the_report_tells_a_models_life_and_keeps_text_as_text(cli, regression):
     assert "New columns: &#x27;&lt;b&gt;$x^$" in rows[3] and "<b>" not in page
     scores = model.summary()["updates"][1]["score_before"]
     assert (f"{scores['rmse']:.4g}" if regression else f"{scores['accuracy']:.1%}") in rows[1]
-    assert page.count("data:image/png") == 1
+    assert page.count("data:image/png") == 2
     cli("report model.safetensors --out model.safetensors", fails="ending in .html")
 
 

@@ -46,7 +46,8 @@ class CalibrationRows:
 
         learned_with = torch.full_like(self.weights, row_weight)
         worth = self.weights * rows  # as in the exact head, later records count for more
-        records = calibration.records(torch.cat(self.features), self.y, learned_with, worth)
+        outputs, _ = calibration.left_out(torch.cat(self.features), self.y, learned_with)
+        records = calibration.records(outputs, self.y, worth)
         if old_records is not None:
             # If the old rows have been partly forgotten, their records count for less too.
             kept = (rows - self.rows_passed) / rows_of_link(known[site + LINK])

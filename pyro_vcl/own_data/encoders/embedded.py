@@ -39,8 +39,14 @@ class Vectors:
     codes: np.ndarray
     lookup: Lookup
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self.lookup(self.codes[rows])
+
+    def take(self, rows: np.ndarray) -> "Vectors":
+        return Vectors(self.codes[rows], self.lookup)
 
 
 @dataclass(frozen=True)

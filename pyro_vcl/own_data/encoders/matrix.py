@@ -1,12 +1,13 @@
 """A table's inputs, encoded on demand. With many categories, all of them would not fit at once."""
 
-import copy
 from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .embedded import Vectors
 from .parsing import Columns
 from .schema import Schema
 
@@ -18,25 +19,30 @@ class Encoded:
 
     def __init__(self, schema: Schema, columns: Columns, rows: int) -> None:
         self.schema, self.rows = schema, rows
-        self.places: np.ndarray | None = None  # of its rows in the columns, if it has only some
-        spans = pairwise(accumulate(map(len, schema.inputs_by_feature), initial=0))
-        self.parts = [
-            (feature, feature.prepared(columns[feature.name]), slice(*span))
-            for feature, span in zip(schema.features, spans, strict=True)
-        ]
+        self.values = [feature.prepared(columns[feature.name]) for feature in schema.features]
 
-    def take(self, is_kept: np.ndarray) -> "Encoded":
-        kept = copy.copy(self)
-        kept.rows = int(is_kept.sum())
-        kept.places = np.flatnonzero(is_kept) if self.places is None else self.places[is_kept]
-        return kept
+    @classmethod
+    def of_prepared(cls, schema: Schema, values: list[Any]) -> Self:
+        x = object.__new__(cls)
+        x.schema, x.rows, x.values = schema, len(values[0]), values
+        return x
+
+    def take(self, rows: np.ndarray) -> Self:
+        values = [v.take(rows) if isinstance(v, Vectors) else v[rows] for v in self.values]
+        return self.of_prepared(self.schema, values)
+
+    def where(self, keeps: np.ndarray, other: Self) -> Self:
+        """Its cells where the mask `keeps` is true, and elsewhere those of the one row `other`."""
+        columns = zip(keeps.T, self.values, other.values, strict=True)
+        # Transposed, since a cell of text is a vector.
+        values = [np.where(keep, own[:].T, usual.T).T for keep, own, usual in columns]
+        return self.of_prepared(self.schema, values)
 
     def __len__(self) -> int:
         return self.rows
 
     def __getitem__(self, rows: slice | Tensor | np.ndarray) -> Tensor:
         places = range(self.rows)[rows] if isinstance(rows, slice) else np.asarray(rows)
-        places = places if self.places is None else self.places[np.asarray(places, int)]
         width = len(self.schema.inputs)
         chunk_rows = max(CHUNK_INPUTS // width, MIN_CHUNK_ROWS)
         if 0 < len(places) <= chunk_rows:
@@ -50,6 +56,7 @@ class Encoded:
         x = np.zeros((len(self.schema.inputs), len(places)), np.float32)
         is_run = isinstance(places, range) and places.step == 1  # a slice needs no copy
         rows = slice(places[0], places[-1] + 1) if is_run else np.asarray(places)
-        for feature, values, span in self.parts:
-            feature.encode(values[rows], x[span])
+        spans = pairwise(accumulate(map(len, self.schema.inputs_by_feature), initial=0))
+        for feature, values, span in zip(self.schema.features, self.values, spans, strict=True):
+            feature.encode(values[rows], x[slice(*span)])
         return self.schema.as_rows(x)

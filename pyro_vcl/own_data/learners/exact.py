@@ -17,6 +17,7 @@ from ...errors import InputError
 from ...exact.basis import Basis
 from ...exact.blend import RATES, Blend
 from ...exact.classes import ClassHead
+from ...exact.matrix import counting
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
 from ...exact.sums import CPU
@@ -83,9 +84,12 @@ class ExactLearner:
             blend = Blend([kind(Basis.founded(inputs, self.config.seed), device=self.device)])
         classes = {"classes": len(batch.target.classes)} if kind is ClassHead else {}
         y, weights = _tensors(batch)
-        blend = blend.learn(
-            batch.x, inputs, y, forget, weights=weights, source=update["id"], **classes
-        )
+        # A regression passes over its rows again, for the sizes of their errors.
+        passes = (2 if kind is QuantityHead else 1) * (len(RATES) if forget == "auto" else 1)
+        with counting(progress, "learn", passes * len(y)):
+            blend = blend.learn(
+                batch.x, inputs, y, forget, weights=weights, source=update["id"], **classes
+            )
         rates = zip(RATES if forget == "auto" else [forget], blend.weights, strict=True)
         learner = replace(self, blends={**self.blends, task: blend})
         return learner, [(rate, round(weight, 4)) for rate, weight in rates]
@@ -135,6 +139,12 @@ class ExactLearner:
         head = self.blends[task].leader
         features = head.features(head.basis.aligned(x, x.schema.inputs)[:])
         return head.solution.whitened_rows(features[:, 1:]).T.cpu()
+
+    def novelty_limit(self, task: str, share: float) -> float | None:
+        return self.blends[task].novelty_limit(share)
+
+    def ranges(self, task: str) -> Mapping[str, tuple[float, float]]:
+        return self.heads[task].basis.ranges
 
     def is_noiseless(self, task: str) -> bool:
         head = self.heads[task]

@@ -32,6 +32,7 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
                 "squares": sums.squares,
                 "records": values.pop("records").float(),
                 "sources": values.pop("sources"),
+                "novelties": values.pop("novelties").float(),
             }
             tensors |= {f"exact/{len(described)}/{name}": tensor for name, tensor in own.items()}
             kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
@@ -69,6 +70,8 @@ def _head(values: dict[str, Any], file: ModelFile, prefix: str) -> ClassHead | Q
 
     # Format 4 did not tell batches apart. All of its own count as the source 0.
     sources = file.tensors.get(f"{prefix}/sources", records.new_zeros(len(records)).long())
+    unknown = records.new_full([len(records)], torch.nan)  # before format 6
+    values["novelties"] = file.tensors.get(f"{prefix}/novelties", unknown).double()
     values.setdefault("ledger", {0: 1.0})
     if "least" in values:
         values.setdefault(

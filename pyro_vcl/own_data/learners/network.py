@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -144,6 +144,15 @@ class NetworkLearner:
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:
         return x[:]
+
+    def novelty_limit(self, task: str, share: float) -> NoReturn:
+        raise InputError(
+            "--reject-share needs the exact head, which knows the novelty of rows that it leaves "
+            "out. For a network, use --max-novelty."
+        )
+
+    def ranges(self, task: str) -> Mapping[str, tuple[float, float]]:
+        return {}
 
     def is_noiseless(self, task: str) -> bool:
         return False  # its prior on the noise keeps the intervals open

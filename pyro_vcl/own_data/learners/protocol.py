@@ -1,6 +1,6 @@
 """What a table model asks of its learner, and the two learners that it can have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 from torch import Tensor
@@ -51,6 +51,12 @@ class Learner(Protocol):
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:
         """A point for each row, such that rows that lie close together would teach the same."""
+
+    def novelty_limit(self, task: str, share: float) -> float | None:
+        """The novelty that this share of ordinary rows exceeds, if it has any to go by."""
+
+    def ranges(self, task: str) -> Mapping[str, tuple[float, float]]:
+        """Any intervals that it knows to hold the standardised numbers learned, by their keys."""
 
     def is_noiseless(self, task: str) -> bool:
         """Whether its intervals have no width, because the label has never varied."""

@@ -1,0 +1,187 @@
+"""Histograms of the columns that a task has learned. They say what is typical, and what is far.
+
+They add and subtract, as the exact head's sums do. Text and pixels have none.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from .encoders.embedded import Embedded
+from .encoders.features import Feature
+from .encoders.matrix import Encoded
+from .encoders.schema import Schema
+from .readers.table import name_key
+
+BINS_IN_A_SCALE = 4
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Its bins widen with the distance from the centre, so a wild value gets one of its own.
+
+    Attributes:
+        bins: Each one's least value, greatest value and count, in rising order.
+        centre, scale: The median, and the median deviation, of the first values that had one.
+    """
+
+    bins: Sequence[Sequence[float]] = ()
+    missing: int = 0
+    centre: float = 0.0
+    scale: float = 0.0
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        """With a bin for each value, until it is added to another."""
+        known = values[~np.isnan(values)]
+        bins: Any = np.column_stack([known, known, np.ones_like(known)])
+        return cls(bins, len(values) - len(known))
+
+    @np.errstate(over="ignore")
+    def plus(self, other: Self, sign: int = 1) -> Self:
+        own = replace(self, missing=self.missing + sign * other.missing)
+        if not len(other.bins):
+            return own
+        added = np.multiply(other.bins, [1, 1, sign])
+        least, greatest, counts = np.vstack([np.reshape(self.bins, (-1, 3)), added]).T
+        centre = self.centre if self.bins else float(np.quantile(least, 0.5, method="lower"))
+        deviations = least - centre
+        scale = self.scale
+        if not scale and deviations.any():
+            scale = float(np.quantile(np.abs(deviations[deviations != 0]), 0.5, method="lower"))
+        keys = np.rint(BINS_IN_A_SCALE * np.arcsinh(deviations / (scale or 1)))
+        keys += np.sign(deviations)  # the centre has a bin to itself, as a column's zeros need
+        order = keys.argsort()
+        _, starts = np.unique(keys[order], return_index=True)
+        pairs = (np.minimum, least), (np.maximum, greatest), (np.add, counts)
+        bins = np.column_stack([how.reduceat(part[order], starts) for how, part in pairs])
+        return replace(own, bins=bins[bins[:, 2] > 0].tolist(), centre=centre, scale=scale)
+
+    def quantiles(self, shares: np.ndarray) -> np.ndarray:
+        """Of the values that are not missing."""
+        if not self.bins:
+            return np.full(len(shares), np.nan)
+        least, greatest, counts = np.transpose(self.bins)
+        ranks, totals = shares * counts.sum(), counts.cumsum()
+        at = np.searchsorted(totals, ranks)
+        values = greatest[at] - (greatest - least)[at] * (totals[at] - ranks) / counts[at]
+        is_whole = not (least % 1).any() and not (greatest % 1).any()
+        return values.round() if is_whole else values
+
+    def sample(self, shares: np.ndarray) -> np.ndarray:
+        """Quantiles in which the missing values come last."""
+        known = sum(count for *_, count in self.bins)
+        shares = shares * (known + self.missing) / (known or 1)
+        return np.where(shares <= 1, self.quantiles(shares.clip(max=1)), np.nan)
+
+    @property
+    def typical(self) -> float:
+        """The median, unless most values are missing."""
+        half = np.array([0.5])
+        return np.nan if np.isnan(self.sample(half)[0]) else float(self.quantiles(half)[0])
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One task's histograms, by the keys of the columns' names.
+
+    Attributes:
+        categories: The rows of each category that has a name.
+        unbounded: Columns whose histogram is a guess, which says nothing about their range.
+    """
+
+    numbers: Mapping[str, Numbers] = field(default_factory=dict)
+    categories: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    unbounded: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, x: Encoded) -> Self:
+        numbers, categories = {}, {}
+        for feature, values in zip(x.schema.features, x.values, strict=True):
+            key = name_key(feature.name)
+            if feature.categories is not None:
+                counts = np.bincount(values[values >= 0]).tolist()
+                categories[key] = dict(zip(feature.categories, counts, strict=False))
+            elif has_histogram(feature):
+                numbers[key] = Numbers.of(values)
+        return cls(numbers, categories)
+
+    @classmethod
+    def assumed(cls, schema: Schema, ranges: Mapping[str, Span]) -> Self:
+        """For a model from before format 6. `ranges` are any that its learner knows, in scales."""
+        numbers, categories = {}, {}
+        for feature in filter(has_histogram, schema.features):
+            key = name_key(feature.name)
+            if feature.categories is not None:
+                categories[key] = dict.fromkeys(feature.categories, 1)
+                continue
+            low, high = ranges.get(key, (-2.0, 2.0))
+            ends = feature.offset + feature.scale * np.clip([low, -1, 0, 1, high], low, high)
+            bins = np.column_stack([ends[:-1], ends[1:], [16, 34, 34, 16]])  # a Normal's shares
+            numbers[key] = Numbers(bins.tolist())
+        return cls(numbers, categories, [key for key in numbers if key not in ranges])
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        numbers = {key: Numbers(**each) for key, each in stored["numbers"].items()}
+        return cls(numbers, stored["categories"])
+
+    def to_json(self) -> dict[str, Any]:
+        numbers = {key: vars(histogram) for key, histogram in self.numbers.items()}
+        return {"numbers": numbers, "categories": self.categories}
+
+    def plus(self, other: Self, sign: int = 1) -> Self:
+        numbers, categories = dict(self.numbers), dict(self.categories)
+        for key, histogram in other.numbers.items():
+            numbers[key] = numbers.get(key, Numbers()).plus(histogram, sign)
+        for key, counts in other.categories.items():
+            total = Counter(categories.get(key))
+            total.update({name: sign * count for name, count in counts.items()})
+            categories[key] = dict(+total)
+        return replace(self, numbers=numbers, categories=categories)
+
+    def histogram(self, feature: Feature) -> Numbers:
+        return self.numbers.get(name_key(feature.name), Numbers())
+
+    def span(self, feature: Feature) -> Span | None:
+        """The least and the greatest value learned, if they are known."""
+        bins = self.histogram(feature).bins
+        is_known = bins and name_key(feature.name) not in self.unbounded
+        return (bins[0][0], max(high for _, high, _ in bins)) if is_known else None
+
+    def counts(self, feature: Feature) -> np.ndarray:
+        """The rows of each of a feature's categories."""
+        counts = self.categories.get(name_key(feature.name), {})
+        return np.array([counts.get(name, 0) for name in feature.categories or ()], int)
+
+    def typical(self, schema: Schema) -> Encoded:
+        """One row of medians and commonest categories. Its text is empty, and its pixels blank."""
+
+        def value(feature: Feature) -> Any:
+            if isinstance(feature, Embedded):
+                return np.zeros(feature.width, np.float32)
+            if feature.categories is None:
+                return feature.offset if feature.is_pixel else self.histogram(feature).typical
+            counts = self.counts(feature)
+            return counts.argmax() if counts.any() else -1
+
+        return Encoded.of_prepared(schema, [np.array([value(f)]) for f in schema.features])
+
+    def sample(self, schema: Schema, rows: int) -> Encoded:
+        """Rows whose columns follow their histograms, each independently of the others."""
+        values = self.typical(schema).take(np.zeros(rows, int)).values
+        for at, feature in enumerate(schema.features):
+            shares = (np.random.default_rng(at).permutation(rows) + 0.5) / rows
+            if (counts := self.counts(feature)).any():
+                values[at] = np.searchsorted(counts.cumsum(), shares * counts.sum())
+            elif self.histogram(feature).bins:
+                values[at] = self.histogram(feature).sample(shares)
+        return Encoded.of_prepared(schema, values)
+
+
+def has_histogram(feature: Feature) -> bool:
+    return not (feature.is_pixel or isinstance(feature, Embedded))
