@@ -27,7 +27,7 @@ from pyro_vcl.own_data.model import first_batch
 from pyro_vcl.own_data.pretrained.embedder import Embedder
 from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
 
-HELD_BACK, THRESHOLD = 15, 0.5
+HELD_BACK, THRESHOLD, SHARE = 15, 0.5, 0.05
 ENCODER_ALONE = """
 import sys, torch, transformers as t
 from itertools import product
@@ -107,9 +107,12 @@ def novelty(results: Results) -> None:
             for name, score in scores.items()
         }
         abstains = 100 * (predicted.novelty > THRESHOLD)
+        rejects = 100 * (model.predict(test, reject_share=SHARE).prediction == "")
         return aurocs | {
             "Abstains, new": abstains[is_new].mean(),
             "Abstains, known": abstains[~is_new].mean(),
+            "By share, new": rejects[is_new].mean(),
+            "By share, known": rejects[~is_new].mean(),
         }
 
     scores = results.over_seeds("novelty", measure)

@@ -150,6 +150,7 @@ def _with_label_summaries(base: QuantityHead, heads: Sequence[Any]) -> QuantityH
 
     return replace(
         base.with_ranges({key: ends for h in (base, *heads) for key, ends in h.ranges.items()}),
+        squares={key: own for h in (base, *heads) for key, own in h.squares.items()},
         log_sum=total(base.log_sum, (head.log_sum for head in heads)),
         zeros=total(base.zeros, (head.zeros for head in heads)),
         misses=[

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..predictions import OpenQuantity
 from .evidence import Scales
-from .head import ROUNDING, Head, Rows
+from .head import MAX_DOUBLE_ROWS, ROUNDING, Head, Rows
 from .inputs import Input
 from .matrix import CHUNK_ROWS, Matrix, Rearranged, chunks_of
 from .records import MAX_RECORDS, priority_sample
@@ -84,6 +84,7 @@ class QuantityHead(Head):
         origin: A value of y that is subtracted, so that large targets keep their digits.
         least, greatest, least_positive: Of the values seen.
         ranges: Those three for each batch, so that a batch can be taken back.
+        squares: Each batch's sums of squared targets, which a wild batch would round away.
         log_sum, zeros: The weighted sum of log y, and the weight of rows where it is undefined.
         power: The place in `POWERS` of the transform that the evidence prefers.
         misses: The left-out squared errors of the plain fit's means, and of the transformed fit's.
@@ -99,6 +100,7 @@ class QuantityHead(Head):
     misses: Sequence[float] = (0.0, 0.0)
     noise_scales: Scales = field(default_factory=dict)
     ranges: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    squares: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
     def centred(self) -> Centred:
         return self.sums.centred(slice(1, None), slice(len(POWERS)))
@@ -115,7 +117,8 @@ class QuantityHead(Head):
         ends = float(y.min()), float(y.max()), float(y.where(y > 0, 1e300).min())
         head = head.with_ranges({**self.ranges, source: ends}).plus_logs(y, weights)
         head, rows = head.with_batch(x, inputs, head.targets(y), weights, source)
-        head = head.fitted()
+        squares = {**self.squares, source: (weights @ rows.targets.square()).tolist()}
+        head = replace(head, squares=squares).fitted()
         return head.with_records_of(rows, y) if head.solution.misfit[0] else head
 
     def unlearn(
@@ -126,7 +129,13 @@ class QuantityHead(Head):
             Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source)
         )
         head = head.with_ranges({key: ends for key, ends in self.ranges.items() if key != source})
-        if head.least < head.greatest and head.sums.squares[0] < ROUNDING * self.sums.squares[0]:
+        head = replace(head, squares={k: own for k, own in self.squares.items() if k != source})
+        rounding = ROUNDING
+        if head.squares.keys() == head.ledger.keys() and len(y) <= MAX_DOUBLE_ROWS:
+            squares = sum(head.ledger[k] * y.new_tensor(own) for k, own in head.squares.items())
+            head = replace(head, sums=replace(head.sums, squares=squares))
+            rounding = ROUNDING**2  # only the sums that are linear in y have been subtracted
+        if head.least < head.greatest and head.sums.squares[0] < rounding * self.sums.squares[0]:
             raise InputError(
                 "That batch's labels were so large that rounding has erased the others'. Go back "
                 "to a copy of the model from before it, or learn the other batches again."

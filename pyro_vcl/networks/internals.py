@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..core.history import Progress
 from ..core.priors import moments
 from ..core.tempering import tempered
 from ..storage.container import ModelFile, Note
@@ -52,6 +53,20 @@ def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
         }
     posterior = tempered(state.posterior, first_prior, rate)
     return learner._with_state(replace(state, posterior=posterior))
+
+
+def refine_for_absent_classes(learner: VCL, head: str, progress: Progress | None) -> None:
+    """Refine `head`, trusting its posterior less the more classes its newest batch lacked.
+
+    Such a batch teaches the posterior that they never occur, and only the coreset can undo that.
+    """
+    kept = [rows.y for rows in learner._state.memory if rows.head == head and len(rows.y)]
+    if not kept:
+        return
+    present = torch.isin(torch.cat(kept), kept[-1]).double().mean().item()
+    twin, usual = copy.copy(learner), learner.refinement
+    twin.refinement = replace(usual, kl_weight=usual.kl_weight * present**2)
+    learner._refined[head] = twin.refine(head, progress=progress)
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:

@@ -261,9 +261,10 @@ class TableModel:
 
     @property
     def shows_novelty(self) -> bool:
-        """Whether `predict` gives it unasked: for the exact head's classes of text or images."""
-        is_exact = self.learner.name == "exact-head"
-        return is_exact and bool(self.schema.embedded) and not self.schema.regression
+        """Whether `predict` gives it unasked, which it does for classes of text or images."""
+        return (
+            self.learner.has_novelty and bool(self.schema.embedded) and not self.schema.regression
+        )
 
     def profile(self, task: str) -> Profile:
         return self.profiles.get(task) or Profile.assumed(self.schema, self.learner.ranges(task))

@@ -18,18 +18,30 @@ pytestmark = pytest.mark.usefixtures("few_units")
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(st.booleans(), st.sampled_from(["x", "z"]), st.floats(-1e30, 1e30), st.integers(1, 20))
+@given(st.booleans(), st.sampled_from("xzy"), st.floats(-1e30, 1e30), st.integers(1, 20))
 @example(False, "x", 9999999.0, 1)
 @example(True, "x", 9999999.0, 1)
-def test_learning_and_unlearning_wild_inputs_leaves_the_scores(regression, column, value, rows):
+@example(True, "y", 9999999.0, 1)
+@example(True, "y", -9999999.0, 20)
+@example(True, "y", 1e11, 20)
+def test_learning_and_unlearning_wild_values_leaves_the_scores(regression, column, value, rows):
     model, test = model_of(customers(0, regression=regression)), customers(2, 200, regression)
     bad, key = customers(1, regression=regression), "stddev" if regression else "entropy"
+    if column == "y":  # the next test has labels beyond these
+        value = np.clip(value, -1e11, 1e11) if regression else str(value)
     bad.loc[: rows - 1, column] = value
     before, uncertainty = model.evaluate(test), model.predict(test)[key].mean()
     after = model.learn(bad).unlearn(bad).evaluate(test)
     for score in before.keys() & {"accuracy", "nll", "rmse", "coverage"}:
         assert after[score] == pytest.approx(before[score], rel=0.03)
     assert model.predict(test)[key].mean() == pytest.approx(uncertainty, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_labels_that_rounded_the_others_away_are_not_unlearned_in_silence():
+    bad = customers(1, regression=True).assign(y=lambda frame: 1e20 * frame.y)
+    with pytest.raises(vcl.InputError, match="rounding has erased"):
+        model_of(customers(0, regression=True), bad).unlearn(bad)
 
 
 def test_an_older_file_whose_sums_hold_a_wild_value_keeps_its_features():

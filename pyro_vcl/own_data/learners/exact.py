@@ -36,6 +36,7 @@ class ExactLearner:
 
     name: ClassVar[str] = "exact-head"
     schema_type: ClassVar[type[Schema]] = GrowingSchema
+    has_novelty: ClassVar[bool] = True
 
     config: ModelConfig
     blends: Mapping[str, Blend] = field(default_factory=dict)

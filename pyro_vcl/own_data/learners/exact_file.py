@@ -77,7 +77,7 @@ def _head(values: dict[str, Any], file: ModelFile, prefix: str) -> ClassHead | Q
         values.setdefault(
             "ranges", {0: [values[k] for k in ("least", "greatest", "least_positive")]}
         )
-    for name in values.keys() & {"ledger", "ranges"}:  # JSON's keys are text
+    for name in values.keys() & {"ledger", "ranges", "squares"}:  # JSON's keys are text
         values[name] = {int(source): value for source, value in values[name].items()}
     return HEADS[values.pop("kind")](basis, sums, records=records, sources=sources, **values)
 

@@ -17,7 +17,13 @@ from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
 from ...core.history import Progress
 from ...errors import InputError, expecting_early_stop, listing
-from ...networks.internals import from_file, may_forget, serialise, with_forgetting
+from ...networks.internals import (
+    from_file,
+    may_forget,
+    refine_for_absent_classes,
+    serialise,
+    with_forgetting,
+)
 from ...networks.learner import VCL
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Note
@@ -37,6 +43,7 @@ class NetworkLearner:
 
     name: ClassVar[str] = "network"
     schema_type: ClassVar[type[Schema]] = Schema
+    has_novelty: ClassVar[bool] = False
 
     config: ModelConfig
     vcl: VCL
@@ -85,8 +92,12 @@ class NetworkLearner:
         vcl = with_forgetting(vcl, rate, task)
         with expecting_early_stop(self.config.stops_early_unasked):
             vcl.observe(x, y, task, **options)
+        is_automatic = self.config.kl_weight == "auto" and self.config.refine_kl_weight is None
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
-            vcl.refine(head, progress=progress)
+            if is_automatic and batch.target.classes:
+                refine_for_absent_classes(vcl, head, progress)
+            else:
+                vcl.refine(head, progress=progress)
         # In place, so that whoever holds an estimator's `learner_` sees it learn.
         vars(self.vcl).update(vars(vcl))
         return self, [(rate, 1.0)]

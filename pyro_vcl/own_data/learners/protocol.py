@@ -28,6 +28,8 @@ class Learner(Protocol):
     """What a config's `learner` and a model's summary call it."""
     schema_type: ClassVar[type[Schema]]
     """How it has columns encoded."""
+    has_novelty: ClassVar[bool]
+    """Whether its own predictions say how novel a row is, whatever the kinds of its columns."""
 
     @property
     def config(self) -> ModelConfig: ...
