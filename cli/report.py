@@ -30,7 +30,7 @@ def report(source: Path, out: Path | None) -> None:
     """Write an HTML report on a run, a sweep or a model.
 
     A run or a sweep also gets figures, and tables in CSV and LaTeX. A model's page has its score
-    before each batch, its calibration, and when classes and columns arrived.
+    before each batch, its calibration, its columns' effects, and when classes and columns arrived.
     """
     if source.is_dir() and out:
         raise click.UsageError("--out is for a model. A folder's report is written into it.")
