@@ -30,8 +30,8 @@ def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     rows = display.counted_rows(before[number]["rows"])
     display.print_lines(
         f"Unlearned {described(number, before[number])}: {rows}.",
-        "What remains of it: any column and category names, scales and ranges that it brought, "
-        "its line in the list of updates, and a trace in the calibration.",
+        "What remains of it: any column names, category names and scales that it brought, its "
+        "line in the list of updates, and traces in the calibration and the columns' histograms.",
         f"{previous_version(model)} still holds the whole batch's evidence, for `restore`. To "
         "erase the batch, delete that file and any other copies.",
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,18 +25,20 @@ COALITIONS = 256  # the predictions that explain one row
 BLOCK_ROWS = 8192
 SAMPLE_ROWS = 128
 SHAPE_SHARES, SHAPE_CATEGORIES = np.linspace(0.01, 0.99, 99), 10
+BAND_DEVIATIONS = NormalDist().inv_cdf(0.95)
 SECONDS_IN_A_DAY = 86_400
 IMPORTANCE_COLUMNS, MAX_SHOWN = ("Column", "Typical value", "Importance"), 20
 
 
 class Shape(NamedTuple):
-    """A column's effect at each of its `values`, on one `output`, with the weights' deviation."""
+    """A column's effect at each of its `values`, on one `output`, with a 90% band."""
 
     feature: Feature
     values: list[Any]
     output: int
     effects: np.ndarray
-    stddev: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,12 @@ class Effects:
         rows = self.typical.take(np.zeros(len(grid), int))
         rows.values[column] = grid
         prediction = self.predict(rows)
-        effects = _outputs(prediction) - _outputs(self.predict(self.typical))
-        output = int(np.ptp(effects, axis=0).round(6).argmax())
+        outputs, [typical] = _outputs(prediction), _outputs(self.predict(self.typical))
+        # Two classes move alike, and the less usual one is then the one of interest.
+        output = int(typical.argmin() if len(typical) <= 2 else np.ptp(outputs, axis=0).argmax())
+        curves = outputs[:, output], *_band(prediction, output)
         cells = [as_cell(feature, value) for value in grid]
-        return Shape(feature, cells, output, effects[:, output], _stddev(prediction, output))
+        return Shape(feature, cells, output, *(curve - typical[output] for curve in curves))
 
 
 def as_cell(feature: Feature, value: Any) -> str | float | None:
@@ -120,7 +125,7 @@ def importance_rows(summary: Mapping[str, Any], task: str) -> list[list[str]]:
     """The leading columns of a model's summary, under the headings `IMPORTANCE_COLUMNS`."""
     typical, is_real = summary["typical_row"][task], summary["kind"] == "regression"
     return [
-        [name, shown(typical[name]), shown(value, 4) if is_real else f"{100 * value:.1f} points"]
+        [name, shown(typical[name], 5), shown(value, 4) if is_real else f"{100 * value:.1f} points"]
         for name, value in list(summary["importance"][task].items())[:MAX_SHOWN]
     ]
 
@@ -136,12 +141,17 @@ def _outputs(prediction: TablePrediction) -> np.ndarray:
     return outputs.double().numpy()
 
 
-def _stddev(prediction: TablePrediction, output: int) -> np.ndarray:
+def _band(prediction: TablePrediction, output: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where the uncertainty about the weights puts an output, with a probability of 90%."""
+    centre = _outputs(prediction)[:, output]
     if isinstance(prediction, RealPrediction):
-        return prediction.epistemic_stddev[:, 0].numpy()
+        margin = BAND_DEVIATIONS * prediction.epistemic_stddev[:, 0].numpy()
+        return centre - margin, centre + margin
     # A Dirichlet with this mutual information has about this variance, and none can have more.
-    p, rivals = prediction.probs[:, output], max(prediction.probs.shape[1] - 1, 1)
-    return (p * (1 - p) * (2 * prediction.mutual_information / rivals).clamp_max(1)).sqrt().numpy()
+    rivals = max(prediction.probs.shape[1] - 1, 1)
+    share = (2 * prediction.mutual_information.numpy() / rivals).clip(max=1)
+    margin = BAND_DEVIATIONS * np.sqrt((centre * (1 - centre) * share).clip(0))
+    return (centre - margin).clip(0), (centre + margin).clip(max=1)
 
 
 @cache

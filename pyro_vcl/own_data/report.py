@@ -45,7 +45,7 @@ def write_report(model: TableModel, name: str, path: Path) -> None:
 def _overview(summary: Mapping[str, Any]) -> str:
     kept = [update for update in summary["updates"] if "unlearned" not in update]
     labels = listing(dict.fromkeys(task["label"] for task in summary["tasks"].values()))
-    forgetting = {1: "It forgets nothing.", "auto": "Recent scores choose how much it forgets."}
+    forgetting = {1: "No batch is discounted.", "auto": "Recent scores choose how much it forgets."}
     rate = summary["forget"]
     return (
         f"This model predicts {labels}. It is {summary['description']}. "

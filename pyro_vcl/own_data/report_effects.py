@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from .encoders.targets import Target
 from .model import TableModel
 
 MAX_SHAPES, ACROSS = 6, 3
-DEVIATIONS = NormalDist().inv_cdf(0.95)
 BLUE = plots.COLOURS[0]
 
 
@@ -32,7 +30,8 @@ def effects_section(model: TableModel, summary: Mapping[str, Any], task: str) ->
     caption = (
         "How the prediction for a typical row changes with one column, over the central 98% of its "
         "values or its commonest categories. The bands show the uncertainty about the weights, at "
-        "90%. These are the model's effects, which need not be causes."
+        "90%. These are the model's effects, which need not be causes. Read columns that rise and "
+        "fall together as a group: no real row changes only one of them."
     )
     note = "A column's importance is how far it moves a prediction on average."
     return [
@@ -47,26 +46,30 @@ def _draw_shape(panel: Axes, shape: Shape, target: Target) -> None:
     unit, label = 1, f"Effect on {target.label}"
     if target.classes:
         unit, label = 100, f"Effect on {list(target.classes.values())[shape.output]}, points"
-    effects, margins = unit * shape.effects, unit * DEVIATIONS * shape.stddev
+    effects, lower, upper = (unit * curve for curve in (shape.effects, shape.lower, shape.upper))
     values: Any = shape.values
-    if shape.feature.categories is not None or len(values) <= 2:
-        panel.errorbar(range(len(values)), effects, margins, fmt="o", color=BLUE, capsize=3)
+    clock = shape.feature.clock
+    is_discrete = shape.feature.categories is not None or len(values) <= 2
+    if is_discrete:
         names = [plots.plain(shown(value), 14) for value in values]
-        is_crowded = sum(map(len, names)) > 24
+        values = range(len(names))
+        is_crowded = len(names) * max(map(len, names)) > 27
         style: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        panel.set_xticks(range(len(values)), names, **style if is_crowded else {})
-        panel.set_xlim(-0.5, len(values) - 0.5)
+        panel.set_xticks(values, names, **style if is_crowded else {})
+        panel.set_xlim(-0.5, len(names) - 0.5)
+    elif clock:
+        day = "1970-01-01T" if clock == "time" else ""
+        values = np.array([day + value for value in values], "datetime64[s]")
+        panel.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
+        panel.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=clock == "date"))
     else:
-        if clock := shape.feature.clock:
-            day = "1970-01-01T" if clock == "time" else ""
-            values = np.array([day + value for value in values], "datetime64[s]")
-            panel.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
-            formatter = ConciseDateFormatter(locator, show_offset=clock == "date")
-            panel.xaxis.set_major_formatter(formatter)
-        else:
-            panel.locator_params("x", nbins=4)
+        panel.locator_params("x", nbins=4)
+    if is_discrete or clock == "date":  # a line between dates would skip over their cycles
+        panel.vlines(values, lower, upper, BLUE, alpha=0.35, linewidth=3 if is_discrete else 1.5)
+        panel.plot(values, effects, "o", color=BLUE, markersize=5 if is_discrete else 2)
+    else:
         panel.plot(values, effects, color=BLUE)
-        panel.fill_between(values, effects - margins, effects + margins, color=BLUE, alpha=0.2)
+        panel.fill_between(values, lower, upper, color=BLUE, alpha=0.2)
     panel.axhline(0, color="0.5", linewidth=0.8)
     panel.set(xlabel=plots.plain(shape.feature.name), ylabel=plots.plain(label, 28))
     panel.spines[["top", "right"]].set_visible(False)

@@ -96,7 +96,18 @@ def test_a_shape_follows_the_true_curve_within_its_band():
     model = model_of(customers(0, 600, regression=True))
     shape = model._model.effects("default").shape("z")
     errors = shape.effects - (np.square(shape.values) - typical_row(model)["z"] ** 2)
-    assert np.abs(errors - errors.mean()).max() < 3 * shape.stddev.max() < 0.3
+    assert np.abs(errors - errors.mean()).max() < (shape.upper - shape.lower).max() < 0.3
+
+
+def test_the_shape_for_two_classes_follows_the_less_usual_one_and_stays_a_probability():
+    model = model_of(customers(0, 40))
+    shape = model._model.effects("default").shape("x")
+    typical = model.predict(typical_row(model)).filter(like="probability").iloc[0].to_numpy()
+    assert shape.output == typical.argmin()
+    steps = np.diff(
+        [0 * shape.lower - typical.min(), shape.lower, shape.effects, shape.upper], axis=0
+    )
+    assert steps.min() > -1e-6 and shape.upper.max() + typical.min() < 1 + 1e-6
 
 
 def test_the_commands_give_reasons_and_importance_and_keep_names_as_text(cli):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score, confusion_matrix, roc_auc_score
 from streams import line, noisy_classes, parts, taught
 
@@ -136,3 +137,13 @@ def test_a_wild_label_gets_a_warning(random):
     frame = line(random, 50)
     with pytest.warns(UserWarning, match="row 7: the label 1e\\+06 is far from all the rest"):
         taught([frame.assign(y=frame.y.mask(frame.index == 7, 1e6))], regression=True)
+
+
+@pytest.mark.filterwarnings("ignore:New classes arrive")
+def test_a_network_with_a_coreset_keeps_digits_that_arrive_two_at_a_time():
+    digits = load_digits(as_frame=True).frame.sample(frac=1, random_state=0)
+    test, train = digits[:450], digits[450:]
+    model = vcl.Model("target", config={"size": 40})
+    for _, batch in train.groupby(train.target // 2):
+        model.learn(batch)
+    assert model.evaluate(test)["accuracy"] > 0.9

@@ -162,6 +162,33 @@ def test_a_format_6_model_keeps_letter_cases_apart_and_can_unlearn():
     assert "unlearned" in model.unlearn(second).summary()["updates"][1]
 
 
+def test_a_format_6_regression_has_its_histograms_misses_and_novelties():
+    folder = FIXTURES.with_name("format-6")
+    model, rows = vcl.Model.load(folder / "trend.safetensors"), pd.read_csv(folder / "trend.csv")
+    with pytest.warns(UserWarning, match="far outside"):
+        found = model.predict(rows, explain=2, reject_share=0.1)
+    expected = pd.read_csv(folder / "trend.expected.csv")
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        ("format-1/models/prices", "format-1/models/table"),
+        ("format-4/quantity", "format-4/new"),
+        ("format-5/quantity", "format-5/second"),
+    ],
+)
+def test_a_model_with_no_histograms_can_still_explain_itself(model, rows):
+    model = vcl.Model.load(FIXTURES.parent / f"{model}.safetensors")
+    found = model.predict(FIXTURES.parent / f"{rows}.csv", explain=99)
+    [typical] = model.summary()["typical_row"].values()
+    expected = found.prediction - model.predict(typical).prediction[0]
+    assert found.filter(like="effect").sum(axis=1).tolist() == pytest.approx(expected, abs=1e-3)
+    model.report("report.html")
+    assert "What moves the predictions" in Path("report.html").read_text(encoding="utf-8")
+
+
 def test_a_format_5_schedule_of_one_term_says_that_adam_ran(digits):
     learner = quick_learner(schedule=vcl.Schedule(epochs=1, objective="likelihood"))
     teach(learner, digits[:1]).save("new")
