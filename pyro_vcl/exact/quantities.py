@@ -132,7 +132,8 @@ class QuantityHead(Head):
         head = replace(head, squares={k: own for k, own in self.squares.items() if k != source})
         rounding = ROUNDING
         if head.squares.keys() == head.ledger.keys() and len(y) <= MAX_DOUBLE_ROWS:
-            squares = sum(head.ledger[k] * y.new_tensor(own) for k, own in head.squares.items())
+            shares = y.new_tensor([head.ledger[key] for key in head.squares])
+            squares = shares @ y.new_tensor(list(head.squares.values()))
             head = replace(head, sums=replace(head.sums, squares=squares))
             rounding = ROUNDING**2  # only the sums that are linear in y have been subtracted
         if head.least < head.greatest and head.sums.squares[0] < rounding * self.sums.squares[0]:
