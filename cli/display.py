@@ -108,6 +108,8 @@ class Bars(Monitor):
         if phase == "fit" and self.task_number:
             self.progress.update(self.whole, completed=self.task_number - 1 + done / steps)
 
+    step.counts_rows = True  # type: ignore[attr-defined]
+
     def finished(self, results: Results) -> None:
         average = results.get("average_accuracy")
         scored = "" if average is None else f": average accuracy {average:.2%}"

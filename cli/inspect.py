@@ -80,7 +80,7 @@ def inspect(model: Path, as_json: bool) -> None:
     For a network that `train` or Python saved, show which weights are learned and which are fixed.
     """
     try:
-        summary = vcl.Model.load(model).summary()
+        summary = vcl.Model.load(model).summary(importance=True)
     except NoTableError:
         _inspect_network(model, as_json)
         return

@@ -99,12 +99,10 @@ def learn(
         unscored = "" if scored else " It would be the first batch, so it has no score."
         display.print_lines(f"The batch can be learned.{unscored} Nothing was written.")
     elif as_json:
-        updates = learner.summary(importance=False)["updates"]
+        updates = learner.summary()["updates"]
         display.print_json({"update": len(updates), **updates[-1]})
     else:
-        display.print_lines(
-            *_outcome(model, learner.summary(importance=False), bool(choices["task"]))
-        )
+        display.print_lines(*_outcome(model, learner.summary(), bool(choices["task"])))
 
 
 def _outcome(model: Path, summary: dict[str, Any], names_task: bool) -> Iterator[str]:

@@ -24,8 +24,8 @@ def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     from pyro_vcl.own_data.versions import previous_version
 
     with display.Bars() as bars, updating(model, **flags, progress=bars.step) as opened:
-        before = dict(standing(opened.summary(importance=False)["updates"]))
-        after = dict(standing(opened.unlearn(data, task=task).summary(importance=False)["updates"]))
+        before = dict(standing(opened.summary()["updates"]))
+        after = dict(standing(opened.unlearn(data, task=task).summary()["updates"]))
     [number] = before.keys() - after.keys()
     rows = display.counted_rows(before[number]["rows"])
     display.print_lines(

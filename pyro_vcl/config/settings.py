@@ -114,8 +114,8 @@ class ModelConfig(BaseModel):
     refine_batch_size: Count | Literal["full"] | None = None
     """The number of rows in each step of a refinement. By default it is that of a task's fit."""
     refine_kl_weight: Positive | None = None
-    """The KL term's weight in a refinement. By default it is that of a task's fit, which auto
-    lowers further if the last batch lacked some classes."""
+    """The KL term's weight in a refinement. By default it is that of a task's fit, except that
+    with auto, a batch that lacks some classes lowers it and raises the learning rate."""
     draws: Count = 100
     """The number of networks that a prediction draws from the posterior and averages."""
     seed: int = Field(0, ge=0, lt=2**63)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -49,18 +49,26 @@ def counted_chunks_of(x: Matrix) -> Iterator[Tensor]:
         yield chunk
 
 
-@contextmanager
-def counting(progress: Callable[..., None] | None, phase: str, total: int) -> Iterator[None]:
-    """Tell `progress` how many rows this block's passes have reached, of the `total` expected."""
-    done = 0
+def row_counter(progress: Any, phase: str, total: float) -> Callable[[int], None]:
+    """A function that adds rows to those that `progress` has been told of, up to the `total`.
+
+    Only our own bars ask for that, by `counts_rows`. A user's callback may know no such phase.
+    """
+    done: float = 0
 
     def count(rows: int) -> None:
         nonlocal done
         done = min(done + rows, total)
-        if progress:
+        if getattr(progress, "counts_rows", False):
             progress(phase, done, total, math.nan)
 
-    token = _count.set(count)
+    return count
+
+
+@contextmanager
+def counting(progress: Any, phase: str, total: int) -> Iterator[None]:
+    """Count the rows that this block's passes reach."""
+    token = _count.set(row_counter(progress, phase, total))
     try:
         yield
     finally:

@@ -15,6 +15,8 @@ from .learner import VCL
 from .rows.batches import group_by_head
 from .state import Spec
 
+LEAST_TRUST, MOST_REFINE_LR = 1e-3, 0.02
+
 
 def serialise(learner: VCL, note: Note | None = None) -> bytes:
     return learner._serialise(note)
@@ -55,17 +57,23 @@ def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
     return learner._with_state(replace(state, posterior=posterior))
 
 
-def refine_for_absent_classes(learner: VCL, head: str, progress: Progress | None) -> None:
-    """Refine `head`, trusting its posterior less the more classes its newest batch lacked.
+def refine_for_absent_classes(
+    learner: VCL, head: str, newest: Any | None, progress: Progress | None
+) -> None:
+    """Refine `head` further, the more classes its newest batch lacked.
 
     Such a batch teaches the posterior that they never occur, and only the coreset can undo that.
+    `newest` are its labels. Without them, those of its kept rows stand in.
     """
     kept = [rows.y for rows in learner._state.memory if rows.head == head and len(rows.y)]
     if not kept:
         return
-    present = torch.isin(torch.cat(kept), kept[-1]).double().mean().item()
-    twin, usual = copy.copy(learner), learner.refinement
-    twin.refinement = replace(usual, kl_weight=usual.kl_weight * present**2)
+    classes = kept[-1] if newest is None else kept[-1].new_tensor(newest)
+    present = torch.isin(torch.cat(kept), classes).double().mean().item()
+    trust, usual = max(present**2, LEAST_TRUST), learner.refinement
+    lr = max(usual.lr, min(usual.lr / trust, MOST_REFINE_LR))
+    twin = copy.copy(learner)
+    twin.refinement = replace(usual, kl_weight=usual.kl_weight * trust, lr=lr)
     learner._refined[head] = twin.refine(head, progress=progress)
 
 

@@ -53,9 +53,8 @@ class Model:
         dialect: How a file is written, with the flags' names as keys: `{"decimal": ","}`.
         device: Where the learner and any encoder run: `"cpu"`, `"cuda"`, `"cuda:N"`, `"mps"` or
             `"auto"`. Under the last two, the exact head stays on the CPU.
-        progress: A callback as in `VCL.observe`, or `False` for silence. By default a long `learn`
-            or `predict` shows a bar in a terminal or a notebook. The further phases `"encode"`,
-            `"score"`, `"learn"` and `"predict"` count rows. A file to predict has `math.inf` rows.
+        progress: A callback as in `VCL.observe`, with the further phase `"encode"`, or `False` for
+            silence. By default a long `learn` or `predict` shows a bar in a terminal or a notebook.
 
     Example:
         >>> import pandas as pd
@@ -222,7 +221,8 @@ class Model:
         if isinstance(data, Mapping | pd.Series):
             data = one_row(data)
         options = output.Options(interval, min_confidence, max_novelty, reject_share, explain)
-        parts = output.predictions(self._learned, data, self._reading(task, allow_missing), options)
+        reading = self._reading(task, allow_missing)
+        parts = list(output.predictions(self._learned, data, reading, options))
         frame = pd.concat([pd.DataFrame(dict(columns)) for columns in parts], ignore_index=True)
         return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
 
@@ -313,11 +313,11 @@ class Model:
             frame.index = data.index[frame.iloc[:, 0]]
         return frame
 
-    def summary(self, *, importance: bool = True) -> dict[str, Any]:
-        """Return what `pyro-vcl inspect --json` prints: the `tasks`, `columns` and `updates`.
+    def summary(self, *, importance: bool = False) -> dict[str, Any]:
+        """Return the `tasks`, `columns` and `updates`, as `pyro-vcl inspect --json` does.
 
         Args:
-            importance: Whether to add each task's `typical_row`, and its columns' `importance`.
+            importance: Also give each task's `typical_row`, and its columns' `importance`.
         """
         return self._learned.summary(importance)
 
@@ -362,7 +362,8 @@ class Model:
         return self._learned.serialise()
 
     def __getstate__(self) -> dict[str, Any]:
-        embedder = replace(self._embedder, progress=None)  # the copy has no networks loaded
+        progress = silent if self._embedder.progress is silent else None
+        embedder = replace(self._embedder, progress=progress)  # the copy has no networks loaded
         return {**vars(self), "_model": self._model and bytes(self), "_embedder": embedder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -43,7 +43,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
     if task in remaining_tasks:
         learner, targets[task] = learner.unlearn(batch, update, targets[task])
         if profile:
-            profiles[task] = profile.plus(Profile.of(batch.x), -1)
+            profiles[task] = profile.plus(Profile.of(batch.x, _added_since(model, update)), -1)
     else:
         learner = learner.without(task)
         del targets[task]
@@ -55,6 +55,11 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             stacklevel=3,
         )
     return replace(model, learner=learner, targets=targets, updates=updates, profiles=profiles)
+
+
+def _added_since(model: TableModel, update: Update) -> frozenset[str]:
+    late = frozenset(model.schema.late_columns)
+    return late.difference(update.get("late_columns", late))
 
 
 def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int, Update, Batch]:
@@ -69,13 +74,12 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
             columns = model.schema.read(rows.table, cells, allow_missing=True)
         return to_batch(rows, model.schema, columns, cells)
 
-    late, problems = set(model.schema.late_columns), []
+    problems = []
     for number, update in reversed(list(enumerate(model.updates, 1))):
         weight = update.get("weight")
         if update["task"] != task or (weight and name_key(weight) not in present):
             continue
-        added_since = frozenset(late.difference(update.get("late_columns", late)))
-        batch = as_learned(weight, added_since)
+        batch = as_learned(weight, _added_since(model, update))
         if not batch.fingerprint.matches(update):
             continue
         if "unlearned" in update:
@@ -121,7 +125,8 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
         )
     base_learner, _ = learners[0]
     learner = base_learner.merged(learners, targets)
-    marks = {"approximate": True} if conflicts else {}
+    # Each copy missed without the others' batches, so its misses say little about their merge.
+    marks = {"misses": None} | ({"approximate": True} if conflicts else {})
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
     profiles = _merged_profiles(base, copies)
     return TableModel(learner, schema, targets, [*base.updates, *updates], profiles=profiles)

@@ -99,12 +99,13 @@ def distances(profile: Profile, x: Encoded) -> dict[int, np.ndarray]:
     """For each column in which some rows lie beyond the range learned, how far each row does."""
     found = {}
     for column, (feature, values) in enumerate(zip(x.schema.features, x.values, strict=True)):
-        if span := profile.span(feature):
-            low, high = span
-            gaps = np.nan_to_num(np.abs(values - values.clip(low, high)))
-            if gaps.any():
-                width = max(high - low, LEAST_DAYS.get(feature.clock or "", 0)) or abs(high) or 1
-                found[column] = (gaps / width).clip(max=FARTHEST)
+        if not (spans := profile.spans(feature)):
+            continue
+        low, high = spans[0]
+        if ((values < low) | (values > high)).any():
+            width = max(high - low, LEAST_DAYS.get(feature.clock or "", 0)) or abs(high) or 1
+            gaps = [np.abs(values - values.clip(a, b)) / max(width, b - a) for a, b in spans]
+            found[column] = np.nan_to_num(np.min(gaps, axis=0)).clip(max=FARTHEST)
     return found
 
 
@@ -115,7 +116,7 @@ def _is_outside(profile: Profile, x: Encoded) -> np.ndarray:
         found |= distance > 0
     for feature, values in zip(x.schema.features, x.values, strict=True):
         if feature.categories:
-            found |= np.isin(values, np.flatnonzero(profile.counts(feature) == 0))
+            found |= ~np.isin(values, np.flatnonzero(profile.counts(feature)))
     return found
 
 
@@ -157,7 +158,7 @@ class FarRows:
         if len(far) and not self.rows:
             column = max(beyond, key=lambda column: beyond[column][far[0]])
             feature = x.schema.features[column]
-            values = x.values[column][far[0]], *(self.profile.span(feature) or ())
+            values = x.values[column][far[0]], *self.profile.spans(feature)[0]
             value, low, high = (shown(as_cell(feature, value)) for value in values)
             self.first = (
                 f"{table.at(far[0], feature.name)}: {value} is far outside the range that the "
@@ -168,4 +169,4 @@ class FarRows:
     def warn(self) -> None:
         if self.rows:
             others = f" Other such rows: {listing(self.rows[1:])}." if self.rows[1:] else ""
-            warnings.warn(f"{self.first}{others} Check the value and its unit.", stacklevel=4)
+            warnings.warn(f"{self.first}{others} Check the value and its unit.", stacklevel=5)

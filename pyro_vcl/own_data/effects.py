@@ -4,7 +4,7 @@ A quantity's effects are in the label's units. For classes, they are in probabil
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
@@ -67,18 +67,21 @@ class Effects:
             keeps = np.tile(masks, (len(rows) // len(masks), 1))
             predicted = _outputs(self.predict(x.take(rows).where(keeps, self.typical)))
             own = predicted[np.arange(len(rows)), outputs[rows]]
-            yield own.reshape(-1, len(masks)) @ weights
+            own = own.reshape(-1, len(masks))
+            yield _without_rounding(own @ weights, np.abs(own).max(1, keepdims=True))
 
-    def importance(self, columns: Iterable[int]) -> Iterator[float]:
+    def importance(self, columns: Sequence[int]) -> Iterator[float]:
         """How far a prediction moves on average when that column takes its typical value."""
         sample = self.profile.sample(self.schema, SAMPLE_ROWS)
-        before = self.predict(sample)
-        for column in columns:
-            keeps = np.arange(len(self.schema.features))[None] != column
-            after = self.predict(sample.where(keeps, self.typical))
-            moved = float(np.abs(_outputs(after) - _outputs(before)).sum(1).mean())
+        before, step = _outputs(self.predict(sample)), BLOCK_ROWS // SAMPLE_ROWS
+        for start in range(0, len(columns), step):
+            reset = np.repeat(columns[start : start + step], SAMPLE_ROWS)
+            keeps = np.arange(len(self.schema.features)) != reset[:, None]
+            rows = sample.take(np.arange(len(reset)) % SAMPLE_ROWS).where(keeps, self.typical)
+            moved = np.abs(_outputs(self.predict(rows)).reshape(-1, *before.shape) - before)
             # Probability that leaves one class enters another, and would count twice.
-            yield moved if self.schema.regression else moved / 2
+            means = moved.sum(2).mean(1) / (1 if self.schema.regression else 2)
+            yield from _without_rounding(means, np.abs(before).max()).tolist()
 
     def importances(self) -> dict[str, float]:
         """Of each column that has a histogram, the greatest first."""
@@ -86,7 +89,7 @@ class Effects:
         names = {at: feature.name for at, feature in enumerate(features) if has_histogram(feature)}
         if not 0 < len(names) <= MAX_COLUMNS:
             return {}
-        pairs = zip(names.values(), self.importance(names), strict=True)
+        pairs = zip(names.values(), self.importance(list(names)), strict=True)
         return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
     def shape(self, name: str) -> Shape:
@@ -139,6 +142,11 @@ def shown(cell: str | float | None, digits: int = 7) -> str:
 def _outputs(prediction: TablePrediction) -> np.ndarray:
     outputs = prediction.mean if isinstance(prediction, RealPrediction) else prediction.probs
     return outputs.double().numpy()
+
+
+def _without_rounding(differences: np.ndarray, size: Any) -> np.ndarray:
+    """With zeros for those that are only rounding, in outputs of this `size`."""
+    return np.where(np.abs(differences) > 1e-13 * size, differences, 0)
 
 
 def _band(prediction: TablePrediction, output: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
 
 from ..config.settings import flag
 from ..errors import InputError, require_count
+from ..exact.matrix import row_counter
 from ..predictions import RealPrediction
 from ..text import spreadsheet_safe
 from .caution import Cautious, FarRows
@@ -83,15 +84,8 @@ def predictions(
     model.warn_of_one_label(task)
     tables, ids = read_in_parts(model, data, reading, id_column)
     last_row, far_rows = None, FarRows(model.profile(task))
-    done, total = 0, len(data) if isinstance(data, pd.DataFrame) else math.inf
-
-    def count(rows: int) -> None:
-        nonlocal done
-        done += rows
-        progress: Any = reading.embedder.progress
-        if progress:
-            progress("predict", done, total, math.nan)
-
+    total = len(data) if isinstance(data, pd.DataFrame) else math.inf
+    count = row_counter(reading.embedder.progress, "predict", total)
     for table in tables:
         x = model.encoded(table, cells, reading.allow_missing)
         prediction = model.predict(x, task)

@@ -4,8 +4,10 @@ They add and subtract, as the exact head's sums do. Text and pixels have none.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from .encoders.schema import Schema
 from .readers.table import name_key
 
 BINS_IN_A_SCALE = 4
+WILD_BINS, WILD_WIDTHS = 2, 50  # at most so many at each end, and at least so far from the rest
 Span = tuple[float, float]
 
 
@@ -78,6 +81,19 @@ class Numbers:
         shares = shares * (known + self.missing) / (known or 1)
         return np.where(shares <= 1, self.quantiles(shares.clip(max=1)), np.nan)
 
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The range of the values, and then any outer bins that lie apart, as codes like 9999 do."""
+        ends = [(low, high) for low, high, _ in self.bins]
+        for below, above in sorted(product(range(WILD_BINS + 1), repeat=2), key=sum, reverse=True):
+            if body := ends[below:][: -above or None]:
+                low, high = body[0][0], max(high for _, high in body)
+                apart = ends[:below] + ends[below + len(body) :]
+                gaps = (max(low - greatest, least - high) for least, greatest in apart)
+                if all(gap > WILD_WIDTHS * (high - low) > 0 for gap in gaps):
+                    return [(low, high), *apart]
+        return []
+
     @property
     def typical(self) -> float:
         """The median, unless most values are missing."""
@@ -99,9 +115,11 @@ class Profile:
     unbounded: Sequence[str] = ()
 
     @classmethod
-    def of(cls, x: Encoded) -> Self:
+    def of(cls, x: Encoded, without: Collection[str] = ()) -> Self:
         numbers, categories = {}, {}
         for feature, values in zip(x.schema.features, x.values, strict=True):
+            if feature.name in without:
+                continue
             key = name_key(feature.name)
             if feature.categories is not None:
                 counts = np.bincount(values[values >= 0]).tolist()
@@ -119,7 +137,7 @@ class Profile:
             if feature.categories is not None:
                 categories[key] = dict.fromkeys(feature.categories, 1)
                 continue
-            low, high = ranges.get(key, (-2.0, 2.0))
+            low, high = (0.0, 0.0) if feature.is_constant else ranges.get(key, (-2.0, 2.0))
             ends = feature.offset + feature.scale * np.clip([low, -1, 0, 1, high], low, high)
             bins = np.column_stack([ends[:-1], ends[1:], [16, 34, 34, 16]])  # a Normal's shares
             numbers[key] = Numbers(bins.tolist())
@@ -131,7 +149,7 @@ class Profile:
         return cls(numbers, stored["categories"])
 
     def to_json(self) -> dict[str, Any]:
-        numbers = {key: vars(histogram) for key, histogram in self.numbers.items()}
+        numbers = {key: asdict(histogram) for key, histogram in self.numbers.items()}
         return {"numbers": numbers, "categories": self.categories}
 
     def plus(self, other: Self, sign: int = 1) -> Self:
@@ -147,11 +165,9 @@ class Profile:
     def histogram(self, feature: Feature) -> Numbers:
         return self.numbers.get(name_key(feature.name), Numbers())
 
-    def span(self, feature: Feature) -> Span | None:
-        """The least and the greatest value learned, if they are known."""
-        bins = self.histogram(feature).bins
-        is_known = bins and name_key(feature.name) not in self.unbounded
-        return (bins[0][0], max(high for _, high, _ in bins)) if is_known else None
+    def spans(self, feature: Feature) -> list[Span]:
+        """Where a column's values have lain, if that is known."""
+        return [] if name_key(feature.name) in self.unbounded else self.histogram(feature).spans
 
     def counts(self, feature: Feature) -> np.ndarray:
         """The rows of each of a feature's categories."""

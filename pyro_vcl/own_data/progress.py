@@ -19,15 +19,20 @@ def silent(*_: object) -> None:
 class Bar:
     """A callback that shows each phase in turn, once it has lasted a while."""
 
+    counts_rows = True
+
     def __init__(self) -> None:
         self.shown: Any = None
+        self.phase, self.done = "", 0
 
     def __call__(self, phase: str, done: int, steps: int, loss: float) -> None:
-        if self.shown is None or phase != self.shown.desc or done < self.shown.n:
+        if phase != self.phase or done < self.done:
             self.close()
             total = None if steps == math.inf else steps
             self.shown = tqdm(None, phase, total, leave=False, initial=done, delay=DELAY_SECONDS)
-        self.shown.update(done - self.shown.n)
+        else:
+            self.shown.update(done - self.done)
+        self.phase, self.done = phase, done
 
     def close(self) -> None:
         if self.shown is not None:

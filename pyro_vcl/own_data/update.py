@@ -37,7 +37,7 @@ def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = Fals
     with only_writer(out):
         copies = [Model.load(path) for path in paths]
         model = Model.merge(copies, base=Model.load(base), approximate=approximate)
-        updates = model.summary(importance=False)["updates"]
+        updates = model.summary()["updates"]
         if out.exists():
             _require_nothing_lost(out, updates)
         replace_model(out, bytes(model), like=base)
@@ -46,7 +46,7 @@ def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = Fals
 
 def _require_nothing_lost(out: Path, updates: Sequence[Update]) -> None:
     try:
-        replaced = Model.load(out).summary(importance=False)["updates"]
+        replaced = Model.load(out).summary()["updates"]
     except InputError:
         raise InputError(
             f"{out} exists, and is not a model to replace. Choose another --out."

@@ -1,7 +1,9 @@
 """Rows far from those learned, and intervals that have missed."""
 
+import copy
 import io
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from tables import customers, model_of
 
 import pyro_vcl as vcl
+from pyro_vcl.own_data import progress
 from pyro_vcl.own_data.profiles import Numbers
 
 pytestmark = pytest.mark.usefixtures("few_units")
@@ -120,11 +123,42 @@ def test_ranges_follow_learning_unlearning_and_merging():
         south.learn(more)
     merged = vcl.Model.merge([north, south], base=base)
     median = pd.concat([vans(0), more, vans(2)]).km.median()
-    assert merged.summary()["typical_row"]["default"]["km"] == pytest.approx(median, rel=0.05)
+    typical = merged.summary(importance=True)["typical_row"]["default"]
+    assert typical["km"] == pytest.approx(median, rel=0.05)
     with warnings.catch_warnings(action="error"):
         merged.predict(more)
     with pytest.warns(UserWarning, match="far outside"):
         merged.unlearn(more).predict(more)
+
+
+@pytest.mark.filterwarnings("ignore:This batch surprises")
+def test_a_merge_does_not_add_up_the_misses_of_its_copies():
+    base, batches = model_of(vans(0, 40)), [vans(s).eval("y = y + 3000") for s in (1, 2, 3)]
+    merged = vcl.Model.merge([copy.deepcopy(base).learn(batch) for batch in batches], base=base)
+    assert width(merged.predict(vans(4))).mean() < 5000  # the noise alone gives 2,600
+
+
+def test_unlearning_leaves_the_histogram_of_a_later_column_alone():
+    later = vans(2).assign(doors=np.arange(150) % 5, paint=["red", None, "blue"] * 50)
+    model = model_of(vans(0), vans(1)).learn(later, add_columns=True).unlearn(vans(1))
+    expected = model_of(vans(0)).learn(later, add_columns=True)._model.profile("default")
+    found = model._model.profile("default")
+    assert (found.numbers["doors"], found.categories) == (
+        expected.numbers["doors"],
+        expected.categories,
+    )
+
+
+@pytest.mark.parametrize("codes", [[9999999], [-99999, 9999999], [999, 9999999] * 20])
+def test_codes_that_were_learned_do_not_hide_a_far_row(codes):
+    coded = vans(1)
+    coded.loc[: len(codes) - 1, "age"] = codes
+    with warnings.catch_warnings(action="ignore"):
+        model = model_of(vans(0), coded)
+    with pytest.warns(UserWarning, match="25,000 is far outside .* 1 to 9,") as said:
+        predicted = model.predict(pd.DataFrame({"km": 25e3, "age": [4, 25_000, 9999999]}))
+    assert "Other such rows" not in str(said[0].message) and said[0].filename == __file__
+    assert width(predicted)[1] > 50 * width(predicted)[0]
 
 
 VALUES = st.lists(st.floats(-1e30, 1e30) | st.just(np.nan), min_size=1, max_size=30).map(np.array)
@@ -150,3 +184,18 @@ def test_a_terminal_gets_a_bar_unless_progress_is_false(monkeypatch):
     assert terminal.getvalue() == ""
     model_of(vans(0), vans(1)).predict(vans(2))
     assert all(phase in terminal.getvalue() for phase in ("score", "learn", "predict"))
+
+
+def test_a_users_callback_gets_no_phase_that_it_may_not_know():
+    phases = set()
+    model = model_of(vans(0), vans(1), config={"epochs": 2}, progress=lambda p, *_: phases.add(p))
+    model.predict(vans(2))
+    assert phases == {"fit"}
+
+
+def test_a_bar_that_tqdm_has_been_told_to_hide_does_no_harm(monkeypatch):
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, disable=True))
+    bar = progress.Bar()
+    for done in (1, 2):
+        bar("learn", done, 2, 0.0)
+    assert bar.done == 2

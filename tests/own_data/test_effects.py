@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("few_units")
 
 
 def typical_row(model):
-    return model.summary()["typical_row"]["default"]
+    return model.summary(importance=True)["typical_row"]["default"]
 
 
 def output_of(model, rows, guess):
@@ -87,7 +87,7 @@ def test_on_a_linear_table_effects_and_importance_are_slopes_times_distances():
     expected = slopes * (rows[effects.columns] - pd.Series(typical_row(model)))
     assert np.abs(effects - expected).max(axis=None) < 0.1
     distances = (frame - frame.median()).abs().mean()[effects.columns]
-    importance = model.summary()["importance"]["default"]
+    importance = model.summary(importance=True)["importance"]["default"]
     assert importance == pytest.approx((slopes.abs() * distances).to_dict(), abs=0.08)
     assert list(importance)[:2] == ["x0", "x1"]
 

@@ -182,7 +182,7 @@ def test_a_format_6_regression_has_its_histograms_misses_and_novelties():
 def test_a_model_with_no_histograms_can_still_explain_itself(model, rows):
     model = vcl.Model.load(FIXTURES.parent / f"{model}.safetensors")
     found = model.predict(FIXTURES.parent / f"{rows}.csv", explain=99)
-    [typical] = model.summary()["typical_row"].values()
+    [typical] = model.summary(importance=True)["typical_row"].values()
     expected = found.prediction - model.predict(typical).prediction[0]
     assert found.filter(like="effect").sum(axis=1).tolist() == pytest.approx(expected, abs=1e-3)
     model.report("report.html")

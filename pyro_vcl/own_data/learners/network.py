@@ -95,7 +95,7 @@ class NetworkLearner:
         is_automatic = self.config.kl_weight == "auto" and self.config.refine_kl_weight is None
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
             if is_automatic and batch.target.classes:
-                refine_for_absent_classes(vcl, head, progress)
+                refine_for_absent_classes(vcl, head, y if head == task else None, progress)
             else:
                 vcl.refine(head, progress=progress)
         # In place, so that whoever holds an estimator's `learner_` sees it learn.
