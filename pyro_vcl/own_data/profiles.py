@@ -83,7 +83,7 @@ class Numbers:
 
     @cached_property
     def spans(self) -> list[Span]:
-        """The range of the values, and then any outer bins that lie apart, as codes like 9999 do."""
+        """The range of the values, then any outer bins that lie apart, as a code like 9999 does."""
         ends = [(low, high) for low, high, _ in self.bins]
         for below, above in sorted(product(range(WILD_BINS + 1), repeat=2), key=sum, reverse=True):
             if body := ends[below:][: -above or None]:
