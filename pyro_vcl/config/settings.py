@@ -114,8 +114,8 @@ class ModelConfig(BaseModel):
     refine_batch_size: Count | Literal["full"] | None = None
     """The number of rows in each step of a refinement. By default it is that of a task's fit."""
     refine_kl_weight: Positive | None = None
-    """The KL term's weight in a refinement. By default it is that of a task's fit, except that
-    with auto, a batch that lacks some classes lowers it and raises the learning rate."""
+    """The KL term's weight in a refinement. By default it is that of a task's fit, and with
+    auto, a much lower one is also tried after a batch that lacks some classes."""
     draws: Count = 100
     """The number of networks that a prediction draws from the posterior and averages."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -223,7 +223,7 @@ class ModelConfig(BaseModel):
         if self.kl_weight == "auto":
             notes.append("a KL weight below 1 for small batches")
             if self.refine_kl_weight is None and self.coreset != "none":
-                notes.append("a lower one in refinement if a batch lacks classes")
+                notes.append("perhaps a lower one in refinement, if a batch lacks classes")
         elif self.kl_weight != 1 and self.objective != "likelihood":
             notes.append(f"KL weight {self.kl_weight:g}")
         if self.refine_kl_weight not in (None, 1) and self.coreset != "none":

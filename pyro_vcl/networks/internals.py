@@ -2,20 +2,24 @@
 
 import copy
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..core.history import Progress
 from ..core.priors import moments
+from ..core.schedule import Schedule
 from ..core.tempering import tempered
 from ..storage.container import ModelFile, Note
+from .coresets import TaskRows
 from .layers.latents import TypicalLatents
 from .learner import VCL
 from .rows.batches import group_by_head
 from .state import Spec
 
-LEAST_TRUST, MOST_REFINE_LR = 1e-3, 0.02
+STRONG_KL_FACTOR, STRONG_LR = 0.05, 0.02  # of a refinement that must bring classes back
+HOLD_OUT_ONE_IN = 3
 
 
 def serialise(learner: VCL, note: Note | None = None) -> bytes:
@@ -60,21 +64,34 @@ def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
 def refine_for_absent_classes(
     learner: VCL, head: str, newest: Any | None, progress: Progress | None
 ) -> None:
-    """Refine `head` further, the more classes its newest batch lacked.
+    """Refine `head`. If its newest batch lacked some classes, try a stronger refinement too.
 
-    Such a batch teaches the posterior that they never occur, and only the coreset can undo that.
+    Such a batch can teach the posterior that they never occur, and only the coreset can undo that.
     `newest` are its labels. Without them, those of its kept rows stand in.
     """
-    kept = [rows.y for rows in learner._state.memory if rows.head == head and len(rows.y)]
-    if not kept:
-        return
-    classes = kept[-1] if newest is None else kept[-1].new_tensor(newest)
-    present = torch.isin(torch.cat(kept), classes).double().mean().item()
-    trust, usual = max(present**2, LEAST_TRUST), learner.refinement
-    lr = max(usual.lr, min(usual.lr / trust, MOST_REFINE_LR))
-    twin = copy.copy(learner)
-    twin.refinement = replace(usual, kl_weight=usual.kl_weight * trust, lr=lr)
+    kept = [rows for rows in learner._state.memory if rows.head == head and len(rows.y)]
+    twin, usual = copy.copy(learner), learner.refinement
+    if sum(len(rows.y) for rows in kept) >= HOLD_OUT_ONE_IN:
+        every = TaskRows(head, torch.cat([r.x for r in kept]), torch.cat([r.y for r in kept]))
+        present = kept[-1].y if newest is None else every.y.new_tensor(newest)
+        if not torch.isin(every.y, present).all():
+            kl_weight, lr = STRONG_KL_FACTOR * usual.kl_weight, max(usual.lr, STRONG_LR)
+            schedules = usual, replace(usual, kl_weight=kl_weight, lr=lr)
+            twin.refinement = min(schedules, key=partial(_held_out_loss, learner, every, progress))
     learner._refined[head] = twin.refine(head, progress=progress)
+
+
+def _held_out_loss(
+    learner: VCL, rows: TaskRows, progress: Progress | None, refinement: Schedule
+) -> float:
+    """The NLL of some of a coreset's `rows`, after a refinement on the others."""
+    is_held = torch.arange(len(rows.y), device=rows.y.device) % HOLD_OUT_ONE_IN == 0
+    trial = learner._with_state(replace(learner._state, memory=(rows.take(~is_held),)))
+    trial.refinement = refinement
+    trial.refine(rows.head, progress=progress)
+    held = rows.take(is_held)
+    probs = trial.predict(held.x, rows.head).probs.cpu().gather(1, held.y.cpu()[:, None])
+    return -probs.clamp_min(1e-9).log().mean().item()
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
