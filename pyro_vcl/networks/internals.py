@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from .rows.batches import group_by_head
 from .state import Spec
 
 STRONG_KL_FACTOR, STRONG_LR = 0.05, 0.02  # of a refinement that must bring classes back
-HOLD_OUT_ONE_IN = 3
+HOLD_OUT_ONE_IN, STANDARD_ERRORS = 3, 2
 
 
 def serialise(learner: VCL, note: Note | None = None) -> bytes:
@@ -71,27 +70,31 @@ def refine_for_absent_classes(
     """
     kept = [rows for rows in learner._state.memory if rows.head == head and len(rows.y)]
     twin, usual = copy.copy(learner), learner.refinement
-    if sum(len(rows.y) for rows in kept) >= HOLD_OUT_ONE_IN:
+    if sum(len(rows.y) for rows in kept) > HOLD_OUT_ONE_IN:  # a standard error needs two rows
         every = TaskRows(head, torch.cat([r.x for r in kept]), torch.cat([r.y for r in kept]))
         present = kept[-1].y if newest is None else every.y.new_tensor(newest)
         if not torch.isin(every.y, present).all():
             kl_weight, lr = STRONG_KL_FACTOR * usual.kl_weight, max(usual.lr, STRONG_LR)
-            schedules = usual, replace(usual, kl_weight=kl_weight, lr=lr)
-            twin.refinement = min(schedules, key=partial(_held_out_loss, learner, every, progress))
+            strong = replace(usual, kl_weight=kl_weight, lr=lr)
+            losses = [_held_out_losses(learner, every, s, progress) for s in (usual, strong)]
+            gains = losses[0] - losses[1]
+            # The rows are few, and a strong refinement can overfit them, so it must win clearly.
+            if gains.mean() > STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
+                twin.refinement = strong
     learner._refined[head] = twin.refine(head, progress=progress)
 
 
-def _held_out_loss(
-    learner: VCL, rows: TaskRows, progress: Progress | None, refinement: Schedule
-) -> float:
-    """The NLL of some of a coreset's `rows`, after a refinement on the others."""
+def _held_out_losses(
+    learner: VCL, rows: TaskRows, refinement: Schedule, progress: Progress | None
+) -> torch.Tensor:
+    """The NLLs of some of a coreset's `rows`, after a refinement on the others."""
     is_held = torch.arange(len(rows.y), device=rows.y.device) % HOLD_OUT_ONE_IN == 0
     trial = learner._with_state(replace(learner._state, memory=(rows.take(~is_held),)))
     trial.refinement = refinement
     trial.refine(rows.head, progress=progress)
     held = rows.take(is_held)
     probs = trial.predict(held.x, rows.head).probs.cpu().gather(1, held.y.cpu()[:, None])
-    return -probs.clamp_min(1e-9).log().mean().item()
+    return -probs.clamp_min(1e-9).log().flatten()
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
