@@ -148,7 +148,7 @@ def digits_in_pairs(results: Results) -> None:
             "Logistic regression": 100 * peer.score(test.drop(columns="target") / 16, test.target),
         }
 
-    scores = results.over_seeds("digits", measure, range(5))
+    scores = results.over_seeds("digits", measure, range(20))
     rows = [[name, spread(scores[name], 1), f"{scores[name].min():.1f}"] for name in scores]
     print_table("Digits, two classes at a time", ["Model", "% correct", "Worst seed"], rows)
 

@@ -141,9 +141,12 @@ def test_a_wild_label_gets_a_warning(random):
 
 @pytest.mark.filterwarnings("ignore:New classes arrive")
 def test_a_network_with_a_coreset_keeps_digits_that_arrive_two_at_a_time():
-    digits = load_digits(as_frame=True).frame.sample(frac=1, random_state=3)
-    test, train = digits[:450], digits[450:]
-    model = vcl.Model("target", config={"size": 40})
-    for _, batch in train.groupby(train.target // 2):
-        model.learn(batch)
-    assert model.evaluate(test)["accuracy"] > 0.9
+    accuracies = []
+    for split in (3, 4, 5):  # accuracy varies by two points with the 200 rows that are kept
+        digits = load_digits(as_frame=True).frame.sample(frac=1, random_state=split)
+        test, train = digits[:450], digits[450:]
+        model = vcl.Model("target", config={"size": 40})
+        for _, batch in train.groupby(train.target // 2):
+            model.learn(batch)
+        accuracies.append(model.evaluate(test)["accuracy"])
+    assert sum(accuracies) / len(accuracies) > 0.9 and min(accuracies) > 0.87
