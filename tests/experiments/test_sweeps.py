@@ -225,7 +225,11 @@ def test_no_worker_outlives_a_killed_sweep():
 
 def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial):
     flags = "sweep study.toml --import first --out out --jobs 2 --device cpu"
-    with start(flags, start_new_session=True) as process:
+
+    def heed_ctrl_c():  # a shell's background jobs ignore it, and so do their children
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with start(flags, start_new_session=True, preexec_fn=heed_ctrl_c) as process:
         wait_until(lambda: finished("out"))
         done, children = finished("out"), psutil.Process(process.pid).children()
         os.killpg(process.pid, signal.SIGINT)
