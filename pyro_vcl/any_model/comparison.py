@@ -4,18 +4,15 @@ import math
 
 from torch import Tensor
 
+from ..core.paired_losses import has_clearly_fallen
+
 LOSS_DRAWS = 24
 TOLERANCE = 0.02  # nats
 
 
-def margin_of_error(before: Tensor, after: Tensor) -> float:
-    """Two standard errors of the mean difference."""
-    return float(2 * (before - after).std() / math.sqrt(len(before)))
-
-
 def has_improved(before: Tensor, after: Tensor) -> bool:
     """Whether the mean loss fell by more than noise would explain."""
-    return float((before - after).mean()) > TOLERANCE + margin_of_error(before, after)
+    return has_clearly_fallen(before, after, TOLERANCE)
 
 
 def has_worsened(before: Tensor, after: Tensor) -> bool:

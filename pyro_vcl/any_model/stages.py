@@ -21,13 +21,14 @@ from ..core.guides import Fit, covariance_factors, parts
 from ..core.history import History, extended
 from ..core.objective import PathDerivative, WeighTerms
 from ..core.optimizer import FusedAdam
+from ..core.paired_losses import margin_of_error
 from ..core.projection import Inference, OnStep, Projection
 from ..core.schedule import Schedule
 from ..core.tally import OTHER
 from ..devices import seeded
 from ..errors import DivergenceError
 from .amortised import LocalGuide, in_turn
-from .comparison import LOSS_DRAWS, has_improved, has_worsened, margin_of_error
+from .comparison import LOSS_DRAWS, has_improved, has_worsened
 from .scaled_adam import ScaledAdam
 from .survey import SetLatents
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..core.history import Progress
+from ..core.paired_losses import has_clearly_fallen, row_nlls
 from ..core.priors import moments
 from ..core.schedule import Schedule
 from ..core.tempering import tempered
@@ -18,7 +19,7 @@ from .rows.batches import group_by_head
 from .state import Spec
 
 STRONG_KL_FACTOR, STRONG_LR = 0.05, 0.02  # of a refinement that must bring classes back
-HOLD_OUT_ONE_IN, STANDARD_ERRORS = 3, 2
+HOLD_OUT_ONE_IN = 3
 
 
 def serialise(learner: VCL, note: Note | None = None) -> bytes:
@@ -68,20 +69,28 @@ def refine_for_absent_classes(
     Such a batch can teach the posterior that they never occur, and only the coreset can undo that.
     `newest` are its labels. Without them, those of its kept rows stand in.
     """
-    kept = [rows for rows in learner._state.memory if rows.head == head and len(rows.y)]
-    twin, usual = copy.copy(learner), learner.refinement
-    if sum(len(rows.y) for rows in kept) > HOLD_OUT_ONE_IN:  # a standard error needs two rows
-        every = TaskRows(head, torch.cat([r.x for r in kept]), torch.cat([r.y for r in kept]))
-        present = kept[-1].y if newest is None else every.y.new_tensor(newest)
-        if not torch.isin(every.y, present).all():
-            kl_weight, lr = STRONG_KL_FACTOR * usual.kl_weight, max(usual.lr, STRONG_LR)
-            strong = replace(usual, kl_weight=kl_weight, lr=lr)
-            losses = [_held_out_losses(learner, every, s, progress) for s in (usual, strong)]
-            gains = losses[0] - losses[1]
-            # The rows are few, and a strong refinement can overfit them, so it must win clearly.
-            if gains.mean() > STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
-                twin.refinement = strong
+    twin = copy.copy(learner)
+    twin.refinement = _best_refinement(learner, head, newest, progress)
     learner._refined[head] = twin.refine(head, progress=progress)
+
+
+def _best_refinement(
+    learner: VCL, head: str, newest: Any | None, progress: Progress | None
+) -> Schedule:
+    usual = learner.refinement
+    kept = [rows for rows in learner._state.memory if rows.head == head and len(rows.y)]
+    if sum(len(rows.y) for rows in kept) <= HOLD_OUT_ONE_IN:  # a standard error needs two rows
+        return usual
+    coreset = TaskRows(head, *group_by_head(kept)[head])
+    present = kept[-1].y if newest is None else coreset.y.new_tensor(newest)
+    if torch.isin(coreset.y, present).all():
+        return usual
+    kl_weight, lr = STRONG_KL_FACTOR * usual.kl_weight, max(usual.lr, STRONG_LR)
+    strong = replace(usual, kl_weight=kl_weight, lr=lr)
+    usual_losses = _held_out_losses(learner, coreset, usual, progress)
+    strong_losses = _held_out_losses(learner, coreset, strong, progress)
+    # The rows are few, and a strong refinement can overfit them, so it must win clearly.
+    return strong if has_clearly_fallen(usual_losses, strong_losses) else usual
 
 
 def _held_out_losses(
@@ -93,8 +102,7 @@ def _held_out_losses(
     trial.refinement = refinement
     trial.refine(rows.head, progress=progress)
     held = rows.take(is_held)
-    probs = trial.predict(held.x, rows.head).probs.cpu().gather(1, held.y.cpu()[:, None])
-    return -probs.clamp_min(1e-9).log().flatten()
+    return row_nlls(trial.predict(held.x, rows.head).probs, held.y)
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:

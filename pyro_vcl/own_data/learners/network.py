@@ -1,7 +1,6 @@
 """A Bayesian network, as the learner of a table model."""
 
 import copy
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from ...config.documents import Layer
 from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
 from ...core.history import Progress
+from ...core.paired_losses import has_clearly_fallen, row_nlls
 from ...errors import InputError, expecting_early_stop, listing
 from ...networks.internals import (
     from_file,
@@ -34,7 +34,7 @@ from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
 
 TRIAL_RATES = (1.0, 0.4, 0.05)  # the shares of old evidence that `forget="auto"` tries
-HELD_OUT_SHARE, MIN_HELD_OUT_ROWS, MIN_STANDARD_ERRORS = 0.2, 10, 2
+HELD_OUT_SHARE, MIN_HELD_OUT_ROWS = 0.2, 10
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class NetworkLearner:
         held = int(HELD_OUT_SHARE * len(y))
         if task not in vcl.heads or held < MIN_HELD_OUT_ROWS:
             return 1.0
-        losses, truth = {}, torch.from_numpy(y[-held:])[:, None]
+        losses, truth = {}, torch.from_numpy(y[-held:])
         for rate in TRIAL_RATES:
             trial = with_forgetting(vcl, rate, task)
             trial.coreset = None
@@ -118,12 +118,11 @@ class NetworkLearner:
                 trial.observe(x[:-held], y[:-held], task, **options)
             guess = trial.predict(x[-held:], task, draws=self.config.draws, refine=False)
             if isinstance(guess, ClassPrediction):
-                losses[rate] = -guess.probs.cpu().gather(1, truth).clamp_min(1e-9).log()
+                losses[rate] = row_nlls(guess.probs, truth)
             else:
-                losses[rate] = (guess.mean.cpu() - truth).square()
+                losses[rate] = (guess.mean.cpu() - truth[:, None]).square()
         best = min(losses, key=lambda rate: float(losses[rate].mean()))
-        gains = losses[1.0] - losses[best]
-        return best if gains.mean() > MIN_STANDARD_ERRORS * gains.std() / math.sqrt(held) else 1.0
+        return best if has_clearly_fallen(losses[1.0], losses[best]) else 1.0
 
     def _warn_of_forgetting(self, batch: Batch, new_classes: list[str]) -> None:
         present = set(batch.y.tolist())
