@@ -13,7 +13,7 @@ import click
 
 from pyro_vcl.errors import listing
 from pyro_vcl.experiments.monitor import Monitor, Results
-from pyro_vcl.experiments.results import UNCHECKED, predates_checks, scenario_in
+from pyro_vcl.experiments.results import UNCHECKED, has_unchecked_fits, scenario_in
 from pyro_vcl.text import printable
 
 PHASES = {
@@ -188,11 +188,11 @@ def print_results(results: Results, as_json: bool) -> None:
         )
     if "forward_transfer" in results:
         print_lines(f"Forward transfer   {100 * results['forward_transfer']:+.2f} points")
-    if early := results.get("stopped_early"):
+    if early := results["stopped_early"]:
         print_lines(f"The fit stopped early, far from convergence, on {listing(early)}.")
-    if predates_checks(results):
+    if has_unchecked_fits(results):
         print_lines(UNCHECKED)
-    if failed := results.get("not_learned"):
+    if failed := results["not_learned"]:
         print_lines(f"Not learned: {listing(failed)}.")
     if results["departures"]:
         print_lines(f"Not the exact VCL objective: {', '.join(results['departures'])}.")

@@ -75,7 +75,7 @@ def _run_studies(
         raise click.UsageError("Give --out DIR for the results, or --dry-run to list the runs.")
     if jobs and scheduler:
         raise click.UsageError("Give --jobs or --scheduler, not both.")
-    sweeps = [plan(source, settings, quick, imports) for source in sources]
+    sweeps = [plan(source, settings, quick, imports, out) for source in sources]
 
     waiting = {run.id for run in unfinished(sweeps, out)}
     everything = {run.id for study in sweeps for run in study.runs}

@@ -10,6 +10,7 @@ import click
 
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.errors import InputError
+from pyro_vcl.experiments.replacement import recover
 
 from . import display, options
 from .help import Sectioned
@@ -59,6 +60,8 @@ def train(
     resume = flags["resume"]
     if resume and (flags["overwrite"] or out is None):
         raise click.UsageError("--resume needs the --out of the run, and no --overwrite.")
+    if out:
+        recover(out)
     if resume and out and not (out / "config.toml").is_file():
         raise InputError(
             f"{out} holds no run to resume. Check the path, or drop --resume to start one."

@@ -16,7 +16,7 @@ release = pyro_vcl.__version__
 
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
 root_doc = "docs/index"
-include_patterns = ["docs/**", "notebooks/**"]
+include_patterns = ["docs/**", "notebooks/**", "CHANGELOG.md"]
 exclude_patterns = [".*", "**/.*", "build", "runs"]
 
 myst_enable_extensions = ["dollarmath"]

@@ -4,14 +4,8 @@ The public API is the names in `__init__.pyi`, and the functions of `pyro_vcl.pl
 first use, so that the command line starts without importing torch.
 """
 
-import sys
-
 import lazy_loader
 
-from .moved import MovedModules
-
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __all__.remove("plots")  # so that `import *` does not wait for matplotlib
-
-sys.meta_path.insert(0, MovedModules())

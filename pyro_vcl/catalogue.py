@@ -5,7 +5,7 @@ Importing this does not import torch.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Literal, get_args
 
@@ -68,14 +68,6 @@ class Guide(Entry):
     is_point: bool = False
     is_offered: bool = True
 
-    @property
-    def declared_defaults(self) -> dict[str, Any]:
-        """`defaults`, and how a guide that cannot take natural steps updates its variances."""
-        if self.is_mean_field:
-            return dict(self.defaults)
-        is_gaussian = "variances" in self.uses and not self.is_point
-        return {"variances": "separate" if is_gaussian else "adam", **self.defaults}
-
 
 @dataclass(frozen=True)
 class Baseline:
@@ -96,6 +88,11 @@ class Baseline:
     @property
     def uses_prior(self) -> bool:
         return "prior" in self.uses
+
+    @property
+    def guide_entry(self) -> Guide:
+        """Its guide, with this baseline's defaults."""
+        return replace(GUIDES[self.guide], defaults=self.defaults)
 
 
 @dataclass(frozen=True)

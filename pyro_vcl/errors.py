@@ -65,14 +65,3 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_positive(name: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a finite number above zero, but is {value!r}.")
-
-
-def require_format(source: object, found: object, supported: int) -> None:
-    """Refuse stored data that this release cannot read whole."""
-    if isinstance(found, bool) or not isinstance(found, int) or found < 1:
-        raise InputError(f"{source} has no valid format version: it is damaged, or not ours.")
-    if found > supported:
-        raise InputError(
-            f"{source} has format {found}, newer than the {supported} that this release reads. "
-            "Upgrade pyro-vcl."
-        )

@@ -1,16 +1,22 @@
 """Writing files so that a crash, a full disk or a second writer loses nothing."""
 
 import os
+import platform
+import re
 import stat
 import sys
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
-from .errors import VCLError
+from .errors import InputError, VCLError
+
+HOST = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def copy_access(source: Path, target: Path, extra_mode: int = 0) -> None:
@@ -33,7 +39,8 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
     It gets the permissions of `like`, or else those that `path` had.
     """
     path = path.resolve()  # write through a symbolic link, not over it
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    _remove_abandoned(path.parent)
+    scratch = path.with_name(f".{path.name}.{HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     like = like or path
     try:
         if like.exists():
@@ -45,6 +52,14 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The scratch files of this machine's writers that were killed."""
+    for scratch in folder.glob(f".*.{HOST}-*-*.partial"):
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(scratch.name.split("-")[-2])):
+                scratch.unlink()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -61,6 +76,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Be the only writer of `path`. The system releases the lock if the process dies."""
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent} for {path.name}. Create it first.")
     path = path.resolve()
     lock = path.with_name(f".{path.name}.lock")
     with ExitStack() as stack:
@@ -71,9 +88,10 @@ def locked(path: Path) -> Iterator[None]:
         # Whoever may write the file may take its lock. A new file exists only afterwards.
         stack.callback(copy_access, path, lock, stat.S_IRUSR | stat.S_IWUSR)
         copy_access(path, lock, stat.S_IRUSR | stat.S_IWUSR)
-        for other in path.parent.iterdir():  # scratch files of a writer that was killed
-            if other.name.startswith(f".{path.name}.") and other.suffix == ".partial":
-                other.unlink()
+        own = re.compile(rf"\.{re.escape(path.name)}(\.displaced)?\.[\da-f-]+\.partial")
+        for scratch in path.parent.iterdir():  # of a writer that was killed, on any machine
+            if own.fullmatch(scratch.name):
+                scratch.unlink(missing_ok=True)
         yield
 
 

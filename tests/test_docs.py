@@ -17,7 +17,7 @@ from pyro_vcl.core.schedule import AUTOMATIC_STEPS
 from pyro_vcl.experiments.sweep import plan
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_METHOD = ROOT / "docs/own-method.md"
 
 
@@ -46,8 +46,8 @@ def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, mon
     monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", dict.fromkeys(AUTOMATIC_STEPS, 5))
     two_tasks = replace(BENCHMARKS["split-digits"], order="0/1,2/3")
     monkeypatch.setitem(BENCHMARKS, "split-digits", two_tasks)
-    monkeypatch.setattr("pyro_vcl.networks.schedules.SHARED_REFINEMENT_STEPS", 0)
-    monkeypatch.setattr("pyro_vcl.networks.schedules.REFINEMENT_EPOCHS", 2)
+    monkeypatch.setattr("pyro_vcl.core.schedule.SHARED_REFINEMENT_STEPS", 0)
+    monkeypatch.setattr("pyro_vcl.core.schedule.REFINEMENT_EPOCHS", 2)
     monkeypatch.setattr("pyro_vcl.plots.render", lambda figure, kind: b"")
     monkeypatch.syspath_prepend(Path.cwd())
     module, *scripts = blocks(OWN_METHOD, "python")

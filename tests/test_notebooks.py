@@ -1,46 +1,86 @@
+"""Each notebook runs with shorter fits, and what its text claims must still hold."""
+
+import json
 import os
-from itertools import product
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import pyro
 import pytest
+import torch
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-# This checks that the cells run and draw, which a fit need not converge for.
-BRIEF = """
-import pyro.infer, pyro_vcl
-from pyro_vcl.any_model import stages
-pyro_vcl.Schedule.passes = lambda self, rows: 1 if self.batch_size == 16 else 10
-take, nuts = stages.StagedProjection._take, pyro.infer.NUTS
-stages.StagedProjection._take = lambda self, steps: take(self, 2)
-stages.STAGES, stages.LOSS_DRAWS, stages.KL_DRAWS = (2,), 2, 1
-pyro.infer.NUTS = lambda model, **options: nuts(model, **options | {"max_tree_depth": 1})
-"""
-SMALLER = {
-    "draws=30": "draws=2",
-    "STEPS = 10,": "STEPS = 2,",
-    "intents, 16)": "intents, 2)",
-    "intents, 20)": "intents, 2)",
-}
-NEEDS_ENCODER = "5-a-pretrained-transformer"
-NEED_DATA = (NEEDS_ENCODER, "6-a-vae-one-digit-at-a-time")
+import pyro_vcl as vcl
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
 
 
-def pictures(notebook):
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    return sum("image/png" in output.get("data", {}) for output in outputs)
+def run(name, smaller):
+    """The notebook's variables after its cells have run, with each text in `smaller` replaced."""
+    cells = json.loads((FOLDER / f"{name}.ipynb").read_text(encoding="utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    source = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    for large, small in smaller.items():
+        assert large in source
+        source = source.replace(large, small)
+    names = {"__name__": "notebook"}
+    with plt.rc_context({"backend": "agg"}), pyro.get_param_store().scope():
+        exec(compile(source, name, "exec"), names)
+        for number in plt.get_fignums():
+            plt.figure(number).canvas.draw()
+        plt.close("all")
+    return names
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_stored_with_its_plots(path, request, monkeypatch):
-    if path.stem == NEEDS_ENCODER and not os.environ.get("PYRO_VCL_TEST_ENCODERS"):
+def test_each_notebook_has_a_test():
+    assert len(list(FOLDER.glob("*.ipynb"))) == sum(
+        n.startswith("test_notebook") for n in globals()
+    )
+
+
+def test_notebook_1_keeps_the_first_task_and_a_coreset_saves_one_head():
+    names = run("1-vcl-in-ten-lines", {"epochs=200": "epochs=100"})
+    assert (names["prediction"].labels == names["y"]).float().mean() > 0.9
+    without, with_rows = (each["average_accuracy"] for each in names["results"].values())
+    assert without < 0.5 < with_rows
+
+
+def test_notebook_2_follows_the_true_posterior_with_the_eigenbasis_guide():
+    smaller = {"epochs=400": "epochs=30", "epochs=1500": "epochs=400", ',2/7,5/9"': '"'}
+    names = run("2-swapping-guides-and-priors", smaller)
+    truth, found = names["exact"] @ names["shift"], names["posterior"].mean(names["site"])[:, 0]
+    torch.testing.assert_close(found, truth, atol=0.1, rtol=0)
+    assert min(each["average_accuracy"] for each in names["guides"].values()) > 0.7
+
+
+def test_notebook_3_is_unsure_of_unseen_digits_and_fits_the_curve(monkeypatch):
+    monkeypatch.setitem(vcl.core.schedule.AUTOMATIC_STEPS, "natural", 300)
+    names = run("3-inside-the-posterior", {"epochs=1000": "epochs=300"})
+    assert min(names["aurocs"]) > 0.6
+    truth = torch.sin(2 * names["grid"])
+    assert ((names["low"] < truth) & (truth < names["high"])).float().mean() > 0.85
+
+
+def test_notebook_4_finds_the_slope_that_nuts_does():
+    smaller = {'guide="full"': 'guide="full", steps=150', "steps=300": "steps=5"}
+    smaller |= {"num_samples=600, warmup_steps=200": "num_samples=60, warmup_steps=60", "600": "60"}
+    names = run("4-any-pyro-model", smaller | {"jit_compile=True": "jit_compile=False"})
+    ours = names["results"]["full covariance"][-1]["slope"]
+    assert ours.mean() == pytest.approx(names["nuts"]["slope"].mean(), abs=0.15)
+
+
+def test_notebook_5_tells_the_intents_apart(real_data, monkeypatch):
+    if not os.environ.get("PYRO_VCL_TEST_ENCODERS"):
         pytest.skip("set PYRO_VCL_TEST_ENCODERS to download real encoders")
-    if path.stem in NEED_DATA:
-        monkeypatch.setenv("PYRO_VCL_DATA", str(request.getfixturevalue("real_data")))
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    notebook = nbformat.read(path, as_version=4)
-    stored = pictures(notebook)
-    for cell, (large, small) in product(notebook.cells, SMALLER.items()):
-        cell.source = cell.source.replace(large, small)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(BRIEF))
-    nbclient.NotebookClient(notebook, timeout=300).execute()
-    assert pictures(notebook) == stored > 0
+    monkeypatch.setenv("PYRO_VCL_DATA", str(real_data))
+    smaller = {"epochs=15": "epochs=4", "intents, 16)": "intents, 4)", "draws=30": "draws=2"}
+    names = run("5-a-pretrained-transformer", smaller | {"intents, 20)": "intents, 5)"})
+    assert names["results"]["average_accuracy"] > 0.6  # a guess gets a quarter
+
+
+def test_notebook_6_forgets_less_than_fine_tuning(real_data, monkeypatch):
+    monkeypatch.setenv("PYRO_VCL_DATA", str(real_data))
+    smaller = {"10, 8, 128, 500": "2, 8, 128, 150", "draws=30": "draws=2"}
+    scores = run("6-a-vae-one-digit-at-a-time", smaller)["scores"]
+    lost = {name: matrix[0, 0] - matrix[1, 0] for name, matrix in scores.items()}
+    assert lost["VCL"] < lost["fine-tuning"] / 2

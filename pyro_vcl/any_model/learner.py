@@ -10,6 +10,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import PyroOptim
 
+from ..arguments import refuses_other_arguments
 from ..catalogue import guide_factory
 from ..core import codecs
 from ..core.callbacks import Callback, Epoch
@@ -22,6 +23,7 @@ from ..devices import resolve_device
 from ..errors import DivergenceError, InputError
 from ..files import write_atomically
 from ..storage.container import ModelFile, serialise
+from ..storage.guard import KnownFiles
 from .amortised import LocalGuide
 from .buffers import CarriedBuffers
 from .entries import FixedPrior
@@ -34,6 +36,7 @@ FILE_KIND = "Continual"
 CODECS = {**codecs.INFERENCE_CODECS, "local_guide": codecs.CODE}
 
 
+@refuses_other_arguments
 class Continual:
     """Learn any Pyro model batch by batch: each batch's posterior is the next batch's prior.
 
@@ -79,6 +82,9 @@ class Continual:
         5
     """
 
+    progress: Progress | bool = False
+    callback: Callback | None = None
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -115,7 +121,7 @@ class Continual:
             point_scale=point_scale,
             seed=seed,
         )
-        self._state = ContinualState()
+        self._state, self._files = ContinualState(), KnownFiles()
         self.progress, self.callback = progress, callback
 
     @property
@@ -199,11 +205,13 @@ class Continual:
         """Write the posterior, the parameters, the buffers and the settings, but no code.
 
         Args:
-            path: The safetensors file to write. An existing file is replaced atomically.
+            path: The safetensors file. It is refused if something else has written it since this
+                learner loaded or saved it.
         """
         document, tensors = store(self._state)
         document["settings"] = codecs.describe(self._spec, CODECS)
-        write_atomically(Path(path), serialise(FILE_KIND, document, tensors))
+        with self._files.writing(Path(path)):
+            write_atomically(Path(path), serialise(FILE_KIND, document, tensors))
 
     @classmethod
     def load(
@@ -224,12 +232,13 @@ class Continual:
                 of your own, a `local_guide`, a `loss` or an `optim`, pass that again.
         """
         with exclusive():
-            file = ModelFile.read(Path(path), FILE_KIND)
+            files = KnownFiles()
+            file = ModelFile.read(files.note(Path(path)), FILE_KIND)
             with file.explained():
                 call = "Continual.load(path, model"
                 settings = codecs.arguments(file.document["settings"], parts, CODECS, call)
                 learner = cls(model, **settings, device=device)
-                learner._state = restore(file, learner._device)
+                learner._state, learner._files = restore(file, learner._device), files
         return learner
 
     def _as_learned(self, function: Callable[..., Any]) -> Callable[..., Any]:

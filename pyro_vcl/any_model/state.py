@@ -86,12 +86,10 @@ def store(state: ContinualState) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "buffers": {**state.fixed_buffers, **state.buffers},
     }
     tensors = {f"{kind}/{name}": t for kind, each in named.items() for name, t in each.items()}
-    history = enumerate(state.history)
     document = {
-        "batches": state.batches,
         "posterior": store_posterior(state.posterior, "posterior", tensors),
         "params": list(state.params),
-        "history": [store_history(each, f"history/{number}", tensors) for number, each in history],
+        "history": store_history(state.history, tensors),
     }
     return document, tensors
 
@@ -104,17 +102,11 @@ def restore(file: ModelFile, device: torch.device) -> ContinualState:
     def named(prefix: str) -> dict[str, Tensor]:
         return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
-    history = (History(),) * int(document["batches"])  # for a file that has none
-    if "history" in document:
-        history = tuple(
-            restore_history(stored, file.tensors.get(f"history/{number}"))
-            for number, stored in enumerate(document["history"])
-        )
     return ContinualState(
         posterior,
         landmarks={site: file.tensors[f"landmarks/{site}"] for site in posterior},
         unreached=named("unreached/"),
         params={name: tensors[f"params/{name}"] for name in document["params"]},
         buffers=named("buffers/"),
-        history=history,
+        history=restore_history(document["history"], file.tensors),
     )

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..catalogue import LIKELIHOODS, guide_entry
-from ..core.schedule import Schedule, default_refinement
+from ..catalogue import LIKELIHOODS, Guide, guide_entry
+from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError
 from ..networks.coresets import Coreset
 from ..networks.learner import VCL
+from ..networks.methods.projection import needs_adam
 from ..networks.model.images import FlipsAndCrops
 from ..networks.model.network import Network, mlp, random_features
 from ..networks.model.priors import NamedPrior
-from ..networks.schedules import as_run
 from .own_code import is_own_code, part
 from .settings import ModelConfig
 
@@ -56,14 +56,10 @@ def own_arguments(config: ModelConfig) -> dict[str, Any]:
     return {key: part(name) for key, name in names.items() if name and is_own_code(name)}
 
 
-def own_defaults(config: ModelConfig) -> dict[str, Any]:
-    """The optimiser defaults of the user's own guide and loss."""
+def own_guide(config: ModelConfig) -> tuple[Guide, bool]:
+    """What is known of the user's own guide, and whether their own loss needs Adam."""
     arguments = own_arguments(config)
-    guide, loss = arguments.get("guide"), arguments.get("loss")
-    defaults = guide_entry(guide).declared_defaults if guide else {}
-    if as_run(Schedule(), guide, loss, optim=None).variances == "adam":
-        defaults["variances"] = "adam"
-    return defaults
+    return guide_entry(arguments.get("guide")), needs_adam(arguments.get("loss"), optim=None)
 
 
 def build_coreset(config: ModelConfig) -> Coreset | None:
@@ -113,7 +109,7 @@ def _adjustable_parts(config: ModelConfig, rows: int) -> dict[str, Any]:
     if not config.uses_prior:
         schedule = replace(schedule, objective="likelihood")
     coreset = build_coreset(config)
-    refinement = _schedule(config, "refine_", default_refinement(schedule))
+    refinement = _schedule(config, "refine_", resolve_fits(schedule, config.guide_entry).refinement)
     return {"schedule": schedule, "refinement": refinement, "coreset": coreset, "seed": config.seed}
 
 

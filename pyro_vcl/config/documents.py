@@ -10,22 +10,20 @@ from typing import Any, NamedTuple
 import tomli_w
 from charset_normalizer import from_bytes
 
-from ..errors import InputError, require_format, unknown
+from ..errors import InputError, unknown
 from ..files import user_path
-from .settings import ModelConfig, from_format_1
+from ..migrations.configs import FORMAT, frozen_recipe, migrate_file
+from .settings import ModelConfig
 
-FORMAT = 4
 MAX_BYTES = 1_000_000
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-# A saved config lists every setting, so it has all of these. Nobody writes them all by hand.
-IN_EVERY_SAVED_CONFIG = {"objective", "kl_weight", "rank", "temperature", "draws", "seed"}
 
 Layer = Mapping[str, Any]
 """Some settings, which may start from a `recipe` and have `when` sections."""
 
 
 class Source(NamedTuple):
-    """Where some settings came from."""
+    """Where some settings came from. Only `migrations` looks at their `format`."""
 
     name: str
     is_users: bool = True
@@ -44,18 +42,15 @@ class Document(dict[str, Any]):
         self.source = source
 
 
-def is_saved(settings: Layer) -> bool:
-    """Whether these are the resolved settings of a run or a model, and not a user's choices."""
-    return settings.keys() >= IN_EVERY_SAVED_CONFIG
-
-
 def shipped() -> dict[str, Any]:
     files = sorted(resources.files("pyro_vcl.configs").iterdir(), key=lambda file: file.name)
     return {f.name.removesuffix(".toml"): f for f in files if f.name.endswith(".toml")}
 
 
-def read(source: str | Path) -> Document:
-    """A shipped recipe or study by name, or a TOML file."""
+def read(source: str | Path, version: int = FORMAT) -> Document:
+    """A shipped recipe or study by name, or a TOML file, as that `version` of the format had it."""
+    if isinstance(source, str) and (recipe := frozen_recipe(source, version)):
+        return Document(recipe, Source(f"recipe {source}, format {version}", False, True, version))
     file = shipped().get(source) if isinstance(source, str) else None
     is_shipped = file is not None
     if file is None:
@@ -72,12 +67,7 @@ def read(source: str | Path) -> Document:
         document = tomllib.loads(_decoded(content, source))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{source} is not valid TOML: {error}. Correct it there.") from None
-    version = document.pop("format", 3 if "unless_tuned" in document else FORMAT)
-    require_format(source, version, FORMAT)
-    if version < 3:  # those formats knew only Adam's steps, and rely on their defaults
-        document = {"variances": "adam", **document}
-    if version == 1 and is_saved(document):  # a user who wrote an ignored weight meant it
-        document = from_format_1(document)
+    document, version = migrate_file(source, document, version)
     name = f"recipe {source}" if is_shipped else str(source)
     return Document(document, Source(name, not is_shipped, is_file=True, format=version))
 

@@ -9,17 +9,24 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, guide_named, scenario_of
-from ..core.schedule import Schedule, default_refinement, with_defaults
+from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 from ..files import user_path
-from . import format_3
-from .documents import FORMAT, Layer, Source, read
+from .documents import Layer, Source, read
 from .own_code import explained, is_own_code
 from .run import RunConfig
-from .sections import OWN_BENCHMARK, OWN_DATA, OWN_REGRESSION, Section, merged, unfolded
+from .sections import (
+    OWN_BENCHMARK,
+    OWN_DATA,
+    OWN_REGRESSION,
+    Section,
+    checked_sections,
+    merged,
+    unfolded,
+)
 from .settings import ModelConfig, flag, is_for_numbers
 from .usage import Cause, unused
 
@@ -65,7 +72,7 @@ def explain(
     trusted: Collection[str] = (),
 ) -> Resolution[Config]:
     """Later layers win. `trusted` names the modules or functions that a file may refer to."""
-    sections, is_old = _sections(layers)
+    sections = checked_sections(layers)
     facts = _facts_of_data(sections, kind, regression)
     given, given_by = merged(sections, {})
     if merged(sections, facts)[0].get("encoder"):  # whose vectors are not images
@@ -80,21 +87,10 @@ def explain(
         facts[key] = merged(sections, facts)[0].get(key, RunConfig.model_fields[key].default)
         if key == "network" and facts[key] not in NETWORKS:
             facts[key] = "cnn"  # whose defaults suit the user's own network best
-    if is_old:
-        declared = Section({"variances": format_3.variances(sections, facts)}, DEFAULT)
-    else:
-        declared = _declared(facts["method"], facts["guide"])
-        own = (
-            _own_defaults(*merged(sections, facts), trusted) if issubclass(kind, RunConfig) else {}
-        )
-        if own:
-            declared = Section(declared.settings | own, Source("your guide or loss", False))
-    facts["variances"] = merged([declared, *sections], facts)[0].get("variances", "natural")
-    optimisers = _optimisers_defaults(facts["variances"], declared)
-
-    values, sources = merged([optimisers, declared, *sections], facts)
-    for key in ("learner", "unless_tuned"):  # which say how to read the other settings
-        values.pop(key, None)
+    defaults = _guides_defaults(sections, facts, trusted, issubclass(kind, RunConfig))
+    facts["variances"] = merged([*defaults, *sections], facts)[0]["variances"]
+    values, sources = merged([*defaults, *sections], facts)
+    values.pop("learner", None)  # which says how to read the other settings
     config = kind.checked(values)
     sources = {key: sources.get(key, DEFAULT) for key in kind.model_fields}
     if isinstance(config, RunConfig):
@@ -110,29 +106,31 @@ def _require_trusted(
     config.require_trusted([*trusted, *flagged])
 
 
-def _own_defaults(
-    values: Mapping[str, Any], sources: Mapping[str, Source], trusted: Collection[str]
-) -> dict[str, Any]:
-    """The optimiser defaults that go with the user's own guide and loss, if there are any."""
+def _guides_defaults(
+    sections: Sequence[Section], facts: Mapping[str, str], trusted: Collection[str], is_run: bool
+) -> list[Section]:
+    """The optimiser's settings as `VCL` would choose them, for this guide or baseline and loss."""
+    (values, sources), method = merged(sections, facts), facts["method"]
+    guide, name, needs_adam = guide_named(facts["guide"]), f"guide {facts['guide']}", False
+    if method in BASELINES:
+        guide, name = BASELINES[method].guide_entry, f"method {method}"
     own = {key: values[key] for key in ("guide", "loss") if is_own_code(values.get(key))}
-    if not own:
-        return {}
-    config = RunConfig.parsed(own)
-    _require_trusted(config, sources, trusted)
-    from .build import own_defaults  # which imports torch
+    if own and is_run:
+        config = RunConfig.parsed(own)
+        _require_trusted(config, sources, trusted)
 
-    with explained(own):
-        return own_defaults(config)
+        from .build import own_guide  # which imports torch
 
-
-def _sections(layers: Sequence[Layer]) -> tuple[list[Section], bool]:
-    """Those of the defaults and of `layers`, and whether they follow the rules of format 3."""
-    sections = [part for layer in (read("default"), *layers) for part in unfolded(layer, read)]
-    if all(section.source.format == FORMAT for section in sections):
-        return sections, False
-    old_layers = format_3.read("default"), *layers
-    sections = [part for layer in old_layers for part in unfolded(layer, format_3.read)]
-    return format_3.without_tuned_recipes(sections), True
+        with explained(own):
+            entry, needs_adam = own_guide(config)
+        guide, name = entry if "guide" in own else guide, "your guide or loss"
+    said = Schedule(variances=values.get("variances"))
+    fit, refinement, _ = resolve_fits(said, guide, needs_adam=needs_adam)
+    rates = {"lr": fit.lr, "refine_lr": refinement.lr, "refine_epochs": refinement.epochs or "auto"}
+    return [
+        Section(rates, Source(f"variances {fit.variances}", is_users=False)),
+        Section({**guide.defaults, "variances": fit.variances}, Source(name, is_users=False)),
+    ]
 
 
 def _facts_of_data(sections: Sequence[Section], kind: type, regression: bool) -> dict[str, str]:
@@ -144,24 +142,6 @@ def _facts_of_data(sections: Sequence[Section], kind: type, regression: bool) ->
     if tasks in BENCHMARKS or is_own_code(tasks):
         return {"data": "benchmark", "tasks": tasks if tasks in BENCHMARKS else OWN_BENCHMARK}
     return {"data": "own", "tasks": OWN_DATA}
-
-
-def _declared(method: str, guide: str) -> Section:
-    """The defaults that the baseline declares, or else the guide."""
-    if method in BASELINES:
-        baseline = BASELINES[method]
-        defaults = guide_named(baseline.guide).declared_defaults | dict(baseline.defaults)
-        return Section(defaults, Source(f"method {method}", is_users=False))
-    return Section(guide_named(guide).declared_defaults, Source(f"guide {guide}", is_users=False))
-
-
-def _optimisers_defaults(variances: Any, declared: Section) -> Section:
-    """The rates that go with this update of the variances, as `VCL` would choose them."""
-    schedule = with_defaults(Schedule(variances=variances), declared.settings)
-    refinement = default_refinement(schedule)
-    rates = {"lr": schedule.lr, "refine_lr": refinement.lr}
-    source = Source(f"variances {variances}", is_users=False)
-    return Section({**rates, "refine_epochs": refinement.epochs or "auto"}, source)
 
 
 def _own_path(tasks: str) -> str:

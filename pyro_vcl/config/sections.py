@@ -1,11 +1,13 @@
 """Layers of settings, unfolded into a flat list of checked sections, and merged again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..catalogue import BENCHMARKS, NETWORKS, SCENARIOS
 from ..errors import InputError, unknown
-from .documents import FLAGS, Layer, Source, is_saved, normalised, table
+from ..migrations.configs import is_saved, migrate_sections
+from .documents import FLAGS, Layer, Source, normalised, read, table
 from .run import RunConfig
 from .settings import ModelConfig, choices, flag
 
@@ -36,6 +38,20 @@ class Section(NamedTuple):
     conditions: Conditions = ()
 
 
+def checked_sections(layers: Sequence[Layer]) -> list[Section]:
+    """Those of the defaults, and then of each layer."""
+
+    def unfold(version: int) -> list[Section]:
+        reader = partial(read, version=version)
+        return [part for layer in (reader("default"), *layers) for part in unfolded(layer, reader)]
+
+    sections = migrate_sections(unfold)
+    for section in sections:
+        for key, value in section.settings.items():
+            check_setting(key, value)
+    return sections
+
+
 def unfolded(
     layer: Layer, read: Callable[[str], Layer], recipes: tuple[str, ...] = ()
 ) -> Iterator[Section]:
@@ -47,13 +63,11 @@ def unfolded(
     for settings, conditions in _tables(layer, ()):
         recipe = settings.pop("recipe", None)
         if recipe is not None:
-            check_setting("recipe", recipe, source)
+            check_setting("recipe", recipe)
             if recipe in recipes:
                 raise InputError(f"The recipe {recipe!r} starts from itself. Remove its `recipe`.")
             for section in unfolded(read(recipe), read, (*recipes, recipe)):
                 yield section._replace(conditions=conditions + section.conditions)
-        for key, value in settings.items():
-            check_setting(key, value, source)
         yield Section(settings, source, conditions)
 
 
@@ -68,7 +82,7 @@ def _tables(layer: Layer, conditions: Conditions) -> Iterator[tuple[dict[str, An
             yield from _tables(inner, (*conditions, (key, value)))
 
 
-def check_setting(key: str, value: Any, source: Source) -> None:
+def check_setting(key: str, value: Any) -> None:
     """Refuse a wrong name or value, even one that a later layer would replace."""
     if key in ONLY_FLAGS:
         raise InputError(f"{key} is not a setting of the experiment. Pass it as {flag(key)}.")
@@ -80,9 +94,6 @@ def check_setting(key: str, value: Any, source: Source) -> None:
     elif key == "learner":
         if value not in LEARNERS:
             raise unknown("learner", value, LEARNERS)
-    elif key == "unless_tuned" and source.format <= 3:
-        if not isinstance(value, bool):
-            raise InputError(f"unless_tuned must be true or false, but is {value!r}.")
     else:
         RunConfig.parsed({key: value})
 

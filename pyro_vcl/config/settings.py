@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_o
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from ..catalogue import GUIDES, LIKELIHOODS, Guide, guide_named
-from ..core.schedule import Schedule, default_refinement
+from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 
 Count = Annotated[int, Field(gt=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 
-_FIT = Schedule()
+_FIT: Any = resolve_fits().schedule
+_REFINEMENT: Any = resolve_fits().refinement
 
 GROUPS = {
     # What a model's first batch fixes for good.
@@ -95,7 +96,7 @@ class ModelConfig(BaseModel):
     """Adam's learning rate when it fits a task."""
     lr_decay: bool = _FIT.lr_decay
     """Let the learning rate fall to zero over the second half of each fit."""
-    variances: Literal["natural", "separate", "adam"] = _FIT.variances or "natural"
+    variances: Literal["natural", "separate", "adam"] = _FIT.variances
     """How the guide's variances are updated: by natural-gradient steps, by Adam at separate rates
     for scales and correlations, or by Adam at the rate of the means."""
     start: Literal["restart", "posterior", "capped", "random"] = _FIT.start
@@ -109,7 +110,7 @@ class ModelConfig(BaseModel):
 
     refine_epochs: Count | Literal["auto"] = "auto"
     """The number of passes over the coreset when the posterior is refined for prediction."""
-    refine_lr: Positive = default_refinement(_FIT).lr
+    refine_lr: Positive = _REFINEMENT.lr
     """Adam's learning rate when it refines on the coreset."""
     refine_batch_size: Count | Literal["full"] | None = None
     """The number of rows in each step of a refinement. By default it is that of a task's fit."""
@@ -173,10 +174,11 @@ class ModelConfig(BaseModel):
         entry = self.guide_entry
         if self.centre_prior and not self.init_epochs and "centre_prior" in entry.uses:
             raise InputError("--centre-prior needs a start to centre on. Raise --init-epochs.")
-        if self.variances == "natural" and "variances" in entry.uses and not entry.is_mean_field:
+        possible = resolve_fits(Schedule(variances=self.variances), entry).schedule.variances
+        if possible != self.variances and "variances" in entry.uses:
             raise InputError(
-                "--variances natural needs VCL with a mean-field guide. Use --variances "
-                f"{entry.declared_defaults['variances']}."
+                f"--variances natural needs VCL with a mean-field guide. Use --variances "
+                f"{possible}."
             )
         required = entry.requires if self.has_dense_network else {}
         if any(getattr(self, key) != value for key, value in required.items()):
@@ -246,13 +248,6 @@ def choices(annotation: Any) -> list[str]:
 def is_for_numbers(likelihood: object) -> bool:
     entry = LIKELIHOODS.get(str(likelihood))
     return entry is not None and entry.label != "classes"
-
-
-def from_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Resolved settings of format 1, in which the exact guide ignored the objective's weights."""
-    if settings.get("guide") != "exact":
-        return dict(settings)
-    return {**settings, "objective": "elbo", "kl_weight": 1.0, "refine_kl_weight": None}
 
 
 def flag(key: str) -> str:

@@ -7,21 +7,23 @@ from pyro.poutine.runtime import Message
 
 from .priors import IS_PRIOR
 
+IS_EXTRA = "is_extra"  # a key of `infer`, on a term of the objective that is no part of the ELBO
+
 
 def is_data(msg: Message) -> bool:
-    return msg["is_observed"] and not msg["infer"].get(IS_PRIOR)
+    return msg["is_observed"] and not {IS_PRIOR, IS_EXTRA} & msg["infer"].keys()
 
 
 class WeighTerms(Messenger):
-    """Weigh the ELBO's two terms. Observed sites are the likelihood, and all others the KL."""
+    """Weigh the objective's terms. Observed sites are the likelihood, and latent ones the KL."""
 
-    def __init__(self, likelihood: float, kl: float) -> None:
+    def __init__(self, likelihood: float, kl: float, extra: float = 1.0) -> None:
         super().__init__()
-        self.likelihood, self.kl = likelihood, kl
+        self.likelihood, self.kl, self.extra = likelihood, kl, extra
 
     def _pyro_sample(self, msg: Message) -> None:
         weight = self.likelihood if is_data(msg) else self.kl
-        if weight:
+        if weight := self.extra if IS_EXTRA in msg["infer"] else weight:
             msg["scale"] = msg["scale"] * weight
         elif isinstance(msg["fn"], dist.torch_distribution.TorchDistributionMixin):
             msg["fn"] = msg["fn"].mask(False)

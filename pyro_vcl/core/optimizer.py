@@ -1,4 +1,4 @@
-"""Optimizers for `SVI`: Adam as one fused update of all parameters, and a natural variant."""
+"""Adam for `SVI`, as one fused update of all parameters."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
-from torch.distributions import ExpTransform, Transform
 from torch.optim.adam import adam
 
 from .schedule import Schedule
@@ -68,49 +67,3 @@ class FusedAdam(PyroOptim):
                 eps=self.eps,
                 maximize=False,
             )
-
-
-class NaturalAdam(FusedAdam):
-    """Natural-gradient steps on some Normals' precisions, and Adam on everything else.
-
-    A precision P moves the share ρ of the way to the loss's expected curvature H (Khan et al.,
-    2018). The loss's gradient in the log-scale is H/P − 1, so that is P ← P (1 + ρ · gradient).
-
-    Args:
-        scales: The Normals' unconstrained scale parameters, and the transform of each.
-        sampled: Those whose gradient comes from one draw, so that its H is often negative.
-    """
-
-    def __init__(
-        self, lr: float | Tensor, scales: Mapping[Tensor, Transform], sampled: Iterable[Tensor] = ()
-    ) -> None:
-        super().__init__(lr)
-        self.scales, self.sampled, self.rate = scales, set(sampled), 0.0
-
-    def follow(self, schedule: Schedule, step: int, steps: int) -> None:
-        super().follow(schedule, step, steps)
-        _, kl_weight = schedule.weights
-        self.rate = schedule.natural_rate_at(step, steps) / (kl_weight or 1.0)
-
-    @torch.no_grad()
-    def __call__(self, params: Iterable[Tensor]) -> None:
-        for parameter, transform in self.scales.items():
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is None or not self.rate:
-                continue
-            if isinstance(transform, ExpTransform):
-                parameter.sub_(self._log_growth(parameter, gradient), alpha=0.5)
-            else:
-                scale = transform(parameter)
-                gradient *= scale / transform.log_abs_det_jacobian(parameter, scale).exp()
-                parameter.copy_(
-                    transform.inv(scale * (-self._log_growth(parameter, gradient) / 2).exp())
-                )
-        super().__call__(params)
-
-    def _log_growth(self, parameter: Tensor, gradient: Tensor) -> Tensor:
-        change = gradient.mul_(self.rate)
-        if parameter in self.sampled:  # IVON's extra term keeps P positive (Shen et al., 2024)
-            return torch.addcmul(change, change, change, value=0.5).log1p_()
-        # A prior that is sampled can give a negative curvature too, so a precision at most halves.
-        return change.clamp_min_(-0.5).add_(1).log_()

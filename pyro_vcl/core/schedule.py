@@ -1,10 +1,13 @@
-"""How one projection is optimised. The command line's defaults come from here too."""
+"""How a fit is optimised: what the user said, and the one function that decides the rest.
+
+Importing this does not import torch, since the command line's defaults come from here too.
+"""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Literal, NamedTuple
 
+from ..catalogue import GUIDES, Guide
 from ..errors import InputError, require_count, require_positive, unknown
 
 CHOICES = {
@@ -16,7 +19,8 @@ CHOICES = {
 LEARNING_RATES = {"natural": 5e-3, "separate": 1e-2, "adam": 2e-3}
 AUTOMATIC_STEPS = {"natural": 1200, "separate": 1200, "adam": 500}
 AUTOMATIC_MIN_EPOCHS = 3
-ADAM_REFINEMENT_EPOCHS = 100
+START_EPOCHS = 3
+REFINEMENT_EPOCHS, ADAM_REFINEMENT_EPOCHS, SHARED_REFINEMENT_STEPS = 20, 100, 300
 TOTAL_NATURAL_RATE = 20  # the sum of the natural steps' rates over a fit
 MAX_NATURAL_RATE = 0.1
 MAX_NATURAL_GAP = 3  # small natural steps are merged into one in every so many steps
@@ -26,8 +30,8 @@ MAX_NATURAL_GAP = 3  # small natural steps are merged into one in every so many 
 class Schedule:
     """The objective of a projection, and the steps that maximise it.
 
-    A guide may declare its own defaults for `lr`, `start` and `variances`. A learner fills those
-    in where you left them out, and its `schedule` shows the result.
+    `lr`, `start` and `variances` stay `None` where you leave them out, since their defaults depend
+    on the guide. A learner's `schedule` shows what runs.
 
     Args:
         epochs: Passes over the data. `None` takes at least 3, and enough for 1,200 steps, or for
@@ -47,7 +51,7 @@ class Schedule:
             at `"separate"` rates, which are higher for scales and lower for correlations; or by
             `"adam"` at the rate of the means, which seldom converges. Natural steps need an
             `AutoNormal` guide, and any other falls back to separate rates. The default is natural
-            steps, but `"adam"` if you choose another `start`, or an `optim` of your own.
+            steps, but an `optim` of your own moves every parameter.
         precision: The type of the matrix products of dense layers under an `AutoNormal` guide:
             `"full"` or `"bfloat16"`. With `"auto"`, large layers use bfloat16 for natural steps on
             classes of images that are given as bytes, if the CPU has instructions for it. The
@@ -63,32 +67,25 @@ class Schedule:
 
     epochs: int | None = None
     batch_size: int | None = 256
-    lr: float = None  # type: ignore[assignment]  # `__post_init__` fills it in
+    lr: float | None = None
     lr_decay: bool = True
     objective: Literal["elbo", "likelihood", "kl"] = "elbo"
     kl_weight: float = 1.0
-    start: Literal["restart", "posterior", "capped", "random"] = None  # type: ignore[assignment]
+    start: Literal["restart", "posterior", "capped", "random"] | None = None
     start_log_variance: float = -8.0
     variances: Literal["natural", "separate", "adam"] | None = None
     precision: Literal["auto", "full", "bfloat16"] = "auto"
     cuda_graph: bool | None = None
 
-    # The arguments that took their default, which a guide's may replace.
-    left_out: ClassVar[frozenset[str]] = frozenset()
-
     def __post_init__(self) -> None:
-        # Programs that name another start were written for Adam's steps, and are tuned to them.
-        variances = self.variances or ("natural" if self.start in (None, "restart") else "adam")
-        defaults = {"variances": variances, "start": "restart", "lr": LEARNING_RATES.get(variances)}
-        filled = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        vars(self).update(filled, left_out=frozenset(filled))  # the dataclass is frozen
         for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
+            if getattr(self, name) not in (*allowed, getattr(Schedule, name)):
                 raise unknown(name, getattr(self, name), allowed)
         for name in ("epochs", "batch_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        require_positive("lr", self.lr)
+        if self.lr is not None:
+            require_positive("lr", self.lr)
         require_positive("kl_weight", self.kl_weight)
         if not -40 <= self.start_log_variance <= 10:
             raise InputError("start_log_variance must lie between -40 and 10.")
@@ -111,12 +108,13 @@ class Schedule:
 
     def passes(self, rows: int) -> int:
         """The epochs of a fit to this many `rows`."""
-        automatic = math.ceil(AUTOMATIC_STEPS[str(self.variances)] / self.batches(rows))
-        return self.epochs or max(automatic, AUTOMATIC_MIN_EPOCHS)
+        steps = AUTOMATIC_STEPS[str(self.variances or resolve_fits(self).schedule.variances)]
+        return self.epochs or max(math.ceil(steps / self.batches(rows)), AUTOMATIC_MIN_EPOCHS)
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate at `step`, counted from 0, of a fit that takes `steps`."""
-        return self.lr * min(1.0, 2 * (1 - step / steps)) if self.lr_decay else self.lr
+        lr = self.lr or resolve_fits(self).schedule.lr_at(0, 1)
+        return lr * min(1.0, 2 * (1 - step / steps)) if self.lr_decay else lr
 
     def natural_rate_at(self, step: int, steps: int) -> float:
         """The share of the way to its target that a precision moves at `step` of `steps`."""
@@ -125,15 +123,59 @@ class Schedule:
         return rate * gap if step % gap == 0 else 0.0
 
 
-def with_defaults(schedule: Schedule, defaults: Mapping[str, Any]) -> Schedule:
-    """`schedule`, with a guide's `defaults` for the arguments that were left out of it."""
-    changes: dict[str, Any] = {name: defaults.get(name) for name in schedule.left_out}
-    return replace(schedule, **changes)
+class Fits(NamedTuple):
+    """The arguments of `VCL` of these names, as they run."""
+
+    schedule: Schedule
+    refinement: Schedule
+    init_epochs: int
 
 
-def default_refinement(schedule: Schedule) -> Schedule:
-    """The task's objective at half its rate, from the posterior rather than from new means."""
-    if schedule.variances != "adam":
-        return replace(schedule, epochs=None, lr=schedule.lr / 2, start="posterior")
-    start = "posterior" if schedule.start in ("random", "restart") else schedule.start
-    return replace(schedule, epochs=ADAM_REFINEMENT_EPOCHS, lr=schedule.lr / 2, start=start)
+def resolve_fits(
+    schedule: Schedule | None = None,
+    guide: Guide = GUIDES["normal"],
+    refinement: Schedule | None = None,
+    init_epochs: int | None = None,
+    centre_prior: bool = False,
+    needs_adam: bool = False,
+) -> Fits:
+    """Decide all that the user left out. With `needs_adam`, their loss or optim allows no other."""
+
+    def filled(said: Schedule) -> Schedule:
+        variances = said.variances or guide.defaults.get("variances", "natural")
+        if needs_adam:
+            variances = "adam"
+        elif variances == "natural" and not guide.is_mean_field:
+            variances = "separate" if "variances" in guide.uses and not guide.is_point else "adam"
+        lr = said.lr or guide.defaults.get("lr", LEARNING_RATES[variances])
+        start = said.start or guide.defaults.get("start", "restart")
+        return replace(said, variances=variances, lr=lr, start=start)
+
+    fit = filled(schedule or Schedule())
+    by_adam = fit.variances == "adam"
+    refinement = refinement or replace(
+        fit,
+        epochs=ADAM_REFINEMENT_EPOCHS if by_adam else None,
+        lr=fit.lr_at(0, 1) / 2,
+        start="capped" if by_adam and fit.start == "capped" else "posterior",
+    )
+    if init_epochs is None:  # Adam needs the maximum-likelihood means, and so does a centred prior
+        usual = guide.defaults.get("init_epochs", START_EPOCHS if by_adam else 0)
+        init_epochs = START_EPOCHS if centre_prior else usual
+    return Fits(fit, filled(refinement), init_epochs)
+
+
+def without_natural_steps(schedule: Schedule) -> Schedule:
+    """For a user's own guide that turns out, once it is built, not to be mean-field."""
+    return replace(schedule, variances="separate") if schedule.variances == "natural" else schedule
+
+
+def refinement_for_rows(refinement: Schedule, rows: int, is_shared: bool) -> Schedule:
+    """A resolved `refinement`, for a head that has this many `rows` in the coreset."""
+    if refinement.start == "restart":  # that would throw away the variances that are to be refined
+        return replace(refinement, start="posterior")
+    if refinement.epochs or refinement.variances == "adam":
+        return refinement
+    # A head of its own needs only a nudge. A shared one has moved away from its older tasks.
+    epochs = math.ceil(SHARED_REFINEMENT_STEPS / refinement.batches(rows)) if is_shared else 0
+    return replace(refinement, epochs=max(epochs, REFINEMENT_EPOCHS))

@@ -1,6 +1,6 @@
 """A posterior or a history as the JSON and the tensors of a model file, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,23 +35,30 @@ def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -
         else:
             factors.append(Diagonal(sites[0][0], loc, tensors[scale]))
     bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
-    statistics = {s: tensors[f"{prefix}/statistics/{s}"] for s in stored.get("statistics", ())}
+    statistics = {s: tensors[f"{prefix}/statistics/{s}"] for s in stored["statistics"]}
     posterior = Posterior(tuple(factors), bases, statistics=statistics)
     if not posterior.is_finite():
         raise ValueError(f"its {prefix} is not finite")
     return posterior
 
 
-def store_history(history: History, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    if history.epochs:
-        curves = [history.epochs, history.log_likelihood, *history.kl_by_layer.values()]
-        tensors[name] = torch.tensor(curves, dtype=torch.float64, device="cpu")
-    facts = {name: getattr(history, name) for name in HISTORY_FACTS}
-    return {"layers": list(history.kl_by_layer), **facts}
+def store_history(fits: Sequence[History], tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
+    stored = []
+    for number, fit in enumerate(fits):
+        if fit.epochs:
+            curves = [fit.epochs, fit.log_likelihood, *fit.kl_by_layer.values()]
+            tensors[f"history/{number}"] = torch.tensor(curves, dtype=torch.float64, device="cpu")
+        facts = {name: getattr(fit, name) for name in HISTORY_FACTS}
+        stored.append({"layers": list(fit.kl_by_layer), **facts})
+    return stored
 
 
-def restore_history(stored: Mapping[str, Any], curves: Tensor | None) -> History:
-    epochs, fit, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
-    by_layer = dict(zip(stored["layers"], kl, strict=True))
-    facts = {name: stored[name] for name in HISTORY_FACTS if name in stored}
-    return History(tuple(map(int, epochs)), fit, by_layer, **facts)
+def restore_history(stored: Any, tensors: Mapping[str, Tensor]) -> tuple[History, ...]:
+    fits = []
+    for number, fit in enumerate(stored):
+        curves = tensors.get(f"history/{number}")
+        epochs, likelihood, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
+        by_layer = dict(zip(fit["layers"], kl, strict=True))
+        facts = {name: fit[name] for name in HISTORY_FACTS}
+        fits.append(History(tuple(map(int, epochs)), likelihood, by_layer, **facts))
+    return tuple(fits)

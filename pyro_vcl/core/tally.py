@@ -9,7 +9,7 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from .guides import AUXILIARY
-from .objective import is_data
+from .objective import IS_EXTRA, is_data
 
 LIKELIHOOD, OTHER = "likelihood", "other"
 
@@ -31,7 +31,7 @@ class Tally(Messenger):
         self._sites: dict[str, tuple[Distribution, bool]] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
-        if self.reads_kl or is_data(msg):
+        if is_data(msg) or (self.reads_kl and IS_EXTRA not in msg["infer"]):
             self._sites[msg["name"]] = msg["fn"], msg["value"] is None
 
     def _pyro_post_sample(self, msg: Message) -> None:

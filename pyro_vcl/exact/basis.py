@@ -267,10 +267,7 @@ class Basis:
         terms = tuple(Term(*frozen(term)) for term in stored["terms"])
         spans = ({k: (a, b) for k, (a, b) in stored[key].items()} for key in ("ranges", "periods"))
         ranges, periods = spans
-        # Older files have no such limit. They may take it, unless their sums hold a wild value.
-        is_tame = all(abs(end) <= WILD for name in ranges.keys() - periods for end in ranges[name])
-        wild = stored.get("wild", WILD if is_tame else None)
-        return cls(Units(*stored["units"]), inputs, terms, ranges, periods, wild)
+        return cls(Units(*stored["units"]), inputs, terms, ranges, periods, stored["wild"])
 
 
 def _survey(x: Matrix, inputs: Sequence[Input]) -> tuple[dict[str, int], dict[str, Tensor]]:

@@ -65,7 +65,7 @@ class Head:
         records: A sample of leave-one-out errors, as `records.py` describes.
         sources: The batch of each record.
         novelties: The novelty that each record's row had when it was left out, or else NaN.
-        mean_leverage: Over all the rows learned.
+        mean_leverage: Over all the rows learned, or 0 if it has not been measured.
         ledger: Each batch in turn, and the share of its evidence that has not been forgotten.
         gradients: The recent sizes of the scales' gradients, if each next batch tunes the prior.
             `None` if the evidence does.
@@ -188,7 +188,6 @@ class Head:
 
     def novelty(self, leverage: Tensor, strength: Tensor | float = 1.0) -> Tensor:
         """From 0 to 1. It grows with the leverage, and falls with the `strength` of the outputs."""
-        # A regression from before format 6 has not stored its mean.
         mean = self.mean_leverage or self.solution.mean_leverage(self.solution.data.rows)
         return 1 / (1 + HALF_NOVEL * mean / (1 - mean) / leverage * strength**2)
 

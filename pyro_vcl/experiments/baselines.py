@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..catalogue import BASELINES, GUIDES, SVI_SETTINGS
-from ..core.schedule import Schedule, with_defaults
+from ..catalogue import BASELINES, SVI_SETTINGS
+from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 from ..networks.learner import VCL
 from ..networks.model.network import Network
@@ -41,7 +41,7 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
     """
     if name not in BASELINES:
         raise unknown("baseline", name, BASELINES)
-    entry, guide = BASELINES[name], GUIDES[BASELINES[name].guide]
+    entry, guide = BASELINES[name], BASELINES[name].guide_entry
     if "guide" in arguments:
         raise InputError(f"The {name} baseline trains a plain network. Drop the guide.")
     if entry.needs_coreset != bool(arguments.get("coreset")):
@@ -54,14 +54,13 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
     for key in sorted(idle & {*arguments, *changed}):
         warnings.warn(f"The {name} baseline does not use {key}.", stacklevel=2)
 
-    defaults = guide.declared_defaults | dict(entry.defaults)
-    schedule = with_defaults(schedule, defaults)
+    schedule, _, arguments["init_epochs"] = resolve_fits(
+        schedule, guide, init_epochs=arguments.get("init_epochs")
+    )
     if not entry.uses_prior:
         schedule = replace(schedule, objective="likelihood")
-    options = {key: arguments.get(key, defaults[key]) for key in guide.options}
+    options = {key: arguments.get(key, guide.defaults[key]) for key in guide.options}
     arguments.pop("curvature_weight", None)
-    if arguments.get("init_epochs") is None:
-        arguments["init_epochs"] = defaults["init_epochs"]
     factory: Any = partial(guide.load(), **options) if options else entry.guide
     learner = BaselineLearner(network, guide=factory, schedule=schedule, **arguments)
     learner.method = name

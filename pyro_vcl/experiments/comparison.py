@@ -11,11 +11,12 @@ import torch
 from ..devices import seeded
 from ..errors import InputError
 from ..files import write_atomically
+from ..migrations.runs import INDEX_FORMAT
 from ..networks.learner import VCL
 from .benchmarks.tasks import Task
 from .monitor import Results
 from .protocol import run_tasks
-from .results import COMPARISON, COMPARISON_FORMAT, comparison_of, holds_runs
+from .results import COMPARISON, comparison_of, holds_runs
 
 
 def compare(
@@ -88,6 +89,6 @@ def report(results: Any, folder: str | PathLike[str], *, title: str = "Compariso
     if holds_runs(folder) or folder.is_file():
         raise InputError(f"{folder} is a file, a run or a sweep. Give the report its own folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    stored = {"format": COMPARISON_FORMAT, "title": title, "results": groups}
+    stored = {"format": INDEX_FORMAT, "title": title, "results": groups}
     write_atomically(folder / COMPARISON, json.dumps(stored) + "\n")
     write_report(folder)

@@ -11,7 +11,7 @@ import numpy as np
 from ..catalogue import GUIDES, LIKELIHOODS, guide_factory, name_of
 from ..config.run import RunConfig
 from ..config.usage import unused
-from ..core.schedule import Schedule, default_refinement
+from ..core.schedule import Schedule, resolve_fits
 from ..networks.internals import spec_of
 from ..networks.learner import VCL
 from ..networks.model.network import BuiltinNetwork
@@ -47,6 +47,9 @@ def described(learner: VCL, tasks: Sequence[Task], **scoring: Any) -> dict[str, 
     departures, idle = config.departures(), unused(config)
     if config.guide_entry.is_point and not departures:
         departures = ["point estimates"]
+    if spec.terms:
+        settings["terms"] = ", ".join(map(_name, spec.terms))
+        departures.append(f"the terms {settings['terms']}")
     return {"departures": departures, "config": {k: settings[k] for k in settings if k not in idle}}
 
 
@@ -105,9 +108,10 @@ def _schedule(schedule: Schedule) -> dict[str, Any]:
 
 
 def _fits(spec: Spec) -> dict[str, Any]:
-    settings, usual = _schedule(spec.schedule), _schedule(default_refinement(spec.schedule))
+    fit, refinement, _ = spec.fits
+    settings, usual = _schedule(fit), _schedule(resolve_fits(fit).refinement)
     settings |= {"refine_batch_size": None, "refine_kl_weight": None}  # which follow the task's
-    for key, value in _schedule(spec.refinement).items():
+    for key, value in _schedule(refinement).items():
         if key in ("epochs", "lr") or (spec.coreset and value != usual[key]):
             settings[f"refine_{key}"] = value
     if spec.optim is not None:  # which has its own rate

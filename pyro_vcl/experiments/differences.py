@@ -2,29 +2,25 @@
 
 from typing import Any
 
-from ..config import format_3
 from ..config.run import RunConfig
 from ..config.usage import unused
-from ..core.schedule import Schedule
+from ..core.schedule import Schedule, resolve_fits
 from ..networks.model.images import CHANNELS, FILTERS
-from ..networks.schedules import default_init_epochs
 from .results import Cell, describe, scenario_in
 
 MAX_NAMES = 8
-FIRST_DEFAULTS = dict(RunConfig.parsed(format_3.field_defaults()))
-"""How a run behaved if it was saved before a setting existed."""
 
 
 def used_settings(run: dict[str, Any]) -> dict[str, Any]:
     """The settings that `run` is known to have used, with one spelling for each meaning."""
-    is_saved = "tasks" in run["config"]
-    settings = (FIRST_DEFAULTS if is_saved else {}) | run["config"]
+    settings = dict(run["config"])
     config = RunConfig.model_construct(**settings)
     settings["scenario"] = scenario_in(run)
     settings["channels"] = config.channels or (CHANNELS if config.network == "cnn" else FILTERS)
     if settings.get("init_epochs") == "auto":
         schedule = Schedule(variances=config.variances)
-        settings["init_epochs"] = default_init_epochs(schedule, config.guide, config.centre_prior)
+        fits = resolve_fits(schedule, config.guide_entry, centre_prior=config.centre_prior)
+        settings["init_epochs"] = fits.init_epochs
     idle = set(unused(config))
     idle.update(key for key in ("scenario", "size", "budget") if settings.get(key) is None)
     if config.method != "vcl":

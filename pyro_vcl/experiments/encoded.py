@@ -13,21 +13,21 @@ from ..catalogue import BENCHMARKS
 from ..config.run import RunConfig
 from ..errors import InputError
 from ..networks.rows.batches import Rows
-from ..own_data.pretrained.embedder import Embedder, Format5Embedder, layer_gain
+from ..own_data.pretrained.embedder import Embedder, layer_gain
 from ..own_data.pretrained.hub import RECOMMENDED, Files
 from .benchmarks.tasks import Task
 from .monitor import Resources
 
 
-def embedder_of(config: RunConfig, resources: Resources, as_format_5: bool = False) -> Embedder:
+def embedder_of(config: RunConfig, resources: Resources, is_plain: bool = False) -> Embedder:
     """A benchmark is public, so its vectors are always cached. The user's own are only if asked."""
     folder = os.environ.get("PYRO_VCL_CACHE")
     cache = Path(folder) if folder else None
     if cache is None and config.tasks in BENCHMARKS:
         cache = user_cache_path("pyro-vcl")
     names = [config.encoder] if config.encoder else []
-    kind = Format5Embedder if as_format_5 else Embedder
-    return kind(names, config.image_size, cache, resources.device, resources.monitor.step)
+    progress = resources.monitor.step
+    return Embedder(names, config.image_size, cache, resources.device, progress, is_plain)
 
 
 def digest_of(config: RunConfig) -> str | None:

@@ -10,8 +10,8 @@ from ..errors import InputError
 from ..files import locked
 from . import cluster, processes
 from .benchmarks.tasks import Task
-from .folder import CONFIG
 from .monitor import Resources
+from .replacement import CONFIG
 from .results import MANIFEST, RUNS
 from .setup import checked_learner, load_tasks, scoring_of, task_key
 from .sweep import Run, Sweep, unfinished, write_manifest

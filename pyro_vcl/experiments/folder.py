@@ -2,35 +2,32 @@
 
 import json
 import platform
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
-from uuid import uuid4
 
 import torch
 
 from .. import __version__
 from ..config import documents
 from ..config.run import RunConfig
-from ..errors import InputError, require_format
+from ..errors import InputError
 from ..files import write_atomically
+from ..migrations.runs import FORMAT, migrate_results, migrate_run_config, migrate_versions
 from ..networks import vcl_file
 from ..networks.internals import from_file, serialise
 from ..networks.learner import VCL
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
 from .encoded import digest_of, settings_digest_of
-from .monitor import Resources, Results
-from .results import RESULTS, RESULTS_FORMAT, read_json
+from .monitor import Resources, Results, Rules
+from .replacement import CONFIG, MODEL, PLOT, RESULTS, VERSIONS, recover
+from .results import read_json
 from .setup import load_tasks
 
-CONFIG, MODEL, VERSIONS, PLOT = "config.toml", "model.safetensors", "versions.json", "accuracy.png"
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
-READER = 3  # the current version of the rules that encode the user's own data
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
@@ -46,7 +43,7 @@ class ResultsNote:
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        require_format("its results", stored["format"], RESULTS_FORMAT)
+        stored = migrate_results("its results", stored)
         if not isinstance(stored["accuracy"], list) or not stored["accuracy"]:
             raise ValueError("its results have no accuracy matrix")
         return cls(stored)
@@ -55,6 +52,9 @@ class ResultsNote:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def __post_init__(self) -> None:
+        recover(self.path)
 
     @property
     def model(self) -> Path:
@@ -67,15 +67,15 @@ class RunFolder:
     def config(self) -> RunConfig:
         if not self.is_started:
             raise InputError(f"{self.path} is not a run folder. Give the one that --out named.")
-        return RunConfig.checked(documents.read(self.path / CONFIG))
+        return RunConfig.checked(migrate_run_config(documents.read(self.path / CONFIG)))
 
     def _versions(self) -> dict[str, Any]:
         path = self.path / VERSIONS
-        return read_json(path, RESULTS_FORMAT) if path.is_file() else {}
+        return read_json(path, migrate_versions) if path.is_file() else defaultdict(lambda: None)
 
     def with_own_data_dir(self, resources: Resources) -> Resources:
         """`resources`, with the data folder that the run was trained on if they name none."""
-        folder = self._versions().get("data_dir")
+        folder = self._versions()["data_dir"]
         if resources.data_dir is None and folder and Path(folder).is_dir():
             return resources._replace(data_dir=Path(folder))
         return resources
@@ -83,7 +83,7 @@ class RunFolder:
     def tasks(self, resources: Resources) -> list[Task]:
         """The run's tasks again, unless its data or its encoder has changed since."""
         config, versions = self.config(), self._versions()
-        data_digest, encoder_digest = versions.get("data_digest"), versions.get("encoder_digest")
+        data_digest, encoder_digest = versions["data_digest"], versions["encoder_digest"]
         if data_digest and config.data_digest() not in (data_digest, None):
             raise InputError(
                 f"{config.tasks} has changed since {self.path} was trained on it. Put the old "
@@ -91,21 +91,18 @@ class RunFolder:
             )
         for what, stored, current in (
             ("weights", encoder_digest, digest_of),
-            ("settings", versions.get("encoder_settings"), settings_digest_of),
+            ("settings", versions["encoder_settings"], settings_digest_of),
         ):
             if stored and stored != current(config):
                 raise InputError(
                     f"{config.encoder} has other {what} than when {self.path} was trained. Put "
                     "the old ones back, or train a new run."
                 )
-        return load_tasks(
-            config, resources, as_released=self.reader < 2, keeps_case=self.reader > 2
-        )
+        return load_tasks(config, resources, self.rules)
 
     @property
-    def reader(self) -> int:
-        """The version of the rules by which the run encoded the user's own data."""
-        return self._versions().get("reader", 1)
+    def rules(self) -> Rules:
+        return Rules(**self._versions()["rules"] or {})
 
     def require_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -117,14 +114,14 @@ class RunFolder:
             )
 
     def begin(
-        self, config: RunConfig, device: torch.device, data_dir: Path | None, reader: int = READER
+        self, config: RunConfig, device: torch.device, data_dir: Path | None, rules: Rules
     ) -> None:
         """Remove any earlier run, and record the settings and the versions of a new one."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._clear()
-        write_atomically(self.path / CONFIG, documents.to_toml(config))
+        for name in reversed(FILES):
+            (self.path / name).unlink(missing_ok=True)
         versions = {
-            "format": RESULTS_FORMAT,
+            "format": FORMAT,
             "pyro-vcl": __version__,
             **{package: version(package) for package in PACKAGES},
             "python": platform.python_version(),
@@ -135,30 +132,10 @@ class RunFolder:
             "data_digest": config.data_digest(),
             "encoder_digest": digest_of(config),
             "encoder_settings": settings_digest_of(config),
-            "reader": reader,
+            "rules": rules._asdict(),
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
-
-    def _clear(self) -> None:
-        for name in reversed(FILES):
-            (self.path / name).unlink(missing_ok=True)
-
-    @contextmanager
-    def staging(self) -> Iterator["RunFolder"]:
-        """A place for a run that is to replace this one. It stays only if it has the sole model."""
-        staging = RunFolder(self.path / f".new-{uuid4().hex}")
-        try:
-            yield staging
-        finally:
-            if self.model.exists():
-                shutil.rmtree(staging.path, ignore_errors=True)
-
-    def take_over(self, other: "RunFolder") -> None:
-        """Move the run in `other` here, in place of this one. That needs no free space."""
-        self._clear()
-        for name in FILES:
-            if (other.path / name).exists():
-                (other.path / name).replace(self.path / name)
+        write_atomically(self.path / CONFIG, documents.to_toml(config))
 
     def commit(self, learner: VCL, results: Results) -> None:
         write_atomically(self.model, serialise(learner, ResultsNote(results)))

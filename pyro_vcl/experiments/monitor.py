@@ -25,3 +25,17 @@ class Resources(NamedTuple):
     device: str = "cpu"
     data_dir: Path | None = None
     monitor: Monitor = Monitor()
+
+
+class Rules(NamedTuple):
+    """How a run encodes the user's own data. Its folder keeps them, since it stores no schema.
+
+    Attributes:
+        plain_columns: Dates and units are categories, totals are rows, and no folder is for tests.
+        ignores_case: Even under `categorical`.
+        plain_encoder: A sentence encoder ignores most of its settings.
+    """
+
+    plain_columns: bool = False
+    ignores_case: bool = False
+    plain_encoder: bool = False

@@ -11,7 +11,7 @@ from ..own_data.encoders.batches import Reading, find_label, first_schema, read_
 from ..own_data.encoders.embedded import Embedded
 from ..own_data.encoders.labels import Labelled, labelled
 from ..own_data.encoders.matrix import Encoded
-from ..own_data.encoders.released import read_as_released, released_schema
+from ..own_data.encoders.plain import plain_schema, read_plainly
 from ..own_data.encoders.schema import Schema
 from ..own_data.encoders.targets import Target
 from ..own_data.pretrained.embedder import Embedder, layer_gain
@@ -28,20 +28,16 @@ from .benchmarks.tasks import (
     parse_order,
     split_tasks,
 )
+from .monitor import Rules
 
 TEST_SHARE = 5
 
 
-def own_tasks(
-    config: RunConfig,
-    as_released: bool = False,
-    embedder: Embedder | None = None,
-    keeps_case: bool = True,
-) -> list[Task]:
-    """By default, classes arrive in pairs. `as_released` is for an older run's own folder."""
+def own_tasks(config: RunConfig, embedder: Embedder, rules: Rules) -> list[Task]:
+    """By default, classes arrive in pairs."""
     if config.permutations:
         raise InputError("Only permuted-mnist has permutations. Drop them, or give an order.")
-    dataset = _dataset(config, embedder or Embedder(), as_released, keeps_case)
+    dataset = _dataset(config, embedder, rules)
     if config.order:
         groups = parse_order(config.order, dataset.classes)
     else:
@@ -56,19 +52,20 @@ def own_tasks(
     return split_tasks(dataset, groups, config.scenario_name)
 
 
-def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_case: bool) -> Dataset:
+def _dataset(config: RunConfig, embedder: Embedder, rules: Rules) -> Dataset:
     """Without a folder of test images, every fifth row of each class is for testing."""
+    is_plain, keeps_case = rules.plain_columns, not rules.ignores_case
     path, header = Path(config.tasks), None if config.header else False
     dialect = Dialect(config.decimal, config.dates, config.missing, config.encoding, header)
     ignore, categorical = [config.ignore or ""], [config.categorical or ""]
     reading = Reading(None, config.label, False, ignore, categorical, dialect)
     reading = replace(reading, text=[config.text or ""], embedder=embedder, keeps_case=keeps_case)
-    folders = split_folders(path) if path.is_dir() and not as_released else None
+    folders = split_folders(path) if path.is_dir() and not is_plain else None
     train, test = folders or (path, None)
-    table, images = (read_as_released if as_released else read_first)(train, reading)
+    table, images = (read_plainly if is_plain else read_first)(train, reading)
     target = Target(find_label(table, config.label, images))
     cells = Cells(dialect, embedder=embedder)
-    rows = labelled(table, target, cells, regression=False, keeps_totals=as_released)
+    rows = labelled(table, target, cells, regression=False, keeps_totals=is_plain)
     classes = list(rows.target.classes.values())
     if len(classes) < 2:
         raise InputError(f"{config.tasks} has one class, {classes[0]!r}. Check --label.")
@@ -79,7 +76,7 @@ def _dataset(config: RunConfig, embedder: Embedder, as_released: bool, keeps_cas
         fitted, _ = hold_out(fitted, TEST_SHARE)
     if config.validation:
         fitted, _ = hold_out(fitted, VALIDATION_SHARE)
-    fit = released_schema if as_released else first_schema
+    fit = plain_schema if is_plain else first_schema
     blank = Schema([], False, images=images)
     schema, _ = fit(rows.table.take(fitted[0].numpy()), blank, target, reading, cells)
     embedder.require_in_use(schema.encoders)

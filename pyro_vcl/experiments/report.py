@@ -16,7 +16,7 @@ from ..files import write_atomically
 from ..text import spreadsheet_safe
 from . import latex
 from .differences import differences, used_settings
-from .results import UNCHECKED, Cell, Study, predates_checks, read_studies, scenario_in
+from .results import UNCHECKED, Cell, Study, has_unchecked_fits, read_studies, scenario_in
 from .sweep import slug
 
 MAX_LINES = 12  # more settings than this in one figure cannot be told apart
@@ -32,7 +32,7 @@ Plot = tuple[str, str, Callable[[Any], Figure], dict[str, Runs]]
 
 
 def _marks(runs: Runs) -> list[str]:
-    return [mark for key, mark in MARKS.items() if any(run.get(key) for run in runs)]
+    return [mark for key, mark in MARKS.items() if any(run[key] for run in runs)]
 
 
 def _mean_and_deviation(cell: Cell, key: str, scale: float = 100, digits: int = 2) -> str:
@@ -90,7 +90,7 @@ def notes(study: Study) -> list[str]:
         found.append("† A fit stopped early, far from convergence.")
     if "‡" in _marks(runs):
         found.append("‡ A task was not learned.")
-    if any(map(predates_checks, runs)):
+    if any(map(has_unchecked_fits, runs)):
         found.append(UNCHECKED)
     if study.missing:
         found.append(f"{study.missing} of its runs failed or are unfinished, and are left out.")

@@ -1,6 +1,7 @@
 """Reading the results in a run folder or a sweep folder. Importing this does not import torch."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import Any
 
 from ..catalogue import scenario_of
 from ..config.own_code import is_own_code
-from ..errors import InputError, require_format, unknown
+from ..errors import InputError, unknown
+from ..migrations.runs import migrate_index, migrate_results
+from .replacement import RESULTS, recover
 
-RESULTS_FORMAT = 2
-MANIFEST_FORMAT = COMPARISON_FORMAT = 1
-RESULTS, MANIFEST, RUNS, COMPARISON = "results.json", "sweep.json", "runs", "comparison.json"
+MANIFEST, RUNS, COMPARISON = "sweep.json", "runs", "comparison.json"
 SCORES = ("accuracy", "average_accuracy", "average_nll", "average_calibration_error")
 DETAILS = ("tasks", "config", "nll", "calibration_error", "reliability", "forgetting", "departures")
-UNCHECKED = "Some fits predate the check of convergence. The default then stopped early."
+UNCHECKED = "Some fits were not checked for convergence, and may have stopped early."
 
 
 @dataclass
@@ -58,24 +59,21 @@ def scenario_in(results: dict[str, Any]) -> str | None:
     return "task known" if name == "task" else f"{name}-incremental"
 
 
-def predates_checks(results: dict[str, Any]) -> bool:
-    """Whether some task was learned before fits were checked for convergence."""
-    return "history" not in results or any(fit["converged"] is None for fit in results["history"])
+def has_unchecked_fits(results: dict[str, Any]) -> bool:
+    return any(fit["converged"] is None for fit in results["history"])
 
 
-def read_json(path: Path, supported: int) -> dict[str, Any]:
+def read_json(path: Path, migrate: Callable[[Path, Any], Any] = migrate_index) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
-        require_format(path, document.get("format"), supported)
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError) as error:
+        return migrate(path, json.loads(path.read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it, and run it again.") from None
-    return document
 
 
 def finished_results(folder: Path) -> dict[str, Any] | None:
     if not (folder / RESULTS).is_file():
         return None
-    results = read_json(folder / RESULTS, RESULTS_FORMAT)
+    results = read_json(folder / RESULTS, migrate_results)
     if not results.get("complete"):
         return None
     for key in (*SCORES, *DETAILS):
@@ -95,13 +93,18 @@ def comparison_of(results: dict[str, list[Any]], title: str) -> Study:
             raise InputError(f"{label!r} needs results of run_tasks, compare or load_results.")
         if any(run["tasks"] != runs[0]["tasks"] for run in runs):
             raise InputError(f"The runs of {label!r} have different tasks. Give each a label.")
-    return Study("comparison", title, [Cell({"name": name}, results[name]) for name in results])
+    cells = [
+        Cell({"name": name}, [migrate_results(name, r) if "format" in r else r for r in runs])
+        for name, runs in results.items()
+    ]
+    return Study("comparison", title, cells)
 
 
 def read_studies(folder: Path) -> list[Study]:
     """The finished runs of a sweep folder, or a run folder as a study of one run."""
+    recover(folder)
     if (folder / COMPARISON).is_file() and not holds_runs(folder):
-        stored = read_json(folder / COMPARISON, COMPARISON_FORMAT)
+        stored = read_json(folder / COMPARISON)
         try:
             return [comparison_of(stored["results"], stored["title"])]
         except (InputError, KeyError, TypeError, AttributeError) as error:
@@ -115,7 +118,7 @@ def read_studies(folder: Path) -> list[Study]:
         tasks = Path(results["config"]["tasks"]).name
         return [Study("run", tasks, [Cell({"tasks": tasks}, [results])])]
     try:
-        entries = read_json(folder / MANIFEST, MANIFEST_FORMAT)["studies"]
+        entries = read_json(folder / MANIFEST)["studies"]
         studies = [_read_study(folder, entry) for entry in entries]
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged. Delete it, and sweep again.") from error

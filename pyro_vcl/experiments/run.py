@@ -14,19 +14,19 @@ from ..config.settings import differences, flag
 from ..config.usage import unused
 from ..devices import resolve_device
 from ..errors import DivergenceError, InputError, expecting_early_stop
-from ..files import locked
+from ..migrations.runs import FORMAT
 from .benchmarks.tasks import Task
-from .folder import READER, RunFolder
-from .monitor import Monitor, Resources, Results
+from .folder import RunFolder
+from .monitor import Monitor, Resources, Results, Rules
 from .protocol import fit_results, learn_tasks, score, with_matrix
-from .results import RESULTS_FORMAT
+from .replacement import staging, take_over
 from .setup import checked_learner, load_tasks, own_parts, scoring_of
 from .sweep import slug
 
 
 def _with_config(results: Results, config: RunConfig) -> Results:
     context = {"departures": config.departures(), "config": config.model_dump()}
-    return {"format": RESULTS_FORMAT, **results, **context}
+    return {"format": FORMAT, **results, **context}
 
 
 @contextmanager
@@ -91,23 +91,23 @@ def _train(
     scoring = scoring_of(config, tasks, resources)
 
     out.mkdir(parents=True, exist_ok=True)
-    with locked(folder.model), folder.staging() as staging:
-        target = staging if overwrite and folder.model.exists() else folder
+    with staging(out) as waiting:
+        target = RunFolder(waiting) if overwrite and folder.model.exists() else folder
         if resume and folder.model.exists():
             learner, results = folder.load(place, **own_parts(config, tasks))
             folder.publish(results)
         else:
             if not (resume or overwrite):
                 folder.require_vacant()  # another process may have finished here meanwhile
-            target.begin(config, place, resources.data_dir, folder.reader if resume else READER)
+            target.begin(config, place, resources.data_dir, folder.rules if resume else Rules())
             results = {"accuracy": []}
         try:
             with expecting_early_stop(config.variances == "adam"):  # the results say so, once
                 for new in learn_tasks(learner, tasks, results, scoring, resources.monitor):
                     results = _with_config(new, config)
                     target.commit(learner, results)
-                    if target is staging:  # only now is there a model to replace the old one
-                        folder.take_over(staging)
+                    if target is not folder:  # only now is there a model to replace the old one
+                        take_over(out)
                         target = folder
                     resources.monitor.finished(results)
         except DivergenceError as error:
@@ -155,6 +155,6 @@ def rescore(
     results = with_matrix(scores, earlier, len(tasks)) | fit_results(learner, scores["tasks"])
     results = _with_config(results, config)
     if out:
-        RunFolder(out).begin(config, learner.device, resources.data_dir, folder.reader)
+        RunFolder(out).begin(config, learner.device, resources.data_dir, folder.rules)
         RunFolder(out).commit(learner, results)
     return results

@@ -22,25 +22,18 @@ from ..networks.rows.batches import Rows
 from .benchmarks.load import benchmark
 from .benchmarks.tasks import VALIDATION_SHARE, Task, hold_out
 from .encoded import embedder_of, encoded
-from .monitor import Resources
+from .monitor import Resources, Rules
 from .protocol import Scoring
 
 
-def load_tasks(
-    config: RunConfig, resources: Resources, as_released: bool = False, keeps_case: bool = True
-) -> list[Task]:
-    """A run's tasks. `as_released` encodes the user's own data as an older run folder did.
-
-    Without `keeps_case`, `categorical` ignores letter case and a sentence encoder ignores most of
-    its settings, as they did before version 0.2.0.
-    """
+def load_tasks(config: RunConfig, resources: Resources, rules: Rules | None = None) -> list[Task]:
     if is_own_code(config.tasks):
         return _own_benchmark(config, resources)
     if config.tasks not in BENCHMARKS:
         from .own_tasks import own_tasks  # pandas is slow to import
 
-        embedder = embedder_of(config, resources, as_format_5=not keeps_case)
-        return own_tasks(config, as_released, embedder, keeps_case)
+        rules = rules or Rules()
+        return own_tasks(config, embedder_of(config, resources, rules.plain_encoder), rules)
     options = config.group("tasks")
     return _benchmark(options.pop("tasks"), config, resources, **options)
 

@@ -6,24 +6,29 @@ import math
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..config import format_3, own_code
+from ..config import own_code
 from ..config.documents import Document, Layer, Source, normalised, read, table
 from ..config.recipes import explain
 from ..config.run import RunConfig
 from ..config.sections import check_setting
 from ..errors import InputError, unknown
 from ..files import write_atomically
-from .results import MANIFEST, MANIFEST_FORMAT, RUNS, describe, finished_results, read_json
+from ..migrations.configs import FIRST_RUN_SETTINGS
+from ..migrations.runs import INDEX_FORMAT, earlier_config_formats
+from .replacement import CONFIG
+from .results import MANIFEST, RUNS, describe, finished_results, read_json
 
 POSTER_STUDIES = ("plasticity", "coreset-size", "task-accuracy", "ordering", "architecture")
 MAX_RUNS = 10_000
 SIZES = ("size", "budget")
+KEEPS_DEFAULTS = "The sweep in {out} keeps the defaults that it began with."
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,8 @@ class Run:
     @cached_property
     def id(self) -> str:
         """Its folder's name, from a hash of config and data, so that studies share equal runs."""
-        # Against defaults that never change, so that an old sweep's folders keep their names.
-        blank = RunConfig.parsed(format_3.field_defaults())
-        changed = {key: value for key, value in self.config if value != getattr(blank, key)}
+        # Not against the defaults, or a name would come to mean other settings when one moves.
+        changed = {key: value for key, value in self.config if value != FIRST_RUN_SETTINGS[key]}
         text = json.dumps(changed, sort_keys=True) + (self.config.data_digest() or "")
         text += own_code.digest(self.config.own_code.values())
         digest = hashlib.sha256(text.encode()).hexdigest()
@@ -56,12 +60,22 @@ class Sweep:
     preview: bool
     runs: list[Run]
 
+    @property
+    def ids(self) -> set[str]:
+        return {run.id for run in self.runs}
+
 
 def slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text).strip("-")[:60] or "study"
 
 
-def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str] = ()) -> Sweep:
+def plan(
+    source: str,
+    flags: Layer,
+    quick: bool = False,
+    imports: Collection[str] = (),
+    out: Path | None = None,
+) -> Sweep:
     """Every run of a sweep file, with a warning for each setting that some run does not use.
 
     Args:
@@ -69,8 +83,25 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
         flags: Settings that override the file's.
         quick: Apply the file's `[quick]` table, on the embedded digits.
         imports: The modules whose code the file may name.
+        out: Its folder. If the sweep began there under other defaults, it keeps those.
     """
-    base = read(source)
+    sweep, messages = _expand(read(source), source, flags, quick, imports)
+    studies = _studies(out) if out else {}
+    if out and sweep.name in studies:
+        begun = {run["id"] for run in studies[sweep.name]["runs"]}
+        for version in earlier_config_formats(out / RUNS / name / CONFIG for name in begun):
+            with suppress(InputError):
+                then, said = _expand(read(source, version), source, flags, quick, imports)
+                if len(begun & then.ids) > len(begun & sweep.ids):
+                    sweep, messages = then, [*said, KEEPS_DEFAULTS.format(out=out)]
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, stacklevel=2)
+    return sweep
+
+
+def _expand(
+    base: Document, source: str, flags: Layer, quick: bool, imports: Collection[str]
+) -> tuple[Sweep, list[str]]:
     title, description = _words(table(base.pop("report", {}), "report"), Path(source).stem)
     grid = _grid(base.pop("grid", {}), base.source)
     variants = table(base.pop("variants", {}), "variants") or {"": {}}
@@ -116,9 +147,7 @@ def plan(source: str, flags: Layer, quick: bool = False, imports: Collection[str
             varied = {key: getattr(config, key, point[key]) for key in shown}
             identity = name + config.model_dump_json(exclude=set(idle))
             runs.setdefault(identity, Run(config, label | varied))
-    for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=2)
-    return Sweep(slug(Path(source).stem), title, description, quick, list(runs.values()))
+    return Sweep(slug(Path(source).stem), title, description, quick, [*runs.values()]), messages
 
 
 def _words(report: dict[str, Any], default_title: str) -> tuple[str, str]:
@@ -140,7 +169,7 @@ def _grid(value: Any, source: Source) -> dict[str, list[Any]]:
             raise InputError(f"In [grid], {key} must be a list of values, such as [1, 2].")
         for each in values:
             try:
-                check_setting(key, each, source)
+                check_setting(key, each)
             except InputError as error:
                 raise InputError(f"In the [grid] of {source.name}: {error}") from None
     return grid
@@ -157,16 +186,19 @@ def _points(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
         yield point
 
 
+def _studies(out: Path) -> dict[str, Any]:
+    stored = read_json(out / MANIFEST)["studies"] if (out / MANIFEST).exists() else []
+    return {study["name"]: study for study in stored}
+
+
 def write_manifest(out: Path, sweeps: Sequence[Sweep]) -> None:
     """Record the studies in `out`. One of the same name is replaced, but its runs stay."""
-    path = out / MANIFEST
-    earlier = read_json(path, MANIFEST_FORMAT)["studies"] if path.exists() else []
-    studies = {study["name"]: study for study in earlier}
+    studies = _studies(out)
     for sweep in sweeps:
         runs = [{"id": run.id, "settings": run.settings} for run in sweep.runs]
         studies[sweep.name] = vars(sweep) | {"runs": runs}
-    document = {"format": MANIFEST_FORMAT, "studies": list(studies.values())}
-    write_atomically(path, json.dumps(document, indent=1) + "\n")
+    document = {"format": INDEX_FORMAT, "studies": list(studies.values())}
+    write_atomically(out / MANIFEST, json.dumps(document, indent=1) + "\n")
 
 
 def unfinished(sweeps: Sequence[Sweep], out: Path | None) -> list[Run]:

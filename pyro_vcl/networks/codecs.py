@@ -75,6 +75,7 @@ CODECS = {
         lambda coreset: asdict(coreset) if isinstance(coreset.select, str) else CUSTOM,
         lambda stored: Coreset(**stored),
     ),
+    "terms": Codec(lambda terms: CUSTOM if terms else [], tuple),
     "schedule": _SCHEDULE,
     "refinement": _SCHEDULE,
     **INFERENCE_CODECS,

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from ..errors import EarlyStopWarning, FitWarning, InputError
 from ..predictions import ClassPrediction, LabelsPrediction, RealPrediction
 from .coresets import TaskRows
-from .model.predictive import predict
+from .model.predictive import predictive
+from .model.sampling import Sampled
 from .state import State
 
 ROWS, DRAWS = 500, 10
@@ -49,7 +50,8 @@ def _explained_variance(state: State, task: TaskRows, draws: int) -> float | Non
     rows = torch.randperm(len(task.y), device="cpu")[:ROWS].to(task.y.device)
     prediction, y = None, task.y[rows]
     with suppress(InputError):  # a likelihood whose distribution has no mean
-        prediction = predict(state.architecture, state.posterior, task.x[rows], task.head, draws, 0)
+        x, push = task.x[rows], Sampled(draws, seed=0)
+        prediction = predictive(state.architecture, state.posterior, x, task.head, push)
     if isinstance(prediction, ClassPrediction):
         classes = prediction.probs.shape[1]  # under `classes_per_task`, the labels run past these
         expected, y = prediction.probs, F.one_hot(y % classes, classes)

@@ -31,7 +31,7 @@ def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
 
 
 def spec_of(learner: VCL) -> Spec:
-    return learner._spec
+    return learner._spec.resolved()
 
 
 def fresh_copy(learner: VCL) -> VCL:
@@ -111,4 +111,4 @@ def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> 
         spec = learner._spec
         state, task, outputs = learner._checked_task(x, y, head, classes)
         network = state.architecture.with_heads({head: outputs})
-        spec.method.check(network, learner.posterior, group_by_head([task]), spec.schedule)
+        spec.method.check(network, learner.posterior, group_by_head([task]), learner.schedule)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -13,6 +13,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import nn
 
+from ..arguments import refuses_other_arguments
 from ..catalogue import DEFAULT_HEAD
 from ..core import codecs
 from ..core.callbacks import Callback, Epoch
@@ -22,11 +23,12 @@ from ..core.mean_field import AutoMeanField
 from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.projection import Loss, exclusive, isolated
-from ..core.schedule import Schedule, default_refinement
+from ..core.schedule import Schedule, without_natural_steps
 from ..devices import derive_seed, resolve_device
 from ..errors import DivergenceError, InputError, listing, require_count, unknown
 from ..files import write_atomically
 from ..storage.container import TABLE_NOTE, ModelFile, Note
+from ..storage.guard import KnownFiles
 from . import recursion, vcl_file
 from .codecs import CODECS
 from .coresets import Coreset, TaskRows
@@ -37,30 +39,28 @@ from .model.as_pyro import HeadModel
 from .model.export import plain_module
 from .model.multi_head import MultiHead
 from .model.network import Network
-from .model.predictive import predict
+from .model.predictive import predictive
 from .model.priors import Prior
+from .model.sampling import Sampled
+from .model.terms import Term
 from .parts import as_given
 from .recursion import Progress
 from .rows.arrays import column_names, new_task_targets, with_columns_ordered
 from .rows.batches import Rows, group_by_head
-from .schedules import as_run, default_init_epochs
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
-def _setting(name: str) -> Any:
+def _setting(name: str, shown: Callable[["VCL"], Any] | None = None) -> Any:
     """An attribute that is a field of the learner's `Spec`, and may be replaced between tasks."""
-
-    def change(learner: "VCL", value: Any) -> None:
-        if hasattr(learner, "_spec"):  # or a subclass is setting what `__init__` will replace
-            learner._change(name, value)
-
-    return property(lambda learner: getattr(learner._spec, name), change)
+    shown = shown or (lambda learner: getattr(learner._spec, name))
+    return property(shown, lambda learner, value: learner._change(name, value))
 
 
 def _silent(*_: object) -> None:
     """A progress callback that does nothing."""
 
 
+@refuses_other_arguments
 class VCL:
     """Variational Continual Learning: each task's posterior is the next task's prior.
 
@@ -83,6 +83,8 @@ class VCL:
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
         optim: An optimizer from `pyro.optim`, in place of Adam at the schedule's rate.
         augment: A function that perturbs the inputs of each step, such as `FlipsAndCrops(shape)`.
+        terms: Functions from a `Step` to a loss that each task's fit adds to −ELBO, in nats for
+            the whole task. They take no part in a refinement.
         seed: Fixes every draw. The learner leaves torch's own random state as it was.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 
@@ -97,8 +99,10 @@ class VCL:
     """
 
     guide, coreset = _setting("guide"), _setting("coreset")
-    schedule, refinement = _setting("schedule"), _setting("refinement")
-    init_epochs, centre_prior = _setting("init_epochs"), _setting("centre_prior")
+    schedule = _setting("schedule", lambda learner: learner._schedule_as_run())
+    refinement = _setting("refinement", lambda learner: learner._spec.fits.refinement)
+    init_epochs = _setting("init_epochs", lambda learner: learner._spec.fits.init_epochs)
+    centre_prior, terms = _setting("centre_prior"), _setting("terms")
     loss, optim = _setting("loss"), _setting("optim")
     point_scale, seed = _setting("point_scale"), _setting("seed")
 
@@ -118,31 +122,32 @@ class VCL:
         loss: Loss | None = None,
         optim: PyroOptim | None = None,
         augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        terms: Sequence[Term] = (),
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
-        schedule = as_run(schedule or Schedule(), guide, loss, optim)
-        if init_epochs is None:
-            init_epochs = default_init_epochs(schedule, guide, centre_prior)
-        self._spec = Spec(
+        self._spec: Spec = Spec(
             network=network if isinstance(network, Network) else Network(network),
             prior=prior,
             guide=guide,
             likelihood=likelihood,
             coreset=coreset,
             schedule=schedule,
-            refinement=refinement or default_refinement(schedule),
+            refinement=refinement,
             init_epochs=init_epochs,
             centre_prior=centre_prior,
             point_scale=point_scale,
             loss=loss,
             optim=optim,
             augment=augment,
+            terms=terms,
             seed=seed,
         )
         with exclusive():
             self._state = State.initial(self._spec, resolve_device(device))
         self._refined: dict[str, Posterior] = {}  # by head, for this state and spec
+        self._files = KnownFiles()
+        self._guide_without_natural_steps: Any = None  # only a fit can tell that of a user's own
 
     @property
     def posterior(self) -> Posterior:
@@ -212,8 +217,7 @@ class VCL:
                 raise InputError("A callback taught this learner. Teach a deepcopy of it.")
             self._state, self._refined = after, {}
             if (self.schedule.variances, after.history[-1].variances) == ("natural", "separate"):
-                # Only a fit can tell that a user's own guide takes no natural steps.
-                self.schedule = replace(self.schedule, variances="separate")
+                self._guide_without_natural_steps = self.guide
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
@@ -267,8 +271,8 @@ class VCL:
             x = with_columns_ordered(x, self._state.columns)
             x = architecture.checked(x)
             posterior = self.refine(head) if refine else self.posterior
-            seed = derive_seed(self.seed, "predict")
-            return predict(architecture, posterior, x, head, draws, seed, keep_outputs)
+            push = Sampled(draws, derive_seed(self.seed, "predict"), whole_networks=keep_outputs)
+            return predictive(architecture, posterior, x, head, push, keep_outputs)
 
     def as_pyro(
         self, head: str | None = None, *, refine: bool = True
@@ -336,13 +340,17 @@ class VCL:
         """Write the posterior, the coreset and the settings, atomically.
 
         Args:
-            path: Where to write the safetensors file. A file that is there is replaced.
+            path: The safetensors file. It is refused if something else has written it since this
+                learner loaded or saved it.
         """
-        write_atomically(Path(path), self._serialise())
+        content, path = self._serialise(), Path(path)
+        with self._files.writing(path):
+            write_atomically(path, content)
 
     def _serialise(self, note: Note | None = None) -> bytes:
         with exclusive():
-            return vcl_file.serialise(self._spec, self._state, self._refined, note)
+            spec = replace(self._spec.resolved(), schedule=self.schedule)
+            return vcl_file.serialise(spec, self._state, self._refined, note)
 
     @classmethod
     def load(
@@ -356,8 +364,10 @@ class VCL:
             parts: Any argument of `VCL`, in place of the saved one. A file holds no code, so
                 pass your own network, prior, guide or other function or class again.
         """
-        file = ModelFile.read(Path(path), vcl_file.KIND)
+        files = KnownFiles()
+        file = ModelFile.read(files.note(Path(path)), vcl_file.KIND)
         learner = cls._from_file(file, device, parts)
+        learner._files = files
         if TABLE_NOTE in file.document["notes"]:
             warnings.warn(
                 f"{path} was made by `pyro-vcl learn`, so this learner takes encoded and scaled "
@@ -396,10 +406,14 @@ class VCL:
         return learner
 
     def _change(self, name: str, value: Any) -> None:
-        old = getattr(self._spec, name)
-        self._spec = replace(self._spec, **{name: value})
-        if name not in UNUSED_BY_REFINEMENT and value != old:
+        old, self._spec = self._spec, replace(self._spec, **{name: value})
+        is_new_part = name not in UNUSED_BY_REFINEMENT and value != getattr(old, name)
+        if is_new_part or self.refinement != old.fits.refinement:
             self._refined = {}
+
+    def _schedule_as_run(self) -> Schedule:
+        schedule, falls_back = self._spec.fits.schedule, self._guide_without_natural_steps
+        return without_natural_steps(schedule) if self.guide is falls_back else schedule
 
     def _checked_task(
         self, x: Any, y: Any, head: str, classes: int | None

@@ -6,11 +6,10 @@ from functools import partial
 
 from ..core.history import History, Progress
 from ..core.posterior import Posterior
-from ..core.schedule import Schedule
+from ..core.schedule import Schedule, refinement_for_rows
 from .codecs import has_own_code
 from .coresets import TaskRows
-from .rows.batches import group_by_head
-from .schedules import refinement_for
+from .rows.batches import count_rows, group_by_head
 from .state import Spec, State
 
 Watch = Callable[[History, Callable[[], State]], bool]
@@ -21,7 +20,7 @@ def observe(
     spec: Spec, state: State, task: TaskRows, outputs: int, progress: Progress, watch: Watch
 ) -> State:
     """The state after `task`, whose head needs this many `outputs`."""
-    method, schedule, head = spec.method, _for_parts(spec, spec.schedule), task.head
+    method, schedule, head = spec.method, _with_cuda_graph(spec, spec.fits.schedule), task.head
     network = state.architecture.with_heads({head: outputs})
     prior = start = state.posterior
     if outputs > state.architecture.heads.get(head, outputs):  # new classes for an old head
@@ -31,9 +30,9 @@ def observe(
     memory, data = method.divide(spec.coreset, state.memory, task)
 
     # 2. On the first task, start the means at the maximum-likelihood weights.
-    if not state.memory and spec.init_epochs:
+    if not state.memory and spec.fits.init_epochs:
         method.check(network, prior, data, schedule)
-        brief = replace(schedule, epochs=spec.init_epochs)
+        brief = replace(schedule, epochs=spec.fits.init_epochs)
         start = method.first_start(network, data, brief, partial(progress, "start"))
         if spec.centre_prior:
             prior = start.covering(network.trunk.sites)
@@ -46,7 +45,9 @@ def observe(
         return watch(history, lambda: after(posterior(), history))
 
     on_step = partial(progress, "fit")
-    return after(*method.update(network, prior, data, schedule, start, on_step, on_record))
+    return after(
+        *method.update(network, prior, data, schedule, start, on_step, on_record, spec.terms)
+    )
 
 
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
@@ -55,14 +56,15 @@ def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior
     coreset = group_by_head(kept)
     if not coreset or not spec.method.refines:
         return state.posterior
-    network, schedule = state.architecture, refinement_for(_for_parts(spec, spec.refinement), kept)
+    network, schedule = state.architecture, _with_cuda_graph(spec, spec.fits.refinement)
+    schedule = refinement_for_rows(schedule, count_rows(coreset), is_shared=len(kept) > 1)
     prior = state.posterior.covering(network.sites([head]))
     on_step = partial(progress, "refine")
     refined, _ = spec.method.update(network, prior, coreset, schedule, on_step=on_step)
     return refined
 
 
-def _for_parts(spec: Spec, schedule: Schedule) -> Schedule:
+def _with_cuda_graph(spec: Spec, schedule: Schedule) -> Schedule:
     """A user's own code may do other work in each step, so it is recorded only on request."""
     if schedule.cuda_graph is None and has_own_code(spec):
         return replace(schedule, cuda_graph=False)

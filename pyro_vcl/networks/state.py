@@ -1,30 +1,32 @@
 """The two values that the recursion works on: what was asked for, and what has been learned."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import torch
 from pyro.optim import PyroOptim
 
-from ..catalogue import guide_factory
+from ..catalogue import guide_entry, guide_factory
 from ..core.guides import GuideFactory
 from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.projection import Loss
-from ..core.schedule import Schedule
+from ..core.schedule import Fits, Schedule, resolve_fits
 from ..errors import InputError, require_count, require_positive
 from .coresets import Coreset, TaskRows
 from .likelihoods.base import as_likelihood
 from .methods.base import Method
+from .methods.projection import needs_adam
 from .methods.svi import SVIMethod
 from .model.architecture import Architecture
 from .model.network import Network
 from .model.priors import NamedPrior, Prior, pretrained_deviation
-from .schedules import as_run
+from .model.terms import Term
+from .model.trunk import Trunk
 
-UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior")
+UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior", "terms")
 """The parts of a `Spec` that a refinement does not depend on."""
 
 
@@ -34,41 +36,58 @@ def is_method(guide: object) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The arguments of `VCL`, which describes them. A saved model stores these fields."""
+    """The arguments of `VCL`, which describes them. `fits` has what follows from them."""
 
     network: Network
     prior: Prior
     guide: GuideFactory | str
     likelihood: Any
     coreset: Coreset | None
-    schedule: Schedule
-    refinement: Schedule
-    init_epochs: int
+    schedule: Schedule | None
+    refinement: Schedule | None
+    init_epochs: int | None
     centre_prior: bool
     point_scale: float
     loss: Loss | None
     optim: PyroOptim | None
     seed: int
     augment: Callable[[torch.Tensor], torch.Tensor] | None
+    terms: Sequence[Term]
 
     def __post_init__(self) -> None:
-        require_count("init_epochs", self.init_epochs, least=0)
+        if self.init_epochs is not None:
+            require_count("init_epochs", self.init_epochs, least=0)
         require_count("seed", self.seed, least=0)
         require_positive("point_scale", self.point_scale)
         if not (self.augment is None or callable(self.augment)):
             raise InputError("augment must be a function of a batch, such as FlipsAndCrops(shape).")
-        if self.centre_prior and not self.init_epochs:
+        if not isinstance(self.terms, list | tuple) or not all(map(callable, self.terms)):
+            raise InputError("terms must be a list of functions, as in terms=[penalty].")
+        if self.centre_prior and self.init_epochs == 0:
             raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
         default = self.method.default_likelihood
         normalised = {
             "prior": NamedPrior(self.prior) if isinstance(self.prior, str) else self.prior,
             "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
-            "schedule": as_run(self.schedule, self.guide, self.loss, self.optim),
-            "refinement": as_run(self.refinement, self.guide, self.loss, self.optim),
-            "init_epochs": int(self.init_epochs),
+            "terms": tuple(self.terms),
             "seed": int(self.seed),
         }
         vars(self).update(normalised)
+
+    @cached_property
+    def fits(self) -> Fits:
+        return resolve_fits(
+            self.schedule,
+            guide_entry(self.guide),
+            self.refinement,
+            self.init_epochs,
+            self.centre_prior,
+            needs_adam(self.loss, self.optim),
+        )
+
+    def resolved(self) -> Self:
+        """With nothing left out, so that a saved learner keeps its settings when defaults move."""
+        return replace(self, **self.fits._asdict())
 
     @cached_property
     def method(self) -> Method:
@@ -97,7 +116,7 @@ class State:
 
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
-        trunk, widths = spec.method.trunk_of(spec.network, device), tuple(spec.network.head)
+        trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
         pretrained = {
             name: deviation
             for name, site in trunk.sites.items()

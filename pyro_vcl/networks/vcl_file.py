@@ -42,10 +42,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
         "columns": state.columns,
         "heads": list(architecture.heads.items()),
         "tasks": [rows.head for rows in state.memory],
-        "history": [
-            store_history(history, f"history/{number}", tensors)
-            for number, history in enumerate(state.history)
-        ],
+        "history": store_history(state.history, tensors),
         "posterior": store_posterior(state.posterior, "posterior", tensors),
         "refined": [
             [head, store_posterior(posterior, f"refined/{number}", tensors)]
@@ -71,10 +68,10 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
     if document["input_shape"] is None:
         return blank, {}
     traits = _restore_traits(document, architecture)
-    architecture = replace(architecture, traits=traits, pretrained=document.get("pretrained", {}))
+    architecture = replace(architecture, traits=traits, pretrained=document["pretrained"])
     architecture = architecture.with_heads(dict(document["heads"]))
     posterior = restore_posterior(document["posterior"], "posterior", tensors)
-    latents = document.get("prior_latents", ())
+    latents = document["prior_latents"]
     _require_same(
         {site: posterior[site].shapes[site] for site in posterior if site not in latents},
         {name: site.shape for name, site in architecture.sites(architecture.heads).items()},
@@ -87,11 +84,8 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         head: restore_posterior(stored, f"refined/{number}", tensors)
         for number, (head, stored) in enumerate(document["refined"])
     }
-    history = tuple(
-        restore_history(stored, file.tensors.get(f"history/{number}"))
-        for number, stored in enumerate(document["history"])
-    )
-    columns = tuple(document.get("columns") or ()) or None
+    history = restore_history(document["history"], file.tensors)
+    columns = tuple(document["columns"] or ()) or None
     return State(architecture, posterior, memory, history, columns), refined
 
 
@@ -125,7 +119,7 @@ def as_stored(network: Network | nn.Module, file: ModelFile) -> Network:
 def _restore_traits(document: Mapping[str, Any], architecture: Architecture) -> TrunkTraits:
     """They were found on real rows, and the file may hold none."""
     stored, trunk = document["input_shape"], architecture.trunk
-    if "traits" not in document:
+    if document["traits"] is None:
         return probe_blank(trunk, tuple(stored), architecture.device)
     shape: RowShape = tuple(stored)
     if isinstance(stored, dict):

@@ -8,10 +8,13 @@ from typing import Any, Literal, Self, TextIO
 
 import pandas as pd
 
+from ..arguments import refuses_other_arguments
 from ..catalogue import DEFAULT_HEAD
 from ..config.documents import read
 from ..core.history import Progress
 from ..errors import InputError, unknown
+from ..migrations.pickles import migrate_pickle
+from ..storage.guard import KnownFiles
 from . import arithmetic, output
 from .drift import checked_forget
 from .encoders.batches import Data, Reading, read_first
@@ -23,12 +26,13 @@ from .progress import silent, with_progress_bar
 from .readers.frames import one_row
 from .readers.request import Dialect
 from .suggestions import suggested
-from .versions import Stamp, only_writer, replace_model, require_unchanged, stamp
+from .versions import only_writer, replace_model
 
 Settings = str | PathLike[str] | Mapping[str, Any] | None
 PHOTO_ADVICE = f"For photos, start again with --encoder {RECOMMENDED['image']}."
 
 
+@refuses_other_arguments
 class Model:
     """The model of `pyro-vcl learn`. It encodes and scales raw columns, and learns in batches.
 
@@ -101,7 +105,7 @@ class Model:
         self._dialect, self._device = Dialect(**dialect or {}), device
         self._model: TableModel | None = None
         self._path: Path | None = None
-        self._stamp: Stamp | None = None
+        self._files = KnownFiles()
 
     @with_progress_bar
     def learn(
@@ -339,10 +343,8 @@ class Model:
                 model loaded or saved it.
         """
         content, path = bytes(self), Path(path)
-        with only_writer(path):
-            require_unchanged(path, self._stamp)
+        with self._files.writing(path, only_writer):
             replace_model(path, content)
-            self._stamp = stamp(path)
 
     @classmethod
     def load(cls, path: str | PathLike[str], **options: Any) -> Self:
@@ -353,7 +355,7 @@ class Model:
             **options: Arguments of `Model`, such as `device` or `forget`.
         """
         model = cls(**options)
-        model._path, model._stamp = Path(path), stamp(Path(path))
+        model._path = model._files.note(Path(path))
         loaded = TableModel.load(model._path, model._device)
         model._model = replace(loaded, forget=model._forget or loaded.forget)
         return model
@@ -364,10 +366,12 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         progress = silent if self._embedder.progress is silent else None
         embedder = replace(self._embedder, progress=progress)  # the copy has no networks loaded
-        return {**vars(self), "_model": self._model and bytes(self), "_embedder": embedder}
+        model, files = self._model and bytes(self), dict(self._files)
+        return {**vars(self), "_model": model, "_embedder": embedder, "_files": files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        state = migrate_pickle(state)
+        vars(self).update(state, _files=KnownFiles(state["_files"]))
         if state["_model"]:
             self._model = TableModel.load(Path("the model"), self._device, state["_model"])
 

@@ -16,6 +16,7 @@ from .model import TableModel
 from .profiles import Profile
 from .readers.table import Table, name_key
 
+NOT_APART = "is stored in one sum with other batches"
 Copy = tuple[str, TableModel]
 """What messages call a copy of a model, and that copy."""
 
@@ -24,10 +25,10 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
     """The model as if it had never learned the batch `data`."""
     learner, task = model.learner.as_exact("unlearn a batch"), model.known_task(reading.task)
     number, update, batch = _find_update(model, model.read(data, reading), reading)
-    if "id" not in update or update.get("approximate"):
-        cause = "an approximate merge" if "id" in update else "a model file of an older format"
+    if update["id"] is None or "approximate" in update:
+        cause = "came through an approximate merge" if update["id"] else NOT_APART
         raise InputError(
-            f"{batch.source} is {described(number, update)}, which came through {cause} and "
+            f"{batch.source} is {described(number, update)}, which {cause} and "
             "cannot be taken back exactly. Learn the other batches into a new model."
         )
     updates = list(model.updates)
@@ -58,8 +59,8 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
 
 
 def _added_since(model: TableModel, update: Update) -> frozenset[str]:
-    late = frozenset(model.schema.late_columns)
-    return late.difference(update.get("late_columns", late))
+    late, in_use = frozenset(model.schema.late_columns), update["late_columns"]
+    return late.difference(late if in_use is None else in_use)
 
 
 def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int, Update, Batch]:
@@ -76,7 +77,7 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
 
     problems = []
     for number, update in reversed(list(enumerate(model.updates, 1))):
-        weight = update.get("weight")
+        weight = update["weight"]
         if update["task"] != task or (weight and name_key(weight) not in present):
             continue
         batch = as_learned(weight, _added_since(model, update))
@@ -90,7 +91,7 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
                 "Give the file as it was learned."
             )
         else:
-            return number, update, batch.without(update.get("outliers", ()))
+            return number, update, batch.without(update["outliers"])
     problems.append(
         "is not a batch that the model has learned. Give a whole batch, as it was learned; "
         "`pyro-vcl inspect` lists them."
@@ -160,10 +161,10 @@ def _updates_since(base: TableModel, name: str, copy: TableModel) -> list[tuple[
         (at, update) for at, update in enumerate(copy.updates, 1) if identity(update) not in shared
     ]
     for number, update in own:
-        if "id" not in update or update["forget"] != 1:
-            cause = "with --forget" if "id" in update else "in a model file of an older format"
+        if update["id"] is None or update["forget"] != 1:
+            cause = "was learned with --forget" if update["id"] else NOT_APART
             raise InputError(
-                f"{name} learned {described(number, update)} {cause}, so its evidence cannot be "
+                f"In {name}, {described(number, update)} {cause}, so its evidence cannot be "
                 "told from the base's. Learn that batch again, from the base, with --forget 1."
             )
     return own

@@ -62,7 +62,7 @@ Cautious = OpenPrediction | Widened
 
 def cautious(x: Encoded, effects: Effects, deviation: float, updates: Iterable[Update]) -> Cautious:
     """Predict `x`. `deviation` is the label's, and `updates` are those that stand for the task."""
-    prediction, beyond = effects.predict(x), distances(effects.profile, x)
+    prediction, beyond = effects.function(x), distances(effects.profile, x)
     farthest, variance = np.zeros(len(x)), np.zeros(len(x))
     for distance in beyond.values():
         farthest = np.maximum(farthest, distance)
@@ -137,7 +137,7 @@ def _stretches(updates: Iterable[Update]) -> tuple[float, float]:
     """
     stretches = np.ones(2)
     for update in updates:
-        rows, missed = np.transpose(update.get("misses") or [[0, 0], [0, 0]])
+        rows, missed = np.transpose(update["misses"] or [[0, 0], [0, 0]])
         excess = (missed - (1 - SCORED_INTERVAL) * rows) / (rows + MISS_PRIOR_ROWS)
         step = np.exp(MISS_RATE * excess).clip(max=MOST_STEP)
         stretches = (stretches * step).clip(1, MOST_STRETCH)

@@ -43,9 +43,9 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Effects:
-    """The effects in one task's `predict`. A column is named by its place in the schema."""
+    """The effects in one task's predictive `function`. A column is named by its place."""
 
-    predict: Callable[[Encoded], TablePrediction]
+    function: Callable[[Encoded], TablePrediction]
     profile: Profile
     schema: Schema
 
@@ -65,7 +65,7 @@ class Effects:
         for start in range(0, len(x), step):
             rows = np.arange(start, min(start + step, len(x))).repeat(len(masks))
             keeps = np.tile(masks, (len(rows) // len(masks), 1))
-            predicted = _outputs(self.predict(x.take(rows).where(keeps, self.typical)))
+            predicted = _outputs(self.function(x.take(rows).where(keeps, self.typical)))
             own = predicted[np.arange(len(rows)), outputs[rows]]
             own = own.reshape(-1, len(masks))
             yield _without_rounding(own @ weights, np.abs(own).max(1, keepdims=True))
@@ -73,12 +73,12 @@ class Effects:
     def importance(self, columns: Sequence[int]) -> Iterator[float]:
         """How far a prediction moves on average when that column takes its typical value."""
         sample = self.profile.sample(self.schema, SAMPLE_ROWS)
-        before, step = _outputs(self.predict(sample)), BLOCK_ROWS // SAMPLE_ROWS
+        before, step = _outputs(self.function(sample)), BLOCK_ROWS // SAMPLE_ROWS
         for start in range(0, len(columns), step):
             reset = np.repeat(columns[start : start + step], SAMPLE_ROWS)
             keeps = np.arange(len(self.schema.features)) != reset[:, None]
             rows = sample.take(np.arange(len(reset)) % SAMPLE_ROWS).where(keeps, self.typical)
-            moved = np.abs(_outputs(self.predict(rows)).reshape(-1, *before.shape) - before)
+            moved = np.abs(_outputs(self.function(rows)).reshape(-1, *before.shape) - before)
             # Probability that leaves one class enters another, and would count twice.
             means = moved.sum(2).mean(1) / (1 if self.schema.regression else 2)
             yield from _without_rounding(means, np.abs(before).max()).tolist()
@@ -103,8 +103,8 @@ class Effects:
             grid = np.argsort(-counts, kind="stable")[: min(SHAPE_CATEGORIES, (counts > 0).sum())]
         rows = self.typical.take(np.zeros(len(grid), int))
         rows.values[column] = grid
-        prediction = self.predict(rows)
-        outputs, [typical] = _outputs(prediction), _outputs(self.predict(self.typical))
+        prediction = self.function(rows)
+        outputs, [typical] = _outputs(prediction), _outputs(self.function(self.typical))
         # Two classes move alike, and the less usual one is then the one of interest.
         output = int(typical.argmin() if len(typical) <= 2 else np.ptp(outputs, axis=0).argmax())
         curves = outputs[:, output], *_band(prediction, output)

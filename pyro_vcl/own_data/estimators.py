@@ -89,12 +89,6 @@ class _VCLEstimator(BaseEstimator):
         """The settings, resolved."""
         return self.model_._learned.learner.config
 
-    @property
-    def scaling_(self) -> tuple[np.ndarray, ...]:
-        """The offsets and the scales that standardise the inputs."""
-        features = self.model_._learned.schema.features
-        return tuple(np.array([(feature.offset, feature.scale) for feature in features]).T)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -177,7 +171,7 @@ class _VCLEstimator(BaseEstimator):
         encoded = state.encoded(table, Cells(embedder=self.model_._embedder))
         far_rows.add(table, encoded)
         far_rows.warn()
-        return state.predict(encoded, DEFAULT_HEAD)
+        return state.cautious_prediction(encoded, DEFAULT_HEAD)
 
 
 @_documented

@@ -14,8 +14,7 @@ def now() -> str:
 
 
 def identity(update: Update) -> tuple[Any, ...]:
-    """Updates from before format 5 have no id."""
-    return update.get("id"), update["time"], update["fingerprint"]
+    return update["id"], update["time"], update["fingerprint"]
 
 
 def standing(updates: Sequence[Update]) -> Iterator[tuple[int, Update]]:

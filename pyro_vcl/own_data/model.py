@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
-from ..config import format_3
 from ..config.documents import Layer
 from ..config.recipes import resolve_for_tables
-from ..config.settings import ModelConfig, from_format_1
+from ..config.settings import ModelConfig
 from ..core.history import Progress
-from ..errors import InputError, NoTableError, listing, require_format, unknown
+from ..errors import InputError, NoTableError, listing, unknown
 from ..exact.matrix import counting
+from ..migrations.models import FORMAT
 from ..predictions import ClassPrediction, RealPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
-from ..storage.migrations import FORMAT
 from . import caution, drift
 from .effects import Effects
 from .encoders import batches
@@ -58,9 +57,6 @@ class TableNote:
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        require_format("its table", stored["format"], FORMAT)
-        if stored["format"] == 1:
-            return cls(stored | {"config": from_format_1(stored["config"])})
         return cls(stored)
 
 
@@ -74,7 +70,7 @@ class TableModel:
     updates: Sequence[Update] = ()
     forget: drift.Forget = 1.0
     profiles: Mapping[str, Profile] = field(default_factory=dict)
-    """A task from before format 6 has none, since its earlier rows would be missing from it."""
+    """A task that lacks one never gets one, since its earlier rows would be missing from it."""
 
     @classmethod
     def load(cls, path: Path, device: str, content: bytes | None = None) -> Self:
@@ -90,11 +86,11 @@ class TableModel:
             )
         with file.explained():
             stored = note.content
-            config = ModelConfig.checked(format_3.field_defaults() | stored["config"])
+            config = ModelConfig.checked(stored["config"])
             schema = learner.schema_type.from_json(stored["schema"])
             targets = {task: Target(**target) for task, target in stored["targets"].items()}
-            updates, forget = list(stored["updates"]), drift.checked_forget(stored.get("forget", 1))
-            profiles = {k: Profile.from_json(v) for k, v in stored.get("profiles", {}).items()}
+            updates, forget = list(stored["updates"]), drift.checked_forget(stored["forget"])
+            profiles = {k: Profile.from_json(v) for k, v in stored["profiles"].items()}
         restored = learner.restore(config, file, device)
         return cls(restored, schema, targets, updates, forget, profiles)
 
@@ -189,7 +185,7 @@ class TableModel:
         scores, bins, misses = None, None, None
         if task in self.targets:
             with counting(progress, "score", len(batch.y)):
-                prediction = self.predict(batch.x, task)
+                prediction = self.cautious_prediction(batch.x, task)
             if isinstance(prediction, RealPrediction):
                 misses = caution.misses(prediction, batch.y, self.profile(task), batch.x)
             scores = scores_beside_baseline(prediction, batch.y)
@@ -251,9 +247,9 @@ class TableModel:
         columns = self.schema.read(table, cells, allow_missing)
         return Encoded(self.schema.for_prediction(columns), columns, len(table))
 
-    def predict(self, x: Encoded, task: str, refine: bool = True) -> caution.Cautious:
+    def cautious_prediction(self, x: Encoded, task: str, refine: bool = True) -> caution.Cautious:
         target = self.targets[task]
-        posterior = partial(self.learner.predict, task=task, target=target, refine=refine)
+        posterior = partial(self.learner.predictive, task=task, target=target, refine=refine)
         _, deviation = target.scaling or (0, 1)
         updates = (update for _, update in standing(self.updates) if update["task"] == task)
         effects = Effects(posterior, self.profile(task), x.schema)
@@ -271,7 +267,9 @@ class TableModel:
 
     def effects(self, task: str, schema: Schema | None = None) -> Effects:
         """For rows of the `schema` that `encoded` gave them, or else of its own."""
-        return Effects(partial(self.predict, task=task), self.profile(task), schema or self.schema)
+        return Effects(
+            partial(self.cautious_prediction, task=task), self.profile(task), schema or self.schema
+        )
 
     def evaluate(self, data: Data, reading: Reading, refine: bool) -> dict[str, Any]:
         task, cells = self.known_task(reading.task), self.cells(reading)
@@ -286,7 +284,7 @@ class TableModel:
                 stacklevel=2,
             )
         self.warn_of_one_label(task)
-        prediction = self.predict(x, task, refine)
+        prediction = self.cautious_prediction(x, task, refine)
         scores = scores_beside_baseline(prediction, rows.y)
         if isinstance(prediction, ClassPrediction):
             scores |= scores_by_class(prediction, rows.y, list(rows.target.classes.values()))

@@ -26,7 +26,7 @@ def find_outliers(model: TableModel, batch: Batch, task: str) -> list[dict[str, 
     if not len(breaks):
         return []
     suspects = batch.take(gaps >= largest[breaks[-1]])
-    prediction = model.predict(suspects.x, task)
+    prediction = model.cautious_prediction(suspects.x, task)
     assert isinstance(prediction, RealPrediction)
     mean, stddev = (part.flatten().numpy() for part in (prediction.mean, prediction.stddev))
     is_near = np.abs(suspects.y - mean) <= BEYOND_PREDICTION * stddev

@@ -88,7 +88,7 @@ def predictions(
     count = row_counter(reading.embedder.progress, "predict", total)
     for table in tables:
         x = model.encoded(table, cells, reading.allow_missing)
-        prediction = model.predict(x, task)
+        prediction = model.cautious_prediction(x, task)
         far_rows.add(table, x)
         if not ids and not table.has_images:
             first_row = table.rows[0] if last_row is None else last_row + 1

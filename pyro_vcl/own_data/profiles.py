@@ -130,7 +130,7 @@ class Profile:
 
     @classmethod
     def assumed(cls, schema: Schema, ranges: Mapping[str, Span]) -> Self:
-        """For a model from before format 6. `ranges` are any that its learner knows, in scales."""
+        """For a task that has none. `ranges` are any that its learner knows, in scales."""
         numbers, categories = {}, {}
         for feature in filter(has_histogram, schema.features):
             key = name_key(feature.name)

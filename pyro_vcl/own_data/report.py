@@ -62,19 +62,19 @@ def _events(updates: Numbered, regression: bool) -> Iterator[tuple[int, dict[str
         found = {}
         if update["new_classes"]:
             found["classes"] = f"New classes: {listing(update['new_classes'], 12)}."
-        if new := [name for name in update.get("late_columns", ()) if name not in columns]:
+        if new := [name for name in update["late_columns"] or () if name not in columns]:
             found["columns"] = f"New columns: {listing(new, 12)}."
             columns.update(new)
-        if update.get("forget", 1) != forget:
-            forget = update.get("forget", 1)
+        if update["forget"] != forget:
+            forget = update["forget"]
             found["forget"] = f"Forgetting set to {forget}."
-        if update.get("calibration") and is_surprising(update["calibration"], regression):
+        if update["calibration"] and is_surprising(update["calibration"], regression):
             found["surprise"] = "Far worse than expected."
-        if update.get("outliers"):
+        if update["outliers"]:
             found["outliers"] = (
                 f"Left out for a wild label: {described_outliers(update['outliers'])}."
             )
-        if update.get("approximate"):
+        if "approximate" in update:
             found["merge"] = "Merged approximately."
         if "unlearned" in update:
             found["unlearned"] = f"Unlearned on {update['unlearned'][:10]}."
@@ -88,7 +88,7 @@ def _section(
 
     def row(number: int, update: Update) -> list[object]:
         scores = update["score_before"]
-        pair = [shown.format(s[key]) for s in (scores, scores["baseline"])] if scores else "––"
+        pair = [shown.format(s[key]) if s else "–" for s in (scores, scores and scores["baseline"])]
         when, what = update["time"][:16].replace("T", " "), " ".join(events[number].values())
         return [number, when, update["file"], what, f"{update['rows']:,}", *pair]
 
@@ -120,11 +120,12 @@ def _draw_scores(
 ) -> None:
     key, unit = ("rmse", 1) if regression else ("accuracy", 100)
     scores = {number: unit * update["score_before"][key] for number, update in scored}
-    baseline = [unit * update["score_before"]["baseline"][key] for _, update in scored]
+    baselines = (update["score_before"]["baseline"] for _, update in scored)
+    baseline = [unit * each[key] if each else np.nan for each in baselines]
     panel.plot(list(scores), list(scores.values()), ".-", color=BLUE, label="Score", zorder=3)
     panel.plot(list(scores), baseline, ".--", color="0.5", label="Baseline")
     if not regression:
-        sums = {n: totals(u.get("calibration") or [], regression) for n, u in scored}
+        sums = {n: totals(u["calibration"] or [], regression) for n, u in scored}
         expected = [100 * hits / rows if rows else np.nan for rows, hits, _ in sums.values()]
         panel.plot(list(sums), expected, ":", color=BLUE, label="Expected")
     marks = {"surprise": ("Far worse", "o", RED), "unlearned": ("Unlearned", "x", "k")}
@@ -141,7 +142,7 @@ def _draw_scores(
 
 
 def _draw_calibration(panel: Axes, scored: Numbered, regression: bool) -> None:
-    bins = [u["calibration"] for _, u in scored if u.get("calibration") and "unlearned" not in u]
+    bins = [u["calibration"] for _, u in scored if u["calibration"] and "unlearned" not in u]
     spans = {"All": (bins, "0.5" if bins[RECENT_UPDATES:] else BLUE)} if bins else {}
     if bins[RECENT_UPDATES:]:
         spans[f"Last {RECENT_UPDATES} batches"] = bins[-RECENT_UPDATES:], BLUE

@@ -93,7 +93,7 @@ def _pools(
         for start in range(0, len(part), size):
             table, is_empty = part.take(slice(start, start + size)), False
             x = model.encoded(table, cells, reading.allow_missing)
-            prediction = model.predict(x, task)
+            prediction = model.cautious_prediction(x, task)
             guess = prediction_columns(prediction, target.classes.values(), Options())["prediction"]
             columns = [("row", table.rows), *id_columns(table, ids), ("prediction", guess)]
             frame = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)

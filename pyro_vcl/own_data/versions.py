@@ -12,35 +12,14 @@ from ..storage.container import DamagedModelError
 from .journal import identity
 from .model import TableModel
 
-Stamp = tuple[object, ...]
-"""A file's full path, and then what changes whenever it is written."""
-
 
 def previous_version(path: Path) -> Path:
     path = path.resolve()
     return path.with_name(f"{path.name}.previous")
 
 
-def stamp(path: Path) -> Stamp | None:
-    if not path.is_file():
-        return None
-    return path.resolve(), path.stat().st_mtime_ns, path.stat().st_size
-
-
-def require_unchanged(path: Path, then: Stamp | None) -> None:
-    """Refuse to replace the file that `then` stamped, if it has been written since."""
-    now = stamp(path)
-    if then and now and then[0] == now[0] and then != now:
-        raise InputError(
-            f"{path} has changed since this model read it, and saving would lose that "
-            "change. Save under another name, or load it and learn the batch again."
-        )
-
-
 @contextmanager
 def only_writer(path: Path) -> Iterator[None]:
-    if not path.parent.is_dir():
-        raise InputError(f"There is no folder {path.parent} for the model. Create it first.")
     with locked(path):
         _finish_replacing(path)
         copy_access(path, previous_version(path))  # also if the change is then refused

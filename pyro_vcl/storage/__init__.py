@@ -1,1 +1,1 @@
-"""Model files, their versions and their migrations."""
+"""Model files: their container, and the guard of their writers."""

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .. import __version__
-from ..errors import InputError, require_format
-from .migrations import FORMAT, upgraded
+from ..errors import InputError
+from ..migrations.models import FORMAT, migrate_model
 
 METADATA_KEY = "pyro_vcl"
 CHECKSUM = "sha256"
@@ -104,8 +104,7 @@ class ModelFile:
             document = json.loads(metadata[METADATA_KEY])
             if CHECKSUM in document and document.pop(CHECKSUM) != _checksum(document, tensors):
                 raise _damaged(path, "its checksum does not match")
-            require_format(path, document["format"], FORMAT)
-            document = upgraded(document)
+            migrate_model(path, document, tensors)
             found = document["kind"]
         except InputError:
             raise

@@ -1,5 +1,6 @@
 """Each setting changes nothing but itself, and either has an effect or gets a warning."""
 
+import inspect
 import json
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from pyro_vcl.config.recipes import explain
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.config.sections import CONDITIONS, unfolded
 from pyro_vcl.config.settings import GROUPS, flag
+from pyro_vcl.core.schedule import LEARNING_RATES
 from pyro_vcl.errors import InputError
 from pyro_vcl.experiments.monitor import Monitor, Resources
 from pyro_vcl.experiments.protocol import learn_tasks
@@ -26,6 +28,7 @@ from pyro_vcl.experiments.setup import checked_learner, load_tasks, scoring_of
 OPTIMISER = {"epochs", "init_epochs", "batch_size", "lr", "variances", "start"}
 OPTIMISER |= {"start_log_variance", "refine_epochs", "refine_lr", "curvature_weight", "draws"}
 DECLARING = ("method", "guide", "loss", "variances", "network")
+LIVE = ("progress", "callback")
 # Each pair is one choice, which can be said in two ways.
 SAME_CHOICE = [{"scenario", "heads"}, {"coreset", "size", "budget"}]
 
@@ -321,3 +324,44 @@ def test_a_learners_schedule_says_what_ran(arguments, expected):
     schedule = vcl.Schedule(epochs=2, variances="natural")
     learner = vcl.VCL(vcl.mlp(2), schedule=schedule, **arguments).observe(torch.eye(2), [0, 1])
     assert learner.schedule.variances == learner.history[0].variances == expected
+    learner.guide, learner.loss, learner.optim = "normal", None, None
+    assert learner.schedule.variances == "natural"  # what the user said is still there
+
+
+def test_what_was_left_out_follows_the_guide_and_what_was_said_stays():
+    learner = vcl.VCL(vcl.mlp(2), schedule=vcl.Schedule(epochs=2, start="posterior"))
+    first = learner.schedule, learner.refinement, learner.init_epochs
+    assert (learner.schedule.variances, learner.schedule.lr) == ("natural", 5e-3)
+    learner.guide = "delta"
+    assert (learner.schedule.variances, learner.schedule.lr) == ("adam", 2e-3)
+    assert (learner.schedule.start, learner.refinement.lr, learner.init_epochs) == (
+        "posterior",
+        1e-3,
+        3,
+    )
+    learner.guide = "normal"
+    assert (learner.schedule, learner.refinement, learner.init_epochs) == first
+
+
+def test_a_saved_learner_keeps_its_settings_when_the_defaults_move(monkeypatch):
+    learner = vcl.VCL(vcl.mlp(2))
+    learner.save("learner")
+    monkeypatch.setitem(LEARNING_RATES, "natural", 0.3)
+    assert vcl.VCL(vcl.mlp(2)).schedule.lr == 0.3
+    assert vcl.VCL.load("learner").schedule == learner.schedule
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: vcl.VCL(vcl.mlp(2)), lambda: vcl.Continual(print), vcl.Model]
+)
+def test_assigning_any_argument_takes_effect_or_raises(build):
+    learner, refused = build(), []
+    for name in inspect.signature(type(learner)).parameters:
+        try:
+            setattr(learner, name, getattr(learner, name, 1))
+        except (InputError, AttributeError) as error:
+            refused.append(name)
+            assert name in str(error)
+        else:  # a property, or one of the two attributes that `Continual` reads in each fit
+            assert isinstance(getattr(type(learner), name), property) or name in LIVE
+    assert "device" in refused

@@ -30,7 +30,7 @@ HOSTILE = r"50% & $x_1$ {a} ~ ^ \ < > # | é Ångström ß λ=τ ά Ω µ ± †
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
     monkeypatch.setattr("pyro_vcl.core.schedule.AUTOMATIC_STEPS", dict.fromkeys(AUTOMATIC_STEPS, 6))
-    monkeypatch.setattr("pyro_vcl.networks.schedules.REFINEMENT_EPOCHS", 2)
+    monkeypatch.setattr("pyro_vcl.core.schedule.REFINEMENT_EPOCHS", 2)
     monkeypatch.setattr("pyro_vcl.experiments.report._figures", lambda study: [])
     monkeypatch.setattr("pyro_vcl.plots.render", lambda figure, kind: b"")
 

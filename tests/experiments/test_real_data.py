@@ -30,9 +30,13 @@ def split_mnist(cli, folder, flags):
     return json.loads(output.stdout)
 
 
-def test_the_default_converges_to_variances_that_the_data_set(cli, real_data):
-    results = split_mnist(cli, real_data, "--coreset kcenter --size 200 --order 2/3 --out run")
-    assert results["average_accuracy"] >= 0.99 and not results["stopped_early"]
+def test_the_owners_command_keeps_all_five_tasks(cli, real_data, monkeypatch):
+    monkeypatch.setenv("PYRO_VCL_DATA", str(real_data))
+    output = cli("train --tasks split-mnist --coreset kcenter --size 200 --out run --json").stdout
+    results = json.loads(output)
+    assert len(results["task_accuracy"]) == 5 and min(results["task_accuracy"]) >= 0.98
+    assert results["average_accuracy"] >= 0.994 and results["forgetting"] < 0.005
+    assert results["departures"] == results["stopped_early"] == []
     stddev = vcl.VCL.load("run/model.safetensors").posterior.stddev("trunk.0.weight")[:-1]
     assert stddev[0].min() > 0.9 and stddev.min() < 0.5  # the first pixel is always blank
 

@@ -107,7 +107,8 @@ def test_a_raw_dataframe_is_learned_pickled_and_handed_to_the_command_line(cli, 
 
 def test_a_frame_of_numbers_keeps_its_columns_order():
     x = pd.DataFrame({"b": [1.0, 3.0], "y": [True, False], "a": [10, 30]})
-    assert VCLRegressor(**QUICK).fit(x, x.y * 2.0).scaling_[0].tolist() == [2, 0.5, 20]
+    columns = VCLRegressor(**QUICK).fit(x, x.y * 2.0).model_.summary()["columns"]
+    assert [column["offset"] for column in columns] == [2, 0.5, 20]
 
 
 def test_set_params_reaches_the_next_batch():

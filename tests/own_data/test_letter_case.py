@@ -121,5 +121,5 @@ def test_a_run_keeps_them_apart_unless_it_was_trained_without(cli):
     cli("train --tasks a.csv --categorical genotype --epochs 1 --width 2 --out run")
     assert inputs() == 1 + 3
     versions = Path("run/versions.json")
-    versions.write_text(json.dumps(json.loads(versions.read_text()) | {"reader": 2}))
+    versions.write_text(json.dumps(json.loads(versions.read_text()) | {"format": 2, "reader": 2}))
     assert inputs() == 1 + 1

@@ -34,7 +34,7 @@ def test_a_format_1_sweep_reports_and_its_run_evaluates_resumes_and_repeats(cli)
         results = json.loads(cli(*command, "--json --device cpu").stdout)
         assert results["config"].items() >= stored["config"].items()
         assert results["nll"] == pytest.approx(stored["nll"], rel=0.05)
-    assert "predate the check of convergence" in cli("evaluate", run).stdout
+    assert "not checked for convergence" in cli("evaluate", run).stdout
     assert (
         "1 runs, of which 1 have finished"
         in cli("sweep", FIXTURES / "study.toml", "--out sweep").stderr

@@ -15,7 +15,6 @@ from ...core.priors import normal_parameters
 from .affine import Conv, Dense, Layer, affine
 from .draws import NoisyAffine, NormalDraw, VarianceGradient
 from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances, minus_kl
-from .uses import CurvatureByUse
 
 
 class Moments(NamedTuple):
@@ -158,7 +157,7 @@ class LocalReparameterization(Messenger):
         # those of a rotated convolution, which are not independent.
         draws_convolution = self.draws_convolutions or layer.basis is not None
         if layer.is_reused or (isinstance(layer, Conv) and draws_convolution):
-            msg["value"] = self._from_drawn_weights(layer, x)
+            msg["value"] = self.from_drawn_weights(layer, x)
         elif isinstance(layer, Dense):
             rotation, rotated = self.rotations[layer.site], self.rotated_inputs.get(layer.site)
             if rotation is not None and rotated is None:
@@ -168,13 +167,12 @@ class LocalReparameterization(Messenger):
         else:
             msg["value"] = draw_preactivation(layer, x, moments)
 
-    def _from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
-        site, estimate = layer.site, self.variance_gradient(layer, x)
-        (mean, variance), rotation = self.moments[site], self.rotations[site]
+    def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
+        return layer.linear_map(x, self.drawn_weights(layer.site, *self.moments[layer.site]))
+
+    def drawn_weights(self, site: str, mean: Tensor, variance: Tensor) -> Tensor:
+        """One draw for the whole step."""
         if site not in self._drawn:
-            noise = (variance.detach() if estimate else variance).sqrt() * torch.randn_like(mean)
+            noise, rotation = variance.sqrt() * torch.randn_like(mean), self.rotations[site]
             self._drawn[site] = mean + (noise if rotation is None else rotation @ noise)
-        output = layer.linear_map(x, self._drawn[site])
-        if estimate is None or site in self.frozen_variances:
-            return output
-        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, estimate)
+        return self._drawn[site]

@@ -12,7 +12,7 @@ from ...exact.link import Link, moderated
 from ...predictions import ClassPrediction
 from .classes import CalibratedOneHot, NoisyOneHot
 
-LINK, RECORDS = "/link", "/records"
+LINK, RECORDS, SHARPNESS = "/link", "/records", "/sharpness"
 """After the site of a head's output layer, they name its entries in `Posterior.statistics`."""
 
 
@@ -41,8 +41,8 @@ def calibrated(
             slopes=slopes,
             row_weight=row_weight,
         )
-    if site in statistics:  # a model of format 5 fitted only the sharpness
-        return replace(likelihood, sharpness=float(statistics[site][0]))
+    if site + SHARPNESS in statistics:
+        return replace(likelihood, sharpness=float(statistics[site + SHARPNESS][0]))
     return likelihood
 
 

@@ -16,8 +16,7 @@ from ..layers.latents import TypicalLatents
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
-from ..model.network import Network
-from ..model.trunk import Trunk
+from ..model.terms import Term
 from ..rows.batches import Data, group_by_head
 from ..rows.lazy import divide_task
 
@@ -38,9 +37,6 @@ class Method(ABC):
     forgets = True
     """Whether learning a task can cost what earlier tasks taught."""
 
-    def trunk_of(self, network: Network, device: torch.device) -> Trunk:
-        return Trunk.of(network, device)
-
     @abstractmethod
     def check(
         self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
@@ -57,9 +53,11 @@ class Method(ABC):
         start: Posterior | None = None,
         on_step: OnStep | None = None,
         on_record: OnRecord | None = None,
+        terms: Sequence[Term] = (),
     ) -> tuple[Posterior, History]:
         """The posterior after `data`, and the search for it, from `start` or else from `prior`.
 
+        The objective is the ELBO and `terms`.
         A caller that gives no `on_record` drops the history, so convergence need not be checked.
         """
 

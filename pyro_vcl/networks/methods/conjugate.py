@@ -1,9 +1,7 @@
 """The exact update of a linear head on fixed features, which needs no projection."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,15 +16,14 @@ from ...core.priors import moments, normal_parameters
 from ...core.projection import Loss, OnStep
 from ...core.schedule import Schedule
 from ...devices import for_doubles, require_memory
-from ...errors import DivergenceError, InputError, listing
+from ...errors import DivergenceError, InputError
 from ...exact.solver import Solution
 from ...exact.sums import Sums
 from ..likelihoods.classes import CalibratedOneHot, OneHot
 from ..likelihoods.gaussian import Gaussian
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..model.network import Network
-from ..model.trunk import Trunk
+from ..model.terms import Term
 from ..rows.batches import Data, Rows, chunks
 from .base import Method, OnRecord, new_columns
 from .basis import EIGH_FLOATS
@@ -52,21 +49,6 @@ class Conjugate(Method):
                 "The exact guide runs no SVI, so it takes no loss or optim. Drop them."
             )
 
-    def trunk_of(self, network: Network, device: torch.device) -> Trunk:
-        """Earlier releases learned only plain layers, so their programs froze no other parts."""
-        trunk = super().trunk_of(network, device)
-        layers = [site for site in trunk.sites.values() if site.is_weight]
-        has_plain_layer = any(not site.origin or site.origin.weight == "weight" for site in layers)
-        if not trunk.sites or has_plain_layer or trunk.norms:
-            return trunk
-        names = listing(site.removeprefix("trunk.") for site in trunk.sites)
-        warnings.warn(
-            f"The exact guide learns no features, so {names} will stay fixed. To confirm that, "
-            'pass Network(trunk, frozen=[""]).',
-            stacklevel=4,
-        )
-        return super().trunk_of(replace(network, frozen=("",)), device)
-
     def check(
         self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
     ) -> None:
@@ -82,7 +64,10 @@ class Conjugate(Method):
         start: Posterior | None = None,
         on_step: OnStep | None = None,
         on_record: OnRecord | None = None,
+        terms: Sequence[Term] = (),
     ) -> tuple[Posterior, History]:
+        if terms:
+            raise InputError("The exact guide has a closed form for the ELBO alone. Drop terms.")
         weight, posterior = _row_weight(architecture, schedule), prior
         for head, rows in data.items():
             posterior = posterior.updated(_updated_head(architecture, prior, head, rows, weight))
@@ -218,7 +203,8 @@ def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
         raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
     if architecture.trunk.sites or architecture.trunk.norms or architecture.head_widths:
         raise InputError(
-            "The exact guide needs a frozen trunk and one-layer heads, as in random_features()."
+            "The exact guide needs a frozen trunk and one-layer heads, as in random_features() or "
+            'Network(trunk, frozen=[""]).'
         )
     if architecture.augment:
         raise InputError(

@@ -13,19 +13,42 @@ from ...core.guides import Fit, gaussian_factors, site_means
 from ...core.mean_field import AutoMeanField
 from ...core.optimizer import FusedAdam
 from ...core.posterior import Posterior
-from ..layers.affine import affine
-from ..layers.natural import InputCurvature
+from ..layers.affine import Layer, affine
+from ..layers.draws import VarianceGradient
 from ..layers.rotated import RotatedNormal
 from ..model.multi_head import MultiHead
 from ..model.stem import for_every_row
 from ..rows.batches import Data, count_rows
 from .basis import eigenvectors, in_new_bases, rotatable_sites
+from .natural import SquaredGradients, curvature_rows
 from .projection import NetworkProjection
 from .rates import RatesByInputs
 
 BASIS_BATCHES = 16
 SECOND_CHOICE = 0.4  # the share of a fit after which the bases are chosen again
 STEPS_BETWEEN_RATES = 40
+
+
+class InputCurvature(SquaredGradients):
+    """Also sums Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ over each layer's inputs a, scaled as the loss is."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.draws_convolutions = True
+        self.sums: dict[str, Tensor] = {}
+
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        probes: list[Tensor] = []
+
+        def estimate(d_output: Tensor) -> Tensor:
+            d_variance = self._estimate(probes, d_output)
+            if not self._is_probing:
+                for inputs, halves, _ in curvature_rows(layer, x.detach(), d_variance):
+                    outer = inputs.T @ (inputs * (2 * halves.sum(1, keepdim=True)))
+                    self.sums[layer.site] = outer.add_(self.sums.get(layer.site, 0))
+            return d_variance
+
+        return estimate
 
 
 class EigenProjection(NetworkProjection):
@@ -99,7 +122,7 @@ class EigenProjection(NetworkProjection):
         traits, runs_once = architecture.traits, len(data) == 1 or not architecture.trunk.norms
         if architecture.augment or traits.needs_pairs or site in traits.reused or not runs_once:
             return {}
-        if site not in self.reparameterize.sites:
+        if site not in self.reparameterize.sites or model.terms:
             return {}
         rotation = self.guide.rotations[site].to(self.reparameterize.dtypes.get(site))
 

@@ -17,7 +17,7 @@ LEAST_WEIGHTS = 2**14  # in a smaller layer, the conversions cost more than they
 
 def has_native_bfloat16() -> bool:
     """Without these instructions, bfloat16 is emulated and slower."""
-    # Torch has had no public test in all the releases that we allow.
+    # Torch has had no public test in all of its versions that we allow.
     return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 

@@ -17,26 +17,31 @@ from ...core.elbo import DeviceELBO
 from ...core.guides import Fit, flat_scales, mean_field_scales, site_means, start_at
 from ...core.history import History, extended, recorded_epochs
 from ...core.objective import PathDerivative, WeighTerms
-from ...core.optimizer import FusedAdam, NaturalAdam
+from ...core.optimizer import FusedAdam
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import normal_parameters
 from ...core.projection import Inference, OnStep, Projection
-from ...core.schedule import Schedule
+from ...core.schedule import Schedule, without_natural_steps
 from ...core.tally import Tally
 from ...devices import seeded
 from ..layers.kl import NormalPrior
-from ..layers.natural import SquaredGradients
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
+from .natural import NaturalAdam, SquaredGradients
 from .rates import latent_rates, pretrained_rates, separate_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
 PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
 TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
+
+
+def needs_adam(loss: Any, optim: Any) -> bool:
+    """Whether these parts of the user's rule out natural steps and separate rates."""
+    return optim is not None or not (loss is None or isinstance(loss, PLAIN_ELBOS))
 
 
 def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Inference) -> Fit:
@@ -69,11 +74,9 @@ class NetworkProjection(Projection):
         if isinstance(self.loss, PLAIN_ELBOS):
             local = [n for n in mean_field if model.active[n].is_weight or n in parameters]
         natural = []  # those of them whose variances take natural steps
-        if schedule.variances == "natural" and inference.optim is None:
+        if schedule.variances == "natural":
             natural = [n for n in local if n in parameters or self.takes_natural_steps(n)]
-        if schedule.variances == "natural" and not natural:
-            schedule = replace(schedule, variances="separate")
-        self.schedule = schedule
+        self.schedule = schedule = schedule if natural else without_natural_steps(schedule)
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
@@ -85,7 +88,7 @@ class NetworkProjection(Projection):
         self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
-        if schedule.variances == "separate" and not local and isinstance(self.loss, PLAIN_ELBOS):
+        if schedule.variances == "separate" and not local:
             self.handlers.insert(0, PathDerivative())
         self.history = History()
         self._halfway: dict[Tensor, Tensor] = {}  # each parameter's value, halfway through
@@ -167,10 +170,10 @@ class NetworkProjection(Projection):
         """Call `run` on a batch, with the objective's weights and then `handlers` around it."""
         # A short last batch counts by its size, or its few rows would jolt the whole fit.
         share = count_rows(batch) / self.batch_size
-        likelihood, kl = (share * weight for weight in self.weights)
+        weights = [share * weight for weight in (*self.weights, 1)]
         with ExitStack() as stack:
-            if (likelihood, kl) != (1, 1):
-                stack.enter_context(WeighTerms(likelihood, kl))
+            if weights != [1, 1, 1]:
+                stack.enter_context(WeighTerms(*weights))
             for handler in handlers:
                 stack.enter_context(handler)
             return run(batch, self.rows) / share

@@ -1,7 +1,7 @@
 """The default method: the core's SVI projection, on minibatches with local reparameterization."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from ...core.schedule import Schedule
 from ...errors import InputError, listing
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
+from ..model.terms import Term
 from ..parts import Parts
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord
@@ -55,6 +56,7 @@ class SVIMethod(Method):
         start: Posterior | None = None,
         on_step: OnStep | None = None,
         on_record: OnRecord | None = None,
+        terms: Sequence[Term] = (),
     ) -> tuple[Posterior, History]:
         _require_feasible(architecture, data, schedule)
         fixed = {
@@ -62,9 +64,11 @@ class SVIMethod(Method):
         }
         with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
             start = start or prior
-            tables = architecture.traits.tables if self._is_factorised else ()
+            tables = architecture.traits.tables if self._is_factorised and not terms else ()
             rows = UsedRows(architecture, tables, prior, start, data, schedule)
-            projection = self.projection(rows.architecture, rows.prior, data, schedule, rows.start)
+            projection = self.projection(
+                rows.architecture, rows.prior, data, schedule, rows.start, terms
+            )
             posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
         _require_unchanged(fixed, projection.fit.model.fixed_tensors())
         return rows.whole(posterior), history
@@ -76,11 +80,13 @@ class SVIMethod(Method):
         data: Data,
         schedule: Schedule,
         start: Posterior | None = None,
+        terms: Sequence[Term] = (),
     ) -> NetworkProjection:
         """A fit that is ready for its first step. Call it as `Projection` says."""
         lowered = bfloat16_sites(architecture, data, schedule)
-        model, traits = MultiHead(architecture, prior, data.keys()), architecture.traits
-        if traits.stem_gives_tensor and not traits.needs_pairs and not architecture.augment:
+        heads = architecture.heads if terms else data.keys()  # a term may use any head or row
+        model, traits = MultiHead(architecture, prior, heads, terms=terms), architecture.traits
+        if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or terms):
             stemmed = model.stem.precomputed(data, architecture.chunk_rows)
             if stemmed:
                 model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed

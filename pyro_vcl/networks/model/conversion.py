@@ -77,7 +77,7 @@ def _freeze(trunk: nn.Module, network: Network) -> set[nn.Module]:
 
 
 def _fix_as_stored(trunk: nn.Module, fixed: Collection[str], frozen: set[nn.Module]) -> None:
-    """Earlier releases learned fewer kinds of parameter, and only one end of some ties."""
+    """The file decides, whatever the module says. It may fix one end of a tie and not the other."""
     for path, module in trunk.named_modules():
         for name, parameter in list(module.named_parameters(path, recurse=False)):
             if name in fixed or module in frozen:

@@ -13,15 +13,15 @@ DROPOUTS = (_DropoutNd, nn.RReLU)
 
 
 @contextmanager
-def training(modules: Collection[nn.Module]) -> Iterator[None]:
-    """Put these modules in training mode for a while, but not their children."""
+def training(modules: Collection[nn.Module], mode: bool = True) -> Iterator[None]:
+    """Put these modules in training mode, or out of it, for a while, but not their children."""
     for module in modules:
-        vars(module)["training"] = True
+        vars(module)["training"] = mode
     try:
         yield
     finally:
         for module in modules:
-            vars(module)["training"] = False
+            vars(module)["training"] = not mode
 
 
 def is_users_own(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """The multi-head network, as a Pyro model."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...core.posterior import Joint, Posterior
 from ...core.priors import PosteriorAsPrior
-from ...errors import InputError
+from ...errors import InputError, unknown
 from ..layers.affine import Dense, Layer
 from ..layers.latents import Latents, TypicalLatents, require_same_shape
 from ..layers.norms import Statistics
@@ -28,6 +28,7 @@ from .architecture import Architecture, latent_sites
 from .modes import training
 from .network import relu_layers
 from .stem import Stem, explained
+from .terms import Step, Term, add_terms
 from .trunk import holder_of, layers_by_site, norms_of
 
 
@@ -44,7 +45,7 @@ class MultiHead(PyroModule):
 
     Each fit and each prediction builds its own. Other heads are left out, unless a joint factor
     ties them to one of these sites. With `skips_stem`, inputs must already have been through the
-    stem of a model without it.
+    stem of a model without it. Its objective is the ELBO and `terms`.
     """
 
     def __init__(
@@ -53,10 +54,11 @@ class MultiHead(PyroModule):
         prior: Posterior,
         heads: Collection[str],
         skips_stem: bool = False,
+        terms: Sequence[Term] = (),
     ) -> None:
         super().__init__()
         self.architecture, self.likelihood = architecture, architecture.likelihood
-        self.device = architecture.device
+        self.device, self.terms = architecture.device, terms
         asked, typical = architecture.sites(heads), TypicalLatents(self.device, prior)
         first_priors = {
             name: architecture.initial_prior(name, site, typical)
@@ -94,7 +96,7 @@ class MultiHead(PyroModule):
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
-        self._weights = self._set_priors(prior.bases)
+        self._bases, self._weights = prior.bases, self._set_priors(prior.bases)
         self._ties = [
             [holder_of(self.trunk, place) for place in site.places]
             for site in trunk.parameter_sites.values()
@@ -110,10 +112,10 @@ class MultiHead(PyroModule):
             if norm.has_statistics and site in self.active
         }
 
-    def _set_priors(self, bases: Mapping[str, Tensor]) -> list[tuple[PyroModule, str]]:
+    def _set_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
         """Make each active site a `PyroSample`, and return its module and attribute."""
         architecture, layers = self.architecture, layers_by_site(self)
-        holders = []
+        holders = {}
         for name, prior in self.priors.items():
             if name in self.latent_sites:
                 continue
@@ -126,7 +128,7 @@ class MultiHead(PyroModule):
             if isinstance(owner, Layer):
                 owner.is_reused |= name in architecture.traits.reused
                 owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
-            holders.append((owner, attribute))
+            holders[name] = owner, attribute
         return holders
 
     def _given_latents(self, name: str, _: nn.Module) -> dist.Distribution:
@@ -157,6 +159,15 @@ class MultiHead(PyroModule):
                 pyro.sample(
                     f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y
                 )
+        if self.terms:
+            add_terms(self.terms, Step(self, batch, total))
+
+    def weights(self, site: str) -> Tensor:
+        """The present call's value of `site`, turned back from its basis."""
+        if site not in self._weights:
+            raise unknown("site", site, self._weights)
+        value = getattr(*self._weights[site])
+        return self._bases[site] @ value if site in self._bases else value
 
     @pyro.nn.pyro_method
     def one_head(self, head: str, x: Tensor, y: Tensor | None) -> Tensor:
@@ -173,7 +184,7 @@ class MultiHead(PyroModule):
         """Before the layers run, so that they are not scaled with the rows, and none is missed."""
         self.latents.forget()
         with self._joint_priors or nullcontext():
-            for owner, attribute in self._weights:
+            for owner, attribute in self._weights.values():
                 getattr(owner, attribute)
             if self.architecture.likelihood_sites:
                 self.architecture.run_likelihood(self.architecture.heads, self.latents)
@@ -208,9 +219,9 @@ class MultiHead(PyroModule):
             )
         return features if len(features) == rows else features[:rows]
 
-    def in_training(self) -> AbstractContextManager[None]:
+    def in_training(self, mode: bool = True) -> AbstractContextManager[None]:
         """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
-        return training(self._training_modules)
+        return training(self._training_modules, mode)
 
     def likelihood_of(self, head: str) -> Any:
         """The likelihood that predicts, with the head's own calibration if it has one."""

@@ -76,7 +76,7 @@ def probe(trunk: Trunk, x: Tensor | Parts, device: torch.device) -> TrunkTraits:
 
 
 def probe_blank(trunk: Trunk, input_shape: tuple[int, ...], device: torch.device) -> TrunkTraits:
-    """For a model that was saved without its traits."""
+    """For a model whose file gives only the shape of a row."""
     zeros = torch.zeros(2, *input_shape, device=device)
     # An id of 0 may mean padding.
     return _Probe(trunk, device).first_that_works([zeros, zeros.long(), zeros.long() + 1], False)

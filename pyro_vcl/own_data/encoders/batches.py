@@ -50,7 +50,7 @@ class Reading:
     Users' pickles hold this class's path and its fields' names.
 
     Attributes:
-        keeps_case: Whether `categorical` keeps letter cases apart. In release 0.1.0 it did not.
+        keeps_case: Whether `categorical` keeps letter cases apart.
     """
 
     task: str | None = None

@@ -40,14 +40,14 @@ class Fingerprint:
 
     def matches(self, update: Mapping[str, Any]) -> bool:
         """Whether `update` learned these rows."""
-        if "residue" not in update:
-            return update["rows"] == self._rows and update["fingerprint"] in self._older_digests
+        if update["hashed"] == "sorted rows":
+            return update["rows"] == self._rows and update["fingerprint"] in self._sorted_digests
         return have_same_rows(self._parts, update)
 
     def has_weights_of(self, update: Mapping[str, Any]) -> bool:
         """Whether each row has the weight that it had in `update`."""
-        own = self._parts["weighing"]
-        return math.isclose(own, update.get("weighing", own), rel_tol=1e-11)
+        weighing = update["weighing"]
+        return weighing is None or math.isclose(self._parts["weighing"], weighing, rel_tol=1e-11)
 
     def to_json(self) -> dict[str, Any]:
         return self._parts
@@ -84,6 +84,7 @@ class Fingerprint:
             if start == 0:
                 slack = self._slack(hashes, len(quantities))
         return {
+            "hashed": "each row",
             "fingerprint": f"{digest:016x}",
             "residue": residue,
             "slack": slack,
@@ -97,8 +98,8 @@ class Fingerprint:
         return 3 * RELATIVE_ERROR * math.sqrt(columns * self._rows * copies)
 
     @cached_property
-    def _older_digests(self) -> tuple[str, str]:
-        """Formats 1 to 4 hashed the sorted rows. For an exact head, the columns' places too."""
+    def _sorted_digests(self) -> tuple[str, str]:
+        """A hash of the sorted rows, and for an exact head one of the columns' places too."""
         rows = np.empty((self._rows, len(self._columns)), "<u4")
         for at, (feature, values) in enumerate(self._columns):
             rows[:, at] = _cell_bits(feature, values)

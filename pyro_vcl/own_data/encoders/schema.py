@@ -228,15 +228,12 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        values = dict(stored)
-        values.pop("grows", None)  # formats 4 and 5 stored what the learner's kind implies
+        values = {**stored, "habits": Habits.from_json(stored["habits"])}
         values["features"] = [
             Embedded.from_json(f) if "width" in f else Feature(**f) for f in stored["features"]
         ]
         if stored["images"]:
             values["images"] = ImageShape.from_json(stored["images"])
-        if "habits" in stored:
-            values["habits"] = Habits.from_json(stored["habits"])
         return cls(**values)
 
 

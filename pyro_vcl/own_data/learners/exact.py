@@ -133,7 +133,7 @@ class ExactLearner:
     def without(self, task: str) -> Self:
         return replace(self, blends={k: blend for k, blend in self.blends.items() if k != task})
 
-    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+    def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         return self.blends[task].predict(x, x.schema.inputs)
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:

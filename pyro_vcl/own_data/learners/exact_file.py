@@ -46,7 +46,7 @@ def restore(file: ModelFile, device: torch.device) -> dict[str, Blend]:
     with file.explained():
         for number, stored in enumerate(file.document["heads"]):
             values = {**stored, "device": device}
-            task, regret = values.pop("task"), values.pop("regret", 0.0)
+            task, regret = values.pop("task"), values.pop("regret")
             blend, head = blends.get(task, Blend([], [])), _head(values, file, f"exact/{number}")
             blends[task] = Blend([*blend.heads, head], [*blend.regrets, regret])
         if any(len(blend.heads) not in (1, len(RATES)) for blend in blends.values()):
@@ -68,15 +68,8 @@ def _head(values: dict[str, Any], file: ModelFile, prefix: str) -> ClassHead | Q
     gram = symmetric(packed.new_zeros(size, size).masked_scatter_(_upper(size), packed))
     sums = Sums(values.pop("rows"), values.pop("squared_weights"), gram, cross, squares)
 
-    # Format 4 did not tell batches apart. All of its own count as the source 0.
-    sources = file.tensors.get(f"{prefix}/sources", records.new_zeros(len(records)).long())
-    unknown = records.new_full([len(records)], torch.nan)  # before format 6
-    values["novelties"] = file.tensors.get(f"{prefix}/novelties", unknown).double()
-    values.setdefault("ledger", {0: 1.0})
-    if "least" in values:
-        values.setdefault(
-            "ranges", {0: [values[k] for k in ("least", "greatest", "least_positive")]}
-        )
+    sources = file.tensors[f"{prefix}/sources"]
+    values["novelties"] = file.tensors[f"{prefix}/novelties"].double()
     for name in values.keys() & {"ledger", "ranges", "squares"}:  # JSON's keys are text
         values[name] = {int(source): value for source, value in values[name].items()}
     return HEADS[values.pop("kind")](basis, sums, records=records, sources=sources, **values)

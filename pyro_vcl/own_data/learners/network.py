@@ -39,7 +39,7 @@ HELD_OUT_SHARE, MIN_HELD_OUT_ROWS = 0.2, 10
 
 @dataclass(frozen=True)
 class NetworkLearner:
-    """A `VCL` with a head for each task. Unlike the exact head, it changes as it learns."""
+    """A `VCL` with a head for each task."""
 
     name: ClassVar[str] = "network"
     schema_type: ClassVar[type[Schema]] = Schema
@@ -98,9 +98,7 @@ class NetworkLearner:
                 refine_for_absent_classes(vcl, head, y if head == task else None, progress)
             else:
                 vcl.refine(head, progress=progress)
-        # In place, so that whoever holds an estimator's `learner_` sees it learn.
-        vars(self.vcl).update(vars(vcl))
-        return self, [(rate, 1.0)]
+        return replace(self, vcl=vcl), [(rate, 1.0)]
 
     def _best_rate(self, vcl: VCL, x: Tensor, y: np.ndarray, task: str, options: Any) -> float:
         """Learn the batch at each rate of forgetting, and score it on its held-out last rows.
@@ -141,7 +139,7 @@ class NetworkLearner:
             stacklevel=4,
         )
 
-    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+    def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         raw: Any = self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine)
         if target.scaling:
             offset, scale = target.scaling

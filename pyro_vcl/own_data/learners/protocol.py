@@ -48,7 +48,7 @@ class Learner(Protocol):
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         """Learn a batch, for the task and with the forgetting that its record `update` gives."""
 
-    def predict(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+    def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         """Predict on the CPU, in the label's own units."""
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Encoder:
     """What a model stores of its encoder: no weights, but hashes that identify it anywhere.
 
     `digest` is the hash of its weights, and `settings` that of its pooling, prompts, casing and
-    preprocessing. Models of format 5 and older have no `settings`, and keep their way of encoding.
+    preprocessing. With no `settings`, a `TokenNetwork` encodes text, and ignores most of those.
     """
 
     kind: Kind
@@ -57,7 +57,7 @@ class Embedder:
     """Loads and runs the encoders of one model. Pickled estimators hold these fields by name.
 
     `names` are the encoders that the user gave, either for new columns or because a stored
-    encoder has moved.
+    encoder has moved. With `is_plain`, a new column's encoder gets no `settings`.
     """
 
     names: Sequence[str] = ()
@@ -65,8 +65,8 @@ class Embedder:
     cache: Path | None = None
     device: str = "cpu"
     progress: Progress | None = None
+    is_plain: bool = False
     _networks: dict[Encoder, Network] = field(default_factory=dict, init=False)
-    as_format_5: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.image_size is not None:
@@ -85,8 +85,8 @@ class Embedder:
             return None
         files = min(suited, key=lambda files: len(files.kinds))
         side = self.image_size if kind == "image" else None
-        network, width = load(files, kind, resolve_device(self.device), side, self.as_format_5)
-        settings = None if self.as_format_5 else files.settings_digest
+        network, width = load(files, kind, resolve_device(self.device), side, self.is_plain)
+        settings = None if self.is_plain else files.settings_digest
         encoder = Encoder(kind, files.name, files.revision, files.digest, width, side, settings)
         self._networks[encoder] = network
         return encoder
@@ -154,12 +154,6 @@ class Embedder:
                 files, encoder.kind, device, encoder.image_size, encoder.settings is None
             )
         return self._networks[encoder]
-
-
-class Format5Embedder(Embedder):
-    """For a run folder of version 0.1.0, which ignored most of a sentence encoder's settings."""
-
-    as_format_5 = True
 
 
 def _other_encoder(files: Files, encoder: Encoder) -> InputError:

@@ -111,7 +111,7 @@ def _require_safe_modules(files: Files) -> None:
 class TokenNetwork(Network):
     """Any other network for text: the mean of its tokens, or else its first or its last.
 
-    Models of format 5 and older ran every text encoder this way, so its results must not change.
+    Stored models rely on its results, so those must not change.
     """
 
     def __init__(self, files: Files, device: torch.device) -> None:
@@ -171,7 +171,7 @@ class ImageNetwork(Network):
 
 
 def load(
-    files: Files, kind: Kind, device: torch.device, side: int | None, as_format_5: bool = False
+    files: Files, kind: Kind, device: torch.device, side: int | None, is_plain: bool = False
 ) -> tuple[Network, int]:
     """The network, and the length of its vectors."""
     network: Network
@@ -179,7 +179,7 @@ def load(
         with _quietly():
             if kind == "image":
                 network = ImageNetwork(files, device, side)
-            elif files.modules and not as_format_5:
+            elif files.modules and not is_plain:
                 network = SentenceNetwork(files, device)
             else:
                 network = TokenNetwork(files, device)

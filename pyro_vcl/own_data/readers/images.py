@@ -46,7 +46,7 @@ class ImageShape:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        levels = stored.get("levels")
+        levels = stored["levels"]
         return cls(**{**stored, "levels": levels and tuple(levels)})
 
 

@@ -197,9 +197,8 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
     assert (config.shared_layers, config.width, config.init_epochs) == (2, 256, 3)
     learner = build_learner(config, 5, "cpu")
     assert learner.schedule == vcl.Schedule(
-        epochs=10, lr=1e-2, start="capped", start_log_variance=-11
+        epochs=10, lr=1e-2, start="capped", start_log_variance=-11, variances="adam"
     )
-    assert learner.schedule.variances == "adam"
     assert (learner.refinement.epochs, learner.refinement.lr) == (100, 2e-3)
 
 

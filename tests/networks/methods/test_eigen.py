@@ -14,11 +14,11 @@ import pyro_vcl as vcl
 from pyro_vcl.core.guides import start_at
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.projection import fitting
-from pyro_vcl.networks.layers import uses
 from pyro_vcl.networks.layers.affine import Dense, as_bayesian
 from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.layers.rotated import RotatedNormal
+from pyro_vcl.networks.methods import natural
 from pyro_vcl.networks.methods.eigen import EigenProjection
 from pyro_vcl.networks.methods.projection import network_fit
 from pyro_vcl.networks.methods.svi import SVIMethod
@@ -185,8 +185,8 @@ def test_a_sample_of_the_positions_has_the_sums_of_them_all(layer, shape, monkey
 
     expected = sums(layer.as_rows(x, curvature))
     monkeypatch.setattr(uses, "MOST_USES", 12)
-    assert len(next(uses.curvature_rows(layer, x, curvature))[0]) == 12
-    found = sum(sums(uses.curvature_rows(layer, x, curvature)) for _ in range(500)) / 500
+    assert len(next(natural.curvature_rows(layer, x, curvature))[0]) == 12
+    found = sum(sums(natural.curvature_rows(layer, x, curvature)) for _ in range(500)) / 500
     torch.testing.assert_close(found, expected, rtol=0.1, atol=0.02)
 
 

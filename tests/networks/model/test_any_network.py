@@ -79,9 +79,10 @@ def test_what_is_frozen_or_needs_no_gradient_stays_fixed():
     assert_same(learner.as_module().trunk[3].weight, trunk[0].weight.detach())
 
 
-def test_the_exact_guide_leaves_a_trunk_with_no_plain_layer_fixed():
-    with pytest.warns(UserWarning, match="learns no features, so 'weight' will stay fixed"):
-        learner = vcl.VCL(nn.Embedding(8, 4), guide="exact")
+def test_the_exact_guide_asks_for_a_frozen_trunk():
+    with pytest.raises(vcl.InputError, match="needs a frozen trunk"):
+        vcl.VCL(nn.Embedding(8, 4), guide="exact").observe(IDS, Y)
+    learner = vcl.VCL(vcl.Network(nn.Embedding(8, 4), frozen=[""]), guide="exact")
     assert learner.observe(IDS, Y).predict(IDS).labels.equal(Y)
 
 

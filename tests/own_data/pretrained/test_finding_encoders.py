@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import pyro_vcl as vcl
-from pyro_vcl.own_data.pretrained.hub import RECOMMENDED, Files
+from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
 
 
 def test_other_weights_are_refused_and_the_same_ones_may_move(cli, encoders):
@@ -75,34 +74,32 @@ def test_an_unknown_name_no_network_and_no_extra_each_get_one_message(cli, monke
     require("pyro-vcl[pretrained]")
 
 
-def recommended(kind):
+@pytest.fixture
+def real_hub(monkeypatch):
+    """Skips a test only if the hub's own client fails to get the files, and on no error of ours."""
     if not os.environ.get("PYRO_VCL_TEST_ENCODERS"):
         pytest.skip("set PYRO_VCL_TEST_ENCODERS to download real encoders")
-    try:
-        return Files.find(RECOMMENDED[kind]).name
-    except vcl.InputError as error:
-        pytest.skip(f"the hub did not serve it: {error}")
+    from huggingface_hub import errors, snapshot_download
+
+    def download(name, **options):
+        try:
+            return snapshot_download(name, **options)
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if options.get("local_files_only"):
+                raise
+            pytest.skip(f"the hub did not serve it: {error}")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
 
 
-@contextmanager
-def skipping_if_not_served():
-    """A hub may refuse a model that it served a moment ago."""
-    try:
-        yield
-    except vcl.InputError as error:
-        if "a model that Hugging Face lets you read" not in str(error):
-            raise
-        pytest.skip(f"the hub did not serve it: {error}")
-
-
-@skipping_if_not_served()
+@pytest.mark.usefixtures("real_hub")
 def test_the_recommended_text_encoder_carries_meaning_to_unseen_words():
     words = {
         "pet": ["dog", "kitten", "hamster", "puppy"],
         "fruit": ["apple", "pear", "mango", "cherry"],
     }
     frame = pd.DataFrame(words).melt(var_name="label", value_name="word")
-    model = vcl.Model(text="word", encoder=recommended("text")).learn(frame)
+    model = vcl.Model(text="word", encoder=RECOMMENDED["text"]).learn(frame)
     assert model.predict(pd.DataFrame({"word": ["banana", "cat"]})).prediction.tolist() == [
         "fruit",
         "pet",
@@ -110,7 +107,7 @@ def test_the_recommended_text_encoder_carries_meaning_to_unseen_words():
     assert len(model.summary()["columns"][0]["encoder"]["revision"]) == 40
 
 
-@skipping_if_not_served()
+@pytest.mark.usefixtures("real_hub")
 def test_the_recommended_image_encoder_carries_meaning_to_unseen_views():
     from sklearn.datasets import load_sample_images
 
@@ -119,7 +116,7 @@ def test_the_recommended_image_encoder_carries_meaning_to_unseen_views():
         for shift in range(3):
             Image.fromarray(pixels[40 * shift :, 60 * shift :]).save(f"photos/{name}/{shift}.jpg")
         Image.fromarray(pixels[:, ::-1]).convert("L").save(f"{name}.jpg")
-    vcl.Model(encoder=recommended("image"), image_size=112).learn("photos").save("model")
+    vcl.Model(encoder=RECOMMENDED["image"], image_size=112).learn("photos").save("model")
     model = vcl.Model.load("model")
     assert [model.predict(f"{n}.jpg").prediction.item() for n in ("temple", "flower")] == [
         "temple",

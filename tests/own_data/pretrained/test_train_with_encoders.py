@@ -47,5 +47,5 @@ def test_a_run_folder_keeps_the_encoding_that_it_was_trained_with(cli, encoders)
     # Version 0.1.0 stored no settings, and took the mean in place of the maximum.
     versions = json.loads(Path("run/versions.json").read_text())
     del versions["encoder_settings"]
-    Path("run/versions.json").write_text(json.dumps(versions | {"reader": 2}))
+    Path("run/versions.json").write_text(json.dumps(versions | {"format": 2, "reader": 2}))
     assert json.loads(cli("evaluate run --json").stdout)["nll"] == pytest.approx(expected, rel=1e-3)

@@ -1,4 +1,4 @@
-"""How the first release encoded a run's file. Its folders store no schema, so they need this."""
+"""The encoding of a run whose rules have `plain_columns`. A run's folder stores no schema."""
 
 import warnings
 from dataclasses import replace
@@ -22,18 +22,18 @@ from .targets import Target
 MAX_CATEGORIES, MIN_SHARED_COLUMNS = 1000, 32
 
 
-def read_as_released(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
+def read_plainly(path: Path, reading: Reading) -> tuple[Table, ImageShape | None]:
     images = replace(choose_shape(path), levels=None) if holds_images(path) else None
     labels = [reading.label] if reading.label else USUAL_LABELS
     return joined(read_chunks(path, reading.request(labels, labels), images)), images
 
 
-def released_schema(
+def plain_schema(
     table: Table, blank: Schema, target: Target, reading: Reading, cells: Cells
 ) -> tuple[Schema, Columns]:
     """Dates and numbers with units are categories, and there is another rule for pixels."""
     pairs = zip(table.names, table.columns, strict=True)
-    names = [name for name, column in pairs if name and _was_categorical(column, cells)]
+    names = [name for name, column in pairs if name and _is_categorical(column, cells)]
     reading = replace(reading, categorical=[*reading.categorical, *names])
     with warnings.catch_warnings(action="ignore"):
         schema, _ = first_schema(table, blank, target, reading, cells)
@@ -58,7 +58,7 @@ def released_schema(
     return replace(schema, features=list(features.values())), columns
 
 
-def _was_categorical(column: Any, cells: Cells) -> bool:
+def _is_categorical(column: Any, cells: Cells) -> bool:
     """Whether fewer than half of its cells are plain numbers."""
     if not isinstance(column, Text):
         return False

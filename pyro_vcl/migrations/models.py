@@ -1,0 +1,75 @@
+"""Model files."""
+
+from typing import Any
+
+from . import require_format
+from .runs import UNCHECKED_FIT
+from .tables import migrate_exact_heads, migrate_table
+
+FORMAT = 7
+
+Document = dict[str, Any]
+
+
+def migrate_model(source: object, document: Document, tensors: dict[str, Any]) -> None:
+    """Change a file's `document` and its `tensors` in place."""
+    found = require_format(source, document["format"], FORMAT)
+    if table := document["notes"].get("table"):
+        require_format(f"The table of {source}", table["format"], FORMAT)
+    if found == FORMAT:
+        return
+    if table:
+        migrate_table(table)
+    if found == 1:
+        _from_format_1(document)
+    if document["kind"] == "VCL":
+        _migrate_network(document, tensors, found)
+    elif document["kind"] == "Continual":
+        document["settings"].setdefault("local_guide", None)
+        document["posterior"].setdefault("statistics", [])
+        _complete_history(document, document.pop("batches"))
+    else:
+        migrate_exact_heads(document["heads"], tensors)
+    document["format"] = FORMAT
+
+
+def _from_format_1(document: Document) -> None:
+    settings = document["settings"]
+    document["kind"] = "VCL"
+    if settings["guide"] == {"name": "exact", "options": {}}:  # which ignored these two
+        for name in ("schedule", "refinement"):
+            settings[name] |= {"objective": "elbo", "kl_weight": 1.0}
+    # Only a run's own config said that its model trains on stored rows.
+    method = document["notes"].get("results", {}).get("config", {}).get("method")
+    if method in ("coreset-only", "joint"):
+        settings["guide"] = {"name": "replay", "options": {}}
+
+
+def _migrate_network(document: Document, tensors: dict[str, Any], found: int) -> None:
+    absent: Document = {"traits": None, "pretrained": {}, "prior_latents": [], "columns": None}
+    document |= absent | document
+    settings = document["settings"]
+    settings |= {"loss": None, "optim": None, "augment": None, "terms": []} | settings
+    for schedule in (settings["schedule"], settings["refinement"]):
+        schedule |= {"precision": "full", "cuda_graph": None} | schedule
+        # Up to format 5, Adam moved the variances under one term of the ELBO.
+        if found < 3 or (found < 6 and schedule["objective"] != "elbo"):
+            schedule["variances"] = "adam"
+    _complete_history(document, len(document["tasks"]))
+    _name_sharpnesses(document["posterior"], "posterior", tensors)
+    for number, (_, refined) in enumerate(document["refined"]):
+        _name_sharpnesses(refined, f"refined/{number}", tensors)
+
+
+def _complete_history(document: Document, fits: int) -> None:
+    history = document.get("history", [{"layers": []}] * fits)
+    document["history"] = [UNCHECKED_FIT | fit for fit in history]
+
+
+def _name_sharpnesses(posterior: Document, prefix: str, tensors: dict[str, Any]) -> None:
+    """Format 5 kept an output layer's calibration, a sharpness, under the layer's own name."""
+    names = posterior.setdefault("statistics", [])
+    for at, name in enumerate(names):
+        if name.endswith(".weight"):
+            names[at] = f"{name}/sharpness"
+            tensors[f"{prefix}/statistics/{names[at]}"] = tensors.pop(f"{prefix}/statistics/{name}")

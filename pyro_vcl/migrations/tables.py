@@ -1,0 +1,58 @@
+"""What `learn` stores in a model file: its table, and the exact heads."""
+
+import math
+from typing import Any
+
+from .configs import FIRST_MODEL_SETTINGS, without_ignored_weights
+
+Document = dict[str, Any]
+
+# The keys that formats have added, with the values that mean what their absence did.
+FEATURE = {"clock": None, "buckets": 0} | dict.fromkeys(
+    ["is_constant", "is_pixel", "is_late", "is_verbatim", "keeps_case"], False
+)
+DIALECT = dict.fromkeys(["decimal", "dates", "missing", "encoding", "header"])
+SCHEMA = {"pixel_row": 0, "awaited": [], "habits": {"dialect": DIALECT, "units": {}}}
+UPDATE = {"forget": 1.0, "outliers": [], "calibration": None} | dict.fromkeys(
+    ["id", "weight", "late_columns", "misses", "rates", "residue", "slack", "weighing"]
+)
+WILD = 1000.0
+
+
+def migrate_table(table: Document) -> None:
+    table |= {"forget": 1.0, "profiles": {}} | table
+    table["config"] = FIRST_MODEL_SETTINGS | table["config"]
+    if table["format"] == 1:
+        table["config"] = without_ignored_weights(table["config"])
+    schema = table["schema"] = SCHEMA | table["schema"]
+    schema.pop("grows", None)  # which the kind of learner implies
+    for feature in schema["features"]:
+        feature |= FEATURE | feature
+        if encoder := feature.get("encoder"):
+            encoder.setdefault("settings", None)
+    if schema["images"]:
+        schema["images"] = {"levels": None, "column": None} | schema["images"]
+    for target in table["targets"].values():
+        target |= {"is_count": False, "weight": None} | target
+    for update in table["updates"]:
+        update["hashed"] = "each row" if "residue" in update else "sorted rows"
+        update |= UPDATE | update
+        if update["score_before"]:
+            update["score_before"].setdefault("baseline", None)
+
+
+def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
+    for number, head in enumerate(heads):
+        # Format 4 did not tell batches apart. All of its own count as the source 0.
+        head |= {"regret": 0.0, "gradients": None, "ledger": {"0": 1.0}} | head
+        if head["kind"] == "quantity":
+            ends = [head[key] for key in ("least", "greatest", "least_positive")]
+            head |= {"ranges": {"0": ends}, "squares": {}} | head
+        records = tensors[f"exact/{number}/records"]
+        tensors.setdefault(f"exact/{number}/sources", records.new_zeros(len(records)).long())
+        tensors.setdefault(f"exact/{number}/novelties", records.new_full([len(records)], math.nan))
+        # A head may take format 6's limit on values, unless its sums hold a wild one.
+        basis = head["basis"]
+        spans = [span for name, span in basis["ranges"].items() if name not in basis["periods"]]
+        is_tame = all(abs(end) <= WILD for span in spans for end in span)
+        basis.setdefault("wild", WILD if is_tame else None)

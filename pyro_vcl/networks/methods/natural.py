@@ -1,0 +1,192 @@
+"""The natural-gradient step on a Normal's precisions (Khan et al., 2018).
+
+A precision P moves the share ρ of the way to its optimum, which is the prior's precision P₀ plus
+the data's curvature. For a minibatch of B rows out of N:
+
+    P ← (1 − ρ) P + ρ (P₀ + N/B Σₙ aₙ² gₙ²)
+
+Here a is the weight's input, and g the gradient of a row's log-likelihood in the weight's output.
+`SquaredGradients` makes the loss's gradient in the log-scale H/P − 1, where H is the bracket.
+`NaturalAdam` then takes P ← P (1 + ρ · gradient). `Schedule.natural_rate_at` gives ρ.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+from torch.distributions import ExpTransform, Transform
+
+from ...core.optimizer import FusedAdam
+from ...core.schedule import Schedule
+from ..layers.affine import Layer
+from ..layers.draws import VarianceGradient
+from ..layers.reparam import LocalReparameterization
+
+MOST_USES = 512  # in one batch; rotating every patch of an image would cost several steps' work
+
+
+class NaturalAdam(FusedAdam):
+    """Natural-gradient steps on some Normals' precisions, and Adam on everything else.
+
+    Args:
+        scales: The Normals' unconstrained scale parameters, and the transform of each.
+        sampled: Those whose gradient comes from one draw, so that its H is often negative.
+    """
+
+    def __init__(
+        self, lr: float | Tensor, scales: Mapping[Tensor, Transform], sampled: Iterable[Tensor] = ()
+    ) -> None:
+        super().__init__(lr)
+        self.scales, self.sampled, self.rate = scales, set(sampled), 0.0
+
+    def follow(self, schedule: Schedule, step: int, steps: int) -> None:
+        super().follow(schedule, step, steps)
+        _, kl_weight = schedule.weights
+        self.rate = schedule.natural_rate_at(step, steps) / (kl_weight or 1.0)
+
+    @torch.no_grad()
+    def __call__(self, params: Iterable[Tensor]) -> None:
+        for parameter, transform in self.scales.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or not self.rate:
+                continue
+            if isinstance(transform, ExpTransform):
+                parameter.sub_(self._log_growth(parameter, gradient), alpha=0.5)
+            else:
+                scale = transform(parameter)
+                gradient *= scale / transform.log_abs_det_jacobian(parameter, scale).exp()
+                parameter.copy_(
+                    transform.inv(scale * (-self._log_growth(parameter, gradient) / 2).exp())
+                )
+        super().__call__(params)
+
+    def _log_growth(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        change = gradient.mul_(self.rate)
+        if parameter in self.sampled:  # IVON's extra term keeps P positive (Shen et al., 2024)
+            return torch.addcmul(change, change, change, value=0.5).log1p_()
+        # A prior that is sampled can give a negative curvature too, so a precision at most halves.
+        return change.clamp_min_(-0.5).add_(1).log_()
+
+
+class SquaredGradients(LocalReparameterization):
+    """Local reparameterization, with ½ g² as the gradient of each output's variance at `sites`.
+
+    The true gradient is half the expected curvature. Its sampled estimate is unbiased, but often
+    negative, and too noisy to be a precision. The loss and the means' gradients are exact.
+
+    For classes g is taken at the observed label, so it costs nothing. Elsewhere that would mistake
+    a misjudged noise for curvature, so a second backward pass takes g from the model's own Fisher
+    information, which is exact for linear regression.
+
+    Args:
+        row_weight: What multiplies each row's log-likelihood in the loss of one particle.
+    """
+
+    def __init__(
+        self,
+        priors: Mapping[str, dist.Distribution | None],
+        sites: Collection[str],
+        row_weight: float,
+        hierarchical: Collection[str] = (),
+    ) -> None:
+        super().__init__(priors, hierarchical)
+        self.natural_sites, self.row_weight = sites, row_weight
+        self._is_probing = False
+
+    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+        probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
+        return partial(self._estimate, probes) if layer.site in self.natural_sites else None
+
+    def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
+        site, estimate = layer.site, self.variance_gradient(layer, x)
+        mean, variance = self.moments[site]
+        if estimate is None:
+            return super().from_drawn_weights(layer, x)
+        output = layer.linear_map(x, self.drawn_weights(site, mean, variance.detach()))
+        if site in self.frozen_variances:
+            return output
+        rotation = self.rotations[site]
+        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, estimate)
+
+    def _estimate(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
+        if self._is_probing:
+            probes.append(d_output.square())
+            return d_output  # any will do, as this pass's result is dropped
+        if probes:
+            return sum(probes[1:], probes[0]) * (self.row_weight / 2)
+        return d_output.square().mul_(0.5 / self.row_weight)
+
+    def _pyro_likelihood(self, msg: Message) -> None:
+        likelihood, outputs, log_noise = msg["args"]
+        if (
+            self.frozen_variances
+            or not self.natural_sites
+            or getattr(likelihood, "observed_curvature", True)
+        ):
+            return
+        # A distribution that cannot be drawn from has only its observed gradients to offer.
+        with suppress(NotImplementedError):
+            noise = None if log_noise is None else log_noise.detach()
+            root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
+            layers = [site for site in self.natural_sites if site not in self.drawn_sites]
+            variances = [self.moments[site].variance for site in layers]
+            self._is_probing = True
+            torch.autograd.grad(outputs, variances, root, retain_graph=True, allow_unused=True)
+        self._is_probing = False
+
+
+def curvature_rows(
+    layer: Layer, x: Tensor, curvature: Tensor
+) -> Iterator[tuple[Tensor, Tensor, slice]]:
+    """As `layer.as_rows`, but many positions are thinned to a sample with the same expected sums.
+
+    A position's chance is in proportion to its curvature, so the few that matter are not missed.
+    """
+    by_use, chosen = layer.output_rows(curvature), None
+    if len(by_use) > max(MOST_USES, len(x)):
+        sizes = by_use.sum(1).clamp_min_(torch.finfo(by_use.dtype).tiny)
+        ends = sizes.cumsum(0)
+        spacing = ends[-1] / MOST_USES
+        points = torch.arange(MOST_USES, device=x.device) + torch.rand((), device=x.device)
+        chosen = torch.searchsorted(ends, points * spacing).clamp_max_(len(ends) - 1)
+        by_use = by_use[chosen] / sizes[chosen, None] * spacing
+    for inputs, columns in layer.input_rows(x, chosen):
+        yield inputs, by_use[:, columns], columns
+
+
+class CurvatureByUse(Function):
+    """Passes on the `output` of drawn weights, and gives their variances a gradient.
+
+    That is the gradient they would have if each use were a row under local reparameterization.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        variance: Tensor,
+        layer: Layer,
+        x: Tensor,
+        rotation: Tensor | None,
+        estimate: VarianceGradient,
+    ) -> Tensor:
+        ctx.layer, ctx.estimate = layer, estimate
+        ctx.save_for_backward(x, rotation)
+        ctx.mark_dirty(output)  # so that an in-place ReLU may follow, with no copy
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
+        x, rotation = ctx.saved_tensors
+        d_variance = x.new_empty(ctx.layer.shape)
+        for inputs, gradient, columns in curvature_rows(ctx.layer, x, ctx.estimate(d_output)):
+            inputs = inputs if rotation is None else inputs @ rotation
+            d_variance[:, columns] = inputs.square().T @ gradient
+        return d_output, d_variance, None, None, None, None
