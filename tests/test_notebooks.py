@@ -66,7 +66,7 @@ def test_notebook_4_finds_the_slope_that_nuts_does():
     smaller |= {"num_samples=600, warmup_steps=200": "num_samples=60, warmup_steps=60", "600": "60"}
     names = run("4-any-pyro-model", smaller | {"jit_compile=True": "jit_compile=False"})
     ours = names["results"]["full covariance"][-1]["slope"]
-    assert ours.mean() == pytest.approx(names["nuts"]["slope"].mean(), abs=0.15)
+    assert abs(ours.mean() - names["nuts"]["slope"].mean()) < 0.15
 
 
 def test_notebook_5_tells_the_intents_apart(real_data, monkeypatch):

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
+from ..errors import InputError
 from . import require_format
 
 if TYPE_CHECKING:
@@ -78,12 +79,13 @@ def _without_tuned_recipes(sections: list["Section"]) -> list["Section"]:
     tuning = FIRST_MODEL_SETTINGS.keys() - {"seed", "draws", "coreset", "size", "budget"}
     tops, dropped = [section for section in sections if not section.conditions], []
     for number, (settings, source, _) in enumerate(tops, 1):
-        if source.format == 3 and isinstance(settings.get("unless_tuned"), bool):
-            is_tuned = any(tuning & later.settings.keys() for later in tops[number:])
-            if settings.pop("unless_tuned") and is_tuned:
-                dropped.append(source)
-                message = f"Your settings tune a network, so {source.name} is left out."
-                warnings.warn(message, stacklevel=1)
+        gives_way = settings.pop("unless_tuned", False) if source.format == 3 else False
+        if not isinstance(gives_way, bool):
+            raise InputError(f"unless_tuned must be true or false, but is {gives_way!r}.")
+        if gives_way and any(tuning & later.settings.keys() for later in tops[number:]):
+            dropped.append(source)
+            message = f"Your settings tune a network, so {source.name} is left out."
+            warnings.warn(message, stacklevel=1)
     return [section for section in sections if section.source not in dropped]
 
 

@@ -50,6 +50,9 @@ def _migrate_network(document: Document, tensors: dict[str, Any], found: int) ->
     document |= absent | document
     settings = document["settings"]
     settings |= {"loss": None, "optim": None, "augment": None, "terms": []} | settings
+    likelihood = settings["likelihood"]
+    if isinstance(likelihood, dict) and likelihood["kind"] == "calibrated":
+        likelihood.setdefault("classes_per_task", None)
     for schedule in (settings["schedule"], settings["refinement"]):
         schedule |= {"precision": "full", "cuda_graph": None} | schedule
         # Up to format 5, Adam moved the variances under one term of the ELBO.

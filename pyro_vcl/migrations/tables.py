@@ -47,7 +47,7 @@ def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
         head |= {"regret": 0.0, "gradients": None, "ledger": {"0": 1.0}} | head
         if head["kind"] == "quantity":
             ends = [head[key] for key in ("least", "greatest", "least_positive")]
-            head |= {"ranges": {"0": ends}, "squares": {}} | head
+            head |= {"ranges": {"0": ends}, "squares": {}, "mean_leverage": 0.0} | head
         records = tensors[f"exact/{number}/records"]
         tensors.setdefault(f"exact/{number}/sources", records.new_zeros(len(records)).long())
         tensors.setdefault(f"exact/{number}/novelties", records.new_full([len(records)], math.nan))

@@ -35,7 +35,7 @@ def normal(posterior, site):
 def test_the_history_holds_the_elbos_own_terms(parts, schedule):
     """The fit barely moves, so each record is of a posterior whose terms have closed forms."""
     x = torch.randn(300, 3)
-    schedule = vcl.Schedule(epochs=60, batch_size=128, lr=1e-9, start="posterior", **schedule)
+    schedule = vcl.Schedule(epochs=60, batch_size=128, lr=1e-9, variances="adam", **schedule)
     learner = vcl.VCL(vcl.mlp(3), likelihood=vcl.Gaussian(0.5), schedule=schedule, **parts)
     [history], q = learner.observe(x, x[:, 0]).history, normal(learner.posterior, HEAD)
     a = F.pad(x, (0, 1), value=1.0)
@@ -86,7 +86,7 @@ def test_warnings_name_an_early_stop_and_an_unlearned_task_and_nothing_else(digi
 
     x, y = digits[0].train
     assert not said(learner(), x, y)
-    words = said(early := learner(epochs=100, start="capped"), x, y)
+    words = said(early := learner(epochs=100, start="capped", variances="adam"), x, y)
     assert "stopped early" in words and "not been learned" not in words
     assert (early.history[0].converged, early.history[0].learned) == (False, True)
     words = said(learner(), x, y[torch.randperm(len(y))])

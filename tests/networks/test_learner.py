@@ -51,7 +51,7 @@ def test_where_a_fit_starts(digits, start):
     mean, stddev = snapshot(learner.posterior)["trunk.0.weight"]
     cap = float(stddev.min() + stddev.max()) / 2
     learner.schedule = vcl.Schedule(
-        epochs=1, lr=1e-9, start=start, start_log_variance=2 * np.log(cap)
+        epochs=1, lr=1e-9, variances="adam", start=start, start_log_variance=2 * np.log(cap)
     )
     new_mean, new_stddev = snapshot(teach(learner, digits[1:2]).posterior)["trunk.0.weight"]
     assert stddev.min() < cap < stddev.max()

@@ -117,7 +117,7 @@ def test_correlations_survive_a_new_head_or_class(guide, head, factor, start, do
     learner = quick_learner(vcl.mlp(3, 2), guide=watched(GUIDES[guide], models), epochs=30)
     x, y = two_blobs([2.0, 0, 0])
     [old] = learner.observe(x, y, "old").posterior.factors
-    learner.schedule = vcl.Schedule(epochs=1, lr=1e-12, start=start)
+    learner.schedule = vcl.Schedule(epochs=1, lr=1e-12, start=start, variances="adam")
     [new] = learner.observe(x, y * factor, head).posterior.factors
     kept = torch.arange(14) if head == "new" else torch.tensor([*range(8), 8, 9, 11, 12, 14, 15])
     before, after = (joint.distribution().covariance_matrix for joint in (old, new))

@@ -48,7 +48,7 @@ def test_a_term_sees_the_mean_network_of_any_head(digits, guide):
 
 def test_a_rehearsal_keeps_old_classes_under_fine_tuning_and_is_named_as_a_departure():
     first, second = tasks = vcl.benchmark(order="0/1,2/3", heads="single")
-    x, y = (part[:20] for part in first.train)
+    x, y = (part[:60] for part in first.train)
 
     def rehearse(step):
         return step.rows * F.cross_entropy(step.outputs(x, first.head), y)

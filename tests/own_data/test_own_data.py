@@ -15,7 +15,8 @@ import pytest
 from safetensors.torch import load_file
 
 from pyro_vcl.config.run import RunConfig
-from pyro_vcl.experiments.own_tasks import own_tasks
+from pyro_vcl.experiments.monitor import Resources, Rules
+from pyro_vcl.experiments.setup import load_tasks
 from pyro_vcl.files import locked
 from pyro_vcl.own_data import update
 from pyro_vcl.own_data.model import TableModel
@@ -302,7 +303,7 @@ def test_a_run_encodes_its_file_as_the_first_release_did():
         [f"s{n % 301}" for n in rows],
     )
     frame.assign(label=rows % 2).to_csv("wide.csv", index=False)
-    [task] = own_tasks(RunConfig(tasks="wide.csv"), as_released=True)
+    [task] = load_tasks(RunConfig(tasks="wide.csv"), Resources(), Rules(plain_columns=True))
     x = task.train[0]
     assert x.shape[1] == 3 + 32 + 301  # a category for each day and each shop
     assert x[:, 3:35].unique().tolist() == pytest.approx(np.arange(11) / 10)

@@ -85,7 +85,7 @@ class SVIMethod(Method):
         """A fit that is ready for its first step. Call it as `Projection` says."""
         lowered = bfloat16_sites(architecture, data, schedule)
         heads = architecture.heads if terms else data.keys()  # a term may use any head or row
-        model, traits = MultiHead(architecture, prior, heads, terms=terms), architecture.traits
+        model, traits = MultiHead(architecture, prior, heads), architecture.traits
         if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or terms):
             stemmed = model.stem.precomputed(data, architecture.chunk_rows)
             if stemmed:
@@ -95,6 +95,7 @@ class SVIMethod(Method):
         kind = getattr(guide, "_projection", NetworkProjection)
         projection = kind(model, prior, data, self.inference, schedule, start, guide)
         projection.reparameterize.use_bfloat16(lowered)
+        model.terms = terms  # only now, for a guide first runs its model on blank weights
         return projection
 
     def first_start(

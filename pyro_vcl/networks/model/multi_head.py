@@ -45,7 +45,7 @@ class MultiHead(PyroModule):
 
     Each fit and each prediction builds its own. Other heads are left out, unless a joint factor
     ties them to one of these sites. With `skips_stem`, inputs must already have been through the
-    stem of a model without it. Its objective is the ELBO and `terms`.
+    stem of a model without it. Its objective is the ELBO and its `terms`.
     """
 
     def __init__(
@@ -54,11 +54,11 @@ class MultiHead(PyroModule):
         prior: Posterior,
         heads: Collection[str],
         skips_stem: bool = False,
-        terms: Sequence[Term] = (),
     ) -> None:
         super().__init__()
         self.architecture, self.likelihood = architecture, architecture.likelihood
-        self.device, self.terms = architecture.device, terms
+        self.device = architecture.device
+        self.terms: Sequence[Term] = ()
         asked, typical = architecture.sites(heads), TypicalLatents(self.device, prior)
         first_priors = {
             name: architecture.initial_prior(name, site, typical)

@@ -42,7 +42,9 @@ def precisions(posterior, site):
 def test_a_convolutions_curvature_is_that_of_the_layer_unfolded(guide, geometry, doubles):
     x, y, conv = torch.randn(40, 2, 6, 6), torch.arange(40) % 2, nn.Conv2d(2, 3, 3, **geometry)
     # So narrow and so still that both learners measure at the same weights, whatever they draw.
-    still = vcl.Schedule(epochs=1, lr=1e-12, start="capped", start_log_variance=-40)
+    still = vcl.Schedule(
+        epochs=1, lr=1e-12, start="capped", variances="adam", start_log_variance=-40
+    )
     found = []
     for layer, site in ((conv, "trunk.0.weight"), (Unfolded(conv), "trunk.0.layer.weight")):
         learner = quick_learner(
@@ -97,7 +99,9 @@ def test_the_cnn_keeps_its_tasks_and_comes_back_from_its_file(digits):
         vcl.cnn(SHAPE, 4, 16),
         guide=partial(vcl.AutoKronecker, temperature=2.0),
         prior=vcl.NamedPrior("normal", 0.1),
-        schedule=vcl.Schedule(epochs=10, batch_size=64, lr=1e-2, kl_weight=0.1, start="capped"),
+        schedule=vcl.Schedule(
+            epochs=10, batch_size=64, lr=1e-2, kl_weight=0.1, start="capped", variances="adam"
+        ),
         augment=vcl.FlipsAndCrops(SHAPE, flips=False),
         init_epochs=0,
     )

@@ -169,7 +169,7 @@ def test_a_convolution_keeps_adam_beside_natural_dense_layers(digits):
     trunk = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 2, 5))
     schedule = vcl.Schedule(epochs=100, batch_size=None)
     posterior = vcl.VCL(trunk, schedule=schedule).observe(*digits[0].train).posterior
-    reach = math.exp(-4 + 100 * 2 * schedule.lr)
+    reach = math.exp(-4 + 100 * 2 * 5e-3)
     assert posterior.stddev("trunk.1.weight").max() < reach < posterior.stddev(HEAD).min()
 
 

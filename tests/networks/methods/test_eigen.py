@@ -184,7 +184,7 @@ def test_a_sample_of_the_positions_has_the_sums_of_them_all(layer, shape, monkey
         return torch.cat([inputs.square().T @ each for inputs, each, _ in rows], 1)
 
     expected = sums(layer.as_rows(x, curvature))
-    monkeypatch.setattr(uses, "MOST_USES", 12)
+    monkeypatch.setattr(natural, "MOST_USES", 12)
     assert len(next(natural.curvature_rows(layer, x, curvature))[0]) == 12
     found = sum(sums(natural.curvature_rows(layer, x, curvature)) for _ in range(500)) / 500
     torch.testing.assert_close(found, expected, rtol=0.1, atol=0.02)

@@ -274,7 +274,7 @@ def test_a_first_layers_rotation_is_computed_once_for_all_draws(batches, monkeyp
         calls.append(matrix is basis)
         return affine(x, matrix, *out)
 
-    for module in ("layers.affine", "model.predictive"):
+    for module in ("layers.affine", "model.sampling"):
         monkeypatch.setattr(f"pyro_vcl.networks.{module}.affine", counting)
     learner.predict(torch.randn(3, 2), draws=9)
     assert sum(calls) == 1

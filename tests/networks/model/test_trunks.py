@@ -146,7 +146,9 @@ def test_a_torchvision_resnet_trains_from_scratch(digits):
     resnet = ResNet(BasicBlock, [1, 1, 1, 1])
     resnet.conv1 = nn.Conv2d(1, 64, 3, padding=1, bias=False)
     resnet.layer3 = resnet.layer4 = resnet.fc = nn.Identity()
-    schedule = vcl.Schedule(epochs=3, batch_size=32, start="capped", start_log_variance=-12)
+    schedule = vcl.Schedule(
+        epochs=3, batch_size=32, start="capped", variances="adam", start_log_variance=-12
+    )
     learner = vcl.VCL(vcl.Network(resnet, task_norms=True), schedule=schedule, init_epochs=0)
     [task] = vcl.benchmark("split-digits", order="3/8/9", images=True)
     assert vcl.run_tasks(learner, [task], draws=2)["average_accuracy"] > 0.85
