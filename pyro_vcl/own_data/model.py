@@ -29,7 +29,7 @@ from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
 from .journal import Update, described, now, standing
-from .learners.protocol import FILE_KINDS, Learner, learner_for, learner_in
+from .learners.choice import FILE_KINDS, Learner, learner_for, learner_in
 from .profiles import Profile
 from .readers.cells import Cells
 from .readers.frames import from_frame

@@ -35,8 +35,11 @@ class ExactLearner:
     """An exact head for each task. They share the input columns, and nothing else."""
 
     name: ClassVar[str] = "exact-head"
+    """What a config's `learner` and a model's summary call it."""
     schema_type: ClassVar[type[Schema]] = GrowingSchema
+    """How it has columns encoded."""
     has_novelty: ClassVar[bool] = True
+    """Whether its own predictions say how novel a row is, whatever the kinds of its columns."""
 
     config: ModelConfig
     blends: Mapping[str, Blend] = field(default_factory=dict)
@@ -64,6 +67,7 @@ class ExactLearner:
         return {task: blend.heads[0] for task, blend in self.blends.items()}
 
     def configured(self, layers: Sequence[Layer], regression: bool) -> Self:
+        """Apply these settings over its own, or refuse those that the first batch fixed."""
         if needs_network(layers):
             raise InputError(
                 "This model is an exact head, which takes no network options. Drop them, or start "
@@ -78,6 +82,7 @@ class ExactLearner:
         return self
 
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
+        """Learn a batch, for the task and with the forgetting that its record `update` gives."""
         inputs, task, forget = batch.schema.inputs, update["task"], update["forget"]
         kind = QuantityHead if batch.schema.regression else ClassHead
         blend = self.blends.get(task)
@@ -134,30 +139,38 @@ class ExactLearner:
         return replace(self, blends={k: blend for k, blend in self.blends.items() if k != task})
 
     def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
+        """Predict on the CPU, in the label's own units."""
         return self.blends[task].predict(x, x.schema.inputs)
 
     def coordinates(self, x: Encoded, task: str) -> Tensor:
+        """A point for each row, such that rows that lie close together would teach the same."""
         head = self.blends[task].leader
         features = head.features(head.basis.aligned(x, x.schema.inputs)[:])
         return head.solution.whitened_rows(features[:, 1:]).T.cpu()
 
     def novelty_limit(self, task: str, share: float) -> float | None:
+        """The novelty that this share of ordinary rows exceeds, if it has any to go by."""
         return self.blends[task].novelty_limit(share)
 
     def ranges(self, task: str) -> Mapping[str, tuple[float, float]]:
+        """Any intervals that it knows to hold the standardised numbers learned, by their keys."""
         return self.heads[task].basis.ranges
 
     def is_noiseless(self, task: str) -> bool:
+        """Whether its intervals have no width, because the label has never varied."""
         head = self.heads[task]
         return isinstance(head, QuantityHead) and head.least == head.greatest
 
     def as_exact(self, purpose: str) -> Self:
+        """Itself, if batches can be taken out of its posterior, or else an error for `purpose`."""
         return self
 
     def unwrapped(self, task: str) -> ClassHead | QuantityHead:
+        """The object that holds the posterior, which is an estimator's `learner_`."""
         return self.blends[task].leader
 
     def summary(self) -> dict[str, Any]:
+        """Its `description`, `stored_rows`, `config`, and `departures` from the VCL objective."""
         return {
             "description": "the exact head",
             "stored_rows": 0,
