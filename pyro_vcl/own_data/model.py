@@ -214,7 +214,7 @@ class TableModel:
             "score_before": scores,
             "calibration": bins,
             "misses": misses,
-            **batch.fingerprint.to_json(),
+            **batch.fingerprint.parts,
         }
 
     def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:

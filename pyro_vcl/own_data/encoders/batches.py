@@ -30,7 +30,7 @@ from ..readers.request import Dialect, Request
 from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined, name_key
 from .embedded import Embedded
-from .features import Feature, Values
+from .features import Feature
 from .fingerprints import Fingerprint
 from .labels import Labelled
 from .matrix import Encoded
@@ -98,24 +98,24 @@ def _each_name(flags: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows as a learner takes them. `y`, `labels` and `target` are as in `Labelled`."""
+    """Rows as a learner takes them. `y` and `target` are as in `Labelled`."""
 
     source: Path
     schema: Schema
     columns: Columns
     target: Target
     y: np.ndarray
-    labels: Values
     weights: np.ndarray
     rows: np.ndarray
     """Their numbers in the source."""
+    fingerprint: Fingerprint
 
     def take(self, is_kept: np.ndarray) -> "Batch":
         """Some of its rows. They keep the fingerprint of the whole, which is what a user has."""
         kept = replace(
             self, y=self.y[is_kept], weights=self.weights[is_kept], rows=self.rows[is_kept]
         )
-        vars(kept).update(x=self.x.take(is_kept), fingerprint=self.fingerprint)
+        vars(kept)["x"] = self.x.take(is_kept)
         return kept
 
     def without(self, outliers: Sequence[Mapping[str, Any]]) -> "Batch":
@@ -126,10 +126,6 @@ class Batch:
     @cached_property
     def x(self) -> Encoded:
         return Encoded(self.schema, self.columns, len(self.y))
-
-    @cached_property
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.schema, self.columns, self.labels, self.weights)
 
 
 def read_first(data: Data, reading: Reading, advice: str = "") -> tuple[Table, ImageShape | None]:
@@ -283,13 +279,7 @@ def input_among(targets: Iterable[Target], schema: Schema) -> str | None:
 def to_batch(rows: Labelled, schema: Schema, columns: Columns, cells: Cells) -> Batch:
     schema.require_room(rows.table)
     schema = replace(schema, habits=cells.habits)
+    table, fingerprint = rows.table, Fingerprint(schema, columns, rows.labels, rows.weights)
     return Batch(
-        rows.table.path,
-        schema,
-        columns,
-        rows.target,
-        rows.y,
-        rows.labels,
-        rows.weights,
-        rows.table.rows,
+        table.path, schema, columns, rows.target, rows.y, rows.weights, table.rows, fingerprint
     )

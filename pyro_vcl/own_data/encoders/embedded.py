@@ -1,6 +1,5 @@
 """Columns of free text, or of images' paths. Each cell becomes a vector of unit length."""
 
-import hashlib
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from ...exact.inputs import Input
 from ..pretrained.embedder import Encoder
+from ..pretrained.hub import file_hash
 from ..readers.cells import Cells
 from ..readers.columns import Column, Text, as_text
 from ..readers.pictures import as_photo, open_picture
@@ -123,8 +123,7 @@ class Photos:
         try:
             if not self._path(code).is_file():
                 raise self._error(code, "is not a file")
-            with self._path(code).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return file_hash(self._path(code))
         except OSError as error:
             raise self._error(code, f"cannot be read ({error.strerror})") from None
 

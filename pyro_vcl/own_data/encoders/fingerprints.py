@@ -42,18 +42,15 @@ class Fingerprint:
         """Whether `update` learned these rows."""
         if update["hashed"] == "sorted rows":
             return update["rows"] == self._rows and update["fingerprint"] in self._sorted_digests
-        return have_same_rows(self._parts, update)
+        return have_same_rows(self.parts, update)
 
     def has_weights_of(self, update: Mapping[str, Any]) -> bool:
         """Whether each row has the weight that it had in `update`."""
         weighing = update["weighing"]
-        return weighing is None or math.isclose(self._parts["weighing"], weighing, rel_tol=1e-11)
-
-    def to_json(self) -> dict[str, Any]:
-        return self._parts
+        return weighing is None or math.isclose(self.parts["weighing"], weighing, rel_tol=1e-11)
 
     @cached_property
-    def _parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, Any]:
         names = [name_key(feature.name) for feature, _ in self._columns]
         salts = _mixed(hash_names(names).astype(np.uint64))
         # Each category is hashed once, and not once for each row or chunk.

@@ -66,7 +66,9 @@ def labelled(
         table, y, weights = table.take(weights > 0), y[weights > 0], weights[weights > 0]
     if regression:
         y = y.copy()  # torch wants it writable
-        _check_numbers(table, target, y)
+        if target.is_count and (is_wrong := (y < 0) | (y != y.round())).any():
+            problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
+            raise table.error(int(is_wrong.argmax()), target.label, problem)
         return Labelled(table, target.scaled_to(y), y, y, weights)
 
     codes, used = pd.factorize(y)
@@ -145,13 +147,6 @@ def _too_many(table: Table, target: Target, count: int) -> InputError:
         f"{table.rows[-1]} are too many to learn (the limit is {MAX_CLASSES:,}, and rows must "
         "share them). For a quantity, use learn --regression; otherwise check --label."
     )
-
-
-def _check_numbers(table: Table, target: Target, values: np.ndarray) -> None:
-    is_wrong = (values < 0) | (values != values.round())
-    if target.is_count and is_wrong.any():
-        problem = "a count must be a whole number from 0. Correct it, or drop --likelihood."
-        raise table.error(int(is_wrong.argmax()), target.label, problem)
 
 
 def _natural(key: str) -> tuple[int, float, str]:

@@ -67,7 +67,7 @@ class Files:
     @cached_property
     def digest(self) -> str:
         """The hash of the network's weights."""
-        shards = [_file_hash(path) for path in sorted(self.folder.glob(WEIGHTS))]
+        shards = [file_hash(path) for path in sorted(self.folder.glob(WEIGHTS))]
         return shards[0] if len(shards) == 1 else _text_hash("".join(shards))
 
     @cached_property
@@ -80,7 +80,7 @@ class Files:
             if isinstance(document, dict):
                 for stamp in VERSION_STAMPS:
                     document.pop(stamp, None)
-        layers = [_file_hash(path) for module in modules for path in module.glob(WEIGHTS)]
+        layers = [file_hash(path) for module in modules for path in module.glob(WEIGHTS)]
         return _text_hash(json.dumps([settings, layers], sort_keys=True))
 
     @cached_property
@@ -123,7 +123,7 @@ class Files:
         return all(name.endswith(".safetensors") for name in named)
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
