@@ -192,21 +192,18 @@ class CountPrediction(RealPrediction):
 
 
 @dataclass(frozen=True)
-class QuantilePrediction(RealPrediction):
-    """A distribution that may be skewed. `quantiles` maps probabilities to its quantiles."""
+class OpenQuantity(RealPrediction):
+    """A distribution that may be skewed. `quantiles` maps probabilities to its quantiles.
+
+    Also has each row's `novelty`, from 0 to 1: how unlike the rows learned it is.
+    """
 
     quantiles: Callable[[Tensor], Tensor]
+    novelty: Tensor
+    least: float = -math.inf
 
     def _quantile(self, share: float) -> Tensor:
         return self.quantiles(self.mean.new_tensor([share]))
-
-
-@dataclass(frozen=True)
-class OpenQuantity(QuantilePrediction):
-    """Also has each row's `novelty`, from 0 to 1: how unlike the rows learned it is."""
-
-    novelty: Tensor
-    least: float = -math.inf
 
 
 def _require_one_each(y: Tensor, predictions: int) -> None:

@@ -6,7 +6,7 @@ So the sums over old rows stay exact: they gain a row and a column of zeros.
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -249,14 +249,7 @@ class Basis:
         return torch.from_numpy(np.reshape(spans, (-1, 4)).T)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "units": astuple(self.units),
-            "inputs": [astuple(source) for source in self.inputs],
-            "terms": [astuple(term) for term in self.terms],
-            "ranges": self.ranges,
-            "periods": self.periods,
-            "wild": self.wild,
-        }
+        return dict(zip((each.name for each in fields(self)), astuple(self), strict=True))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:

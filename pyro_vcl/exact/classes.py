@@ -53,9 +53,7 @@ class ClassHead(Head):
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
     ) -> Self:
         classes, is_later = len(self.sums.squares), self.recorded_after(source)
-        head = self.without_batch(
-            Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source)
-        )
+        head = self.without_batch(x, inputs, y, weights, source)
         is_left = head.sums.squares > ROUNDING * self.sums.squares
         cross, squares = head.sums.cross * is_left, head.sums.squares * is_left
         head = replace(head, sums=replace(head.sums, cross=cross, squares=squares)).fitted(2)
@@ -71,7 +69,7 @@ class ClassHead(Head):
         return (y[:, None] == torch.arange(len(self.sums.squares), device="cpu")).double()
 
     def fitted(self, rounds: int = 1) -> Self:
-        return self.searched(rounds)
+        return self.tuned(rounds)
 
     def with_classes(self, places: Sequence[int | None], count: int) -> Self:
         """With each class moved to its place among `count`, or dropped. It must be fitted again."""

@@ -109,20 +109,23 @@ class Head:
         sums = self.sums.padded(len(basis), targets.shape[1])
         return replace(head, sums=sums.plus_rows(rows.chunks(head.features), self.device)), rows
 
-    def without_batch(self, rows: Rows) -> Self:
+    def without_batch(
+        self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
+    ) -> Self:
         """With a batch out of its sums and its records. Its features stay, with no evidence."""
+        rows = Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source)
         blank = Sums.empty().padded(*self.sums.cross.shape)
         own = blank.plus_rows(rows.chunks(self.features), self.device)
-        sums = self.sums - own.times(self.ledger[rows.source])
+        sums = self.sums - own.times(self.ledger[source])
         is_left = sums.gram.diagonal() > ROUNDING * self.sums.gram.diagonal()
         if not is_left[0] or sums.squared_weights < ROUNDING * self.sums.squared_weights:
             raise NothingLeftError
         sums.gram.mul_(is_left).mul_(is_left[:, None])
         sums.cross.mul_(is_left[:, None])
-        ledger = {source: share for source, share in self.ledger.items() if source != rows.source}
+        ledger = {other: share for other, share in self.ledger.items() if other != source}
         scales = self.scales if self.gradients else {}  # the evidence must not start from there
         head = replace(self, sums=sums, ledger=ledger, scales=scales)
-        return head.only_records(self.sources != rows.source)
+        return head.only_records(self.sources != source)
 
     def narrowed(self) -> Self:
         """Without the ranges that only an unlearned batch reached. If any go, fit it again."""
@@ -169,21 +172,17 @@ class Head:
         order = list(self.ledger)
         return torch.isin(self.sources, self.sources.new_tensor(order[order.index(source) + 1 :]))
 
-    def tuned(self, choose: Choice = every_target) -> Self:
-        """With the prior of the greatest evidence, unless each next batch tunes it."""
-        if self.gradients is not None:
-            return self
-        data = self.centred()
-        scales, solution = self.prior(self.basis.groups, data).tune(data, self.scales, choose)
-        head = replace(self, scales=scales)
-        vars(head)["solution"] = solution  # fills the cached property
-        return head
+    def tuned(self, rounds: int, choose: Choice = every_target) -> Self:
+        """With the prior of the greatest evidence, unless each next batch tunes it.
 
-    def searched(self, rounds: int, choose: Choice = every_target) -> Self:
-        """`tuned` for some `rounds`, of which a search from afar needs more."""
+        A search from afar needs more `rounds`.
+        """
         head = self
-        for _ in range(rounds):
-            head = head.tuned(choose)
+        for _ in range(rounds if self.gradients is None else 0):
+            data = head.centred()
+            scales, solution = head.prior(head.basis.groups, data).tune(data, head.scales, choose)
+            head = replace(head, scales=scales)
+            vars(head)["solution"] = solution  # fills the cached property
         return head.changed(mean_leverage=head.solution.mean_leverage(head.solution.data.rows))
 
     def novelty(self, leverage: Tensor, strength: Tensor | float = 1.0) -> Tensor:

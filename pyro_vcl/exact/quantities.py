@@ -125,9 +125,7 @@ class QuantityHead(Head):
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
     ) -> Self:
         x, y, weights = _duplicates_as_weights(x, y, weights)
-        head = self.without_batch(
-            Rows(self.basis.aligned(x, inputs), self.targets(y), weights, source)
-        )
+        head = self.without_batch(x, inputs, y, weights, source)
         head = head.with_ranges({key: ends for key, ends in self.ranges.items() if key != source})
         head = replace(head, squares={k: own for k, own in self.squares.items() if k != source})
         rounding = ROUNDING
@@ -149,7 +147,7 @@ class QuantityHead(Head):
         return replace(super().discounted(rate), **parts, misses=[rate * m for m in self.misses])
 
     def fitted(self, rounds: int = 1) -> Self:
-        head = self.searched(rounds, self.choose_power)
+        head = self.tuned(rounds, self.choose_power)
         return head.changed(power=head.choose_power(head.solution.misfit)[0].start)
 
     def calibrated(self) -> Self:
