@@ -108,14 +108,10 @@ class CarriedBuffers:
     def starts(self) -> dict[str, Tensor]:
         return {name: buffer.start for name, buffer in self._found.items()}
 
-    @contextmanager
-    def restored_afterwards(self) -> Iterator[None]:
-        """On exit, give the user's modules their own values back."""
-        try:
-            yield
-        finally:
-            for buffer in self._found.values():
-                buffer.write(buffer.original)
+    def restore(self) -> None:
+        """Give the user's modules their own values back."""
+        for buffer in self._found.values():
+            buffer.write(buffer.original)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -73,13 +73,9 @@ class CarriedParams(Messenger):
         current = {name: leaf.detach().clone() for name, leaf in self.leaves.items()}
         return {**self.values, **current}
 
-    @contextmanager
-    def restored_afterwards(self) -> Iterator[None]:
-        """On exit, give the user's modules and parameter store their own values back."""
-        try:
-            yield
-        finally:
-            _write(self._originals)
+    def restore(self) -> None:
+        """Give the user's modules and parameter store their own values back."""
+        _write(self._originals)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -59,13 +59,7 @@ class Update:
 
     def run(self, inference: Inference, watchers: Watchers) -> ContinualState:
         seed = derive_seed(self.spec.seed, self.state.batches, "observe")
-        with (
-            seeded(seed, self.device),
-            scoped_params(),
-            self.params.restored_afterwards(),
-            self.buffers.restored_afterwards(),
-            self._blaming_nan(),
-        ):
+        with seeded(seed, self.device), scoped_params(), self._cleaning_up():
             forget_modules()
             local_guide = self._survey(inference)
             prior = self._with_stand_ins(self.state.posterior, START_DRAWS, after_fit=False)
@@ -174,7 +168,8 @@ class Update:
         )
 
     @contextmanager
-    def _blaming_nan(self) -> Iterator[None]:
+    def _cleaning_up(self) -> Iterator[None]:
+        """Blame a failure on any NaN in the data, and leave the user's modules as they were."""
         try:
             yield
         except (DivergenceError, ValueError) as error:
@@ -184,6 +179,9 @@ class Update:
                     observed = observed_values(self.model, self.args, self.kwargs)
                 checks.require_finite_data(self.args, self.kwargs, observed)
             raise
+        finally:
+            self.buffers.restore()
+            self.params.restore()
 
 
 def _adapted_to(model: BatchModel, inference: Inference) -> Inference:

@@ -16,6 +16,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.autograd.functional import jacobian
 
 from ..core.guides import Fit, parts, sites_of
 from ..core.posterior import Diagonal, Factor, Joint, Posterior
@@ -126,10 +127,6 @@ class _Energy:
             return flat.sum() * math.nan
         return (loss - log_jacobian).cpu().double()
 
-    def gradient(self, flat: Tensor) -> Tensor:
-        flat = flat.detach().requires_grad_()
-        return torch.autograd.grad(self(flat), flat)[0]
-
     @torch.no_grad()
     def losses(self, q: Posterior) -> Tensor:
         """Draws of log q + energy, whose mean is the negative ELBO."""
@@ -205,7 +202,7 @@ def _search_round(
 
 def _hessian(energy: _Energy, loc: Tensor, scale: Tensor) -> Tensor:
     """By central differences of the gradient. Steps of a standard deviation smooth any kinks."""
-    rows = [energy.gradient(loc + step) - energy.gradient(loc - step) for step in scale.diag()]
+    rows = [jacobian(energy, loc + step) - jacobian(energy, loc - step) for step in scale.diag()]
     hessian = torch.stack(rows) / (2 * scale[:, None])
     hessian = (hessian + hessian.T) / 2
     torch.linalg.cholesky(hessian)  # raises unless it is positive definite
