@@ -8,6 +8,7 @@ import struct
 import tarfile
 import warnings
 import zlib
+from functools import partial
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -60,14 +61,6 @@ def digits(root: Path, on_download: OnBytes | None) -> Dataset:
     return Dataset(*hold_out(rows, 5), DIGITS, (1, 8, 8))
 
 
-def mnist(root: Path, on_download: OnBytes | None) -> Dataset:
-    return idx_dataset(root, "MNIST", on_download)
-
-
-def fashion_mnist(root: Path, on_download: OnBytes | None) -> Dataset:
-    return idx_dataset(root, "FashionMNIST", on_download)
-
-
 def idx_remotes(family: str) -> list[Remote]:
     from torchvision import datasets  # slow to import, and needed only for its addresses
 
@@ -75,7 +68,7 @@ def idx_remotes(family: str) -> list[Remote]:
     return [Remote(name, [m + name for m in source.mirrors], md5) for name, md5 in source.resources]
 
 
-def idx_dataset(root: Path, family: str, on_download: OnBytes | None) -> Dataset:
+def idx_dataset(family: str, root: Path, on_download: OnBytes | None) -> Dataset:
     """MNIST or FashionMNIST, in torchvision's layout, compressed or not."""
     folder = root / family / "raw"
 
@@ -88,6 +81,10 @@ def idx_dataset(root: Path, family: str, on_download: OnBytes | None) -> Dataset
         download(remotes, folder, on_download)
     paths = [locate(name) for name in IDX_FILES]
     return Dataset(_idx_rows(*paths[:2]), _idx_rows(*paths[2:]), DIGITS, GLYPH_SHAPE)
+
+
+mnist = partial(idx_dataset, "MNIST")
+fashion_mnist = partial(idx_dataset, "FashionMNIST")
 
 
 def _idx_rows(images: Path, labels: Path) -> Rows:
