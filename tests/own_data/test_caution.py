@@ -109,7 +109,8 @@ def test_unlearning_a_batch_takes_back_the_misses_that_it_caused():
     bad, test = vans(1).assign(y=lambda frame: frame.y + 20_000), vans(9)
     model = model_of(vans(0), bad, vans(2)).unlearn(bad)
     assert [update["misses"] for update in model.summary()["updates"]][2] is None
-    assert model._model.predict(model._model.effects("default").typical, "default").stretch == 1
+    typical = model._model.effects("default").typical
+    assert model._model.cautious_prediction(typical, "default").stretch == 1
     assert model.evaluate(test)["rmse"] == pytest.approx(
         model_of(vans(0), vans(2)).evaluate(test)["rmse"], rel=0.03
     )

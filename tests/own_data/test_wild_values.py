@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from tables import customers, model_of
 
 import pyro_vcl as vcl
 from pyro_vcl.exact.basis import Basis
+from pyro_vcl.migrations.tables import migrate_exact_heads
 
 pytestmark = pytest.mark.usefixtures("few_units")
 
@@ -47,9 +49,15 @@ def test_labels_that_rounded_the_others_away_are_not_unlearned_in_silence():
 def test_an_older_file_whose_sums_hold_a_wild_value_keeps_its_features():
     stored = model_of(customers(0))._model.learner.heads["default"].basis.to_json()
     del stored["wild"]
-    assert Basis.from_json(stored).wild == 1000
+
+    def migrated():
+        head = {"kind": "classes", "basis": dict(stored)}
+        migrate_exact_heads([head], {"exact/0/records": torch.zeros(0)})
+        return Basis.from_json(head["basis"])
+
+    assert migrated().wild == 1000
     stored["ranges"] = dict.fromkeys(stored["ranges"], (-2.0, 1e7))
-    assert Basis.from_json(stored).wild is None
+    assert migrated().wild is None
 
 
 def prices(seed):
