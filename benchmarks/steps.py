@@ -22,6 +22,7 @@ import pyro_vcl as vcl
 from pyro_vcl.core.projection import fitting
 from pyro_vcl.core.schedule import MAX_NATURAL_GAP
 from pyro_vcl.networks.internals import spec_of
+from pyro_vcl.networks.methods.base import Problem
 
 ROWS = 12_000
 CYCLE = MAX_NATURAL_GAP
@@ -49,7 +50,7 @@ def second_task_step(learner: vcl.VCL, x: Tensor, y: Tensor, classes: int) -> St
     architecture = architecture.probed(x).with_heads({"second": classes})
     with fitting():
         projection = method.projection(
-            architecture, learner.posterior, {"second": (x, y)}, schedule
+            Problem(architecture, learner.posterior, {"second": (x, y)}, schedule)
         )
         projection.before_epoch(0, passes=1)
     batch = next(projection.batches())

@@ -18,6 +18,7 @@ from pyro_vcl.core.elbo import DeviceELBO
 from pyro_vcl.core.projection import Projection, fitting
 from pyro_vcl.networks.coresets import SELECTORS
 from pyro_vcl.networks.methods import basis
+from pyro_vcl.networks.methods.base import Problem
 from pyro_vcl.networks.methods.svi import SVIMethod
 from pyro_vcl.networks.model.priors import FAMILIES, layer_prior
 
@@ -44,7 +45,9 @@ def test_a_step_stays_on_its_device_and_never_reads_a_value(guide, kind, monkeyp
             SVIMethod(GUIDES[guide].load(), point_scale=1),
             vcl.Schedule(batch_size=8),
         )
-        projection = method.projection(network, prior, {"a": (x, y), "b": (x, y)}, schedule)
+        projection = method.projection(
+            Problem(network, prior, dict.fromkeys("ab", (x, y)), schedule)
+        )
         projection.before_epoch(0, passes=1)
         projection.tally.reads_kl = True
         for step, batch in enumerate(projection.batches()):  # the first moves the variances

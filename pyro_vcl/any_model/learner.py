@@ -211,7 +211,7 @@ class Continual:
         document, tensors = store(self._state)
         document["settings"] = codecs.describe(self._spec, CODECS)
         with self._files.writing(Path(path)):
-            write_atomically(Path(path), serialise(FILE_KIND, document, tensors))
+            write_atomically(Path(path), serialise(FILE_KIND, document, tensors, {}))
 
     @classmethod
     def load(

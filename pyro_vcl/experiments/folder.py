@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 
@@ -29,24 +29,6 @@ from .setup import load_tasks
 
 FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a run as finished
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
-
-
-@dataclass(frozen=True)
-class ResultsNote:
-    """The model file's own copy of results.json."""
-
-    key: ClassVar[str] = "results"
-    results: Results
-
-    def to_json(self) -> Results:
-        return self.results
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        stored = migrate_results("its results", stored)
-        if not isinstance(stored["accuracy"], list) or not stored["accuracy"]:
-            raise ValueError("its results have no accuracy matrix")
-        return cls(stored)
 
 
 @dataclass(frozen=True)
@@ -138,7 +120,7 @@ class RunFolder:
         write_atomically(self.path / CONFIG, documents.to_toml(config))
 
     def commit(self, learner: VCL, results: Results) -> None:
-        write_atomically(self.model, serialise(learner, ResultsNote(results)))
+        write_atomically(self.model, serialise(learner, {"results": results}))
         self.publish(results)
 
     def publish(self, results: Results) -> None:
@@ -154,6 +136,10 @@ class RunFolder:
         if not self.model.is_file():
             raise InputError(f"{self.path} has no finished task. Continue it with train --resume.")
         file = ModelFile.read(self.model, vcl_file.KIND)
-        if (note := file.note(ResultsNote)) is None:
+        if "results" not in file.document["notes"]:
             raise InputError(f"{self.model} was not written by train. Restore the run's own model.")
-        return from_file(file, device, **parts), note.results
+        with file.explained():
+            results = migrate_results("its results", file.document["notes"]["results"])
+            if not isinstance(results["accuracy"], list) or not results["accuracy"]:
+                raise ValueError("its results have no accuracy matrix")
+        return from_file(file, device, **parts), results

@@ -14,11 +14,9 @@ Document = dict[str, Any]
 def migrate_model(source: object, document: Document, tensors: dict[str, Any]) -> None:
     """Change a file's `document` and its `tensors` in place."""
     found = require_format(source, document["format"], FORMAT)
-    if table := document["notes"].get("table"):
-        require_format(f"The table of {source}", table["format"], FORMAT)
     if found == FORMAT:
         return
-    if table:
+    if table := document["notes"].get("table"):
         migrate_table(table)
     if found == 1:
         _from_format_1(document)

@@ -22,7 +22,7 @@ WILD = 1000.0
 def migrate_table(table: Document) -> None:
     table |= {"forget": 1.0, "profiles": {}} | table
     table["config"] = FIRST_MODEL_SETTINGS | table["config"]
-    if table["format"] == 1:
+    if table.pop("format", None) == 1:
         table["config"] = without_ignored_weights(table["config"])
     schema = table["schema"] = SCHEMA | table["schema"]
     schema.pop("grows", None)  # which the kind of learner implies

@@ -11,10 +11,11 @@ from ..core.paired_losses import has_clearly_fallen, row_nlls
 from ..core.priors import moments
 from ..core.schedule import Schedule
 from ..core.tempering import tempered
-from ..storage.container import ModelFile, Note
+from ..storage.container import ModelFile, Notes
 from .coresets import TaskRows
 from .layers.latents import TypicalLatents
 from .learner import VCL
+from .methods.base import Problem
 from .rows.batches import group_by_head
 from .state import Spec
 
@@ -22,8 +23,8 @@ STRONG_KL_FACTOR, STRONG_LR = 0.05, 0.02  # of a refinement that must bring clas
 HOLD_OUT_ONE_IN = 3
 
 
-def serialise(learner: VCL, note: Note | None = None) -> bytes:
-    return learner._serialise(note)
+def serialise(learner: VCL, notes: Notes) -> bytes:
+    return learner._serialise(notes)
 
 
 def from_file(file: ModelFile, device: str | torch.device, **parts: Any) -> VCL:
@@ -108,7 +109,7 @@ def _held_out_losses(
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:
     """Raise what `observe` would raise before its first step, and learn nothing."""
     with learner._isolated("check"):
-        spec = learner._spec
         state, task, outputs = learner._checked_task(x, y, head, classes)
         network = state.architecture.with_heads({head: outputs})
-        spec.method.check(network, learner.posterior, group_by_head([task]), learner.schedule)
+        problem = Problem(network, learner.posterior, group_by_head([task]), learner.schedule)
+        learner._spec.method.check(problem)

@@ -27,7 +27,7 @@ from ..core.schedule import Schedule, without_natural_steps
 from ..devices import derive_seed, resolve_device
 from ..errors import DivergenceError, InputError, listing, require_count, unknown
 from ..files import write_atomically
-from ..storage.container import TABLE_NOTE, ModelFile, Note
+from ..storage.container import TABLE_NOTE, ModelFile, Notes
 from ..storage.guard import KnownFiles
 from . import recursion, vcl_file
 from .codecs import CODECS
@@ -35,6 +35,7 @@ from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
 from .diagnosis import with_diagnosis
 from .likelihoods.base import Function, Likelihood
+from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
 from .model.export import plain_module
 from .model.multi_head import MultiHead
@@ -45,7 +46,7 @@ from .model.sampling import Sampled
 from .model.terms import Term
 from .parts import as_given
 from .recursion import Progress
-from .rows.arrays import column_names, new_task_targets, with_columns_ordered
+from .rows.arrays import checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
@@ -343,14 +344,14 @@ class VCL:
             path: The safetensors file. It is refused if something else has written it since this
                 learner loaded or saved it.
         """
-        content, path = self._serialise(), Path(path)
+        content, path = self._serialise({}), Path(path)
         with self._files.writing(path):
             write_atomically(path, content)
 
-    def _serialise(self, note: Note | None = None) -> bytes:
+    def _serialise(self, notes: Notes) -> bytes:
         with exclusive():
             spec = replace(self._spec.resolved(), schedule=self.schedule)
-            return vcl_file.serialise(spec, self._state, self._refined, note)
+            return vcl_file.serialise(spec, self._state, self._refined, notes)
 
     @classmethod
     def load(
@@ -425,7 +426,11 @@ class VCL:
             x = with_columns_ordered(x, state.columns)
             architecture, x, y = checked_rows(x, y, state.architecture)
         likelihood, known = architecture.likelihood, architecture.heads.get(head)
-        y, outputs = new_task_targets(y, len(x), likelihood, known, classes, self.device)
+        if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
+            y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
+            y, outputs = likelihood.numbered_after(known or 0, y, classes)
+        else:
+            y, outputs = checked_targets(y, len(x), likelihood, known, classes, self.device)
         state = replace(state, architecture=architecture, columns=columns)
         return state, TaskRows(head, x, y), outputs
 

@@ -9,6 +9,7 @@ from ..core.posterior import Posterior
 from ..core.schedule import Schedule, refinement_for_rows
 from .codecs import has_own_code
 from .coresets import TaskRows
+from .methods.base import Problem
 from .rows.batches import count_rows, group_by_head
 from .state import Spec, State
 
@@ -31,9 +32,9 @@ def observe(
 
     # 2. On the first task, start the means at the maximum-likelihood weights.
     if not state.memory and spec.fits.init_epochs:
-        method.check(network, prior, data, schedule)
-        brief = replace(schedule, epochs=spec.fits.init_epochs)
-        start = method.first_start(network, data, brief, partial(progress, "start"))
+        brief = Problem(network, prior, data, replace(schedule, epochs=spec.fits.init_epochs))
+        method.check(brief)
+        start = method.first_start(brief, partial(progress, "start"))
         if spec.centre_prior:
             prior = start.covering(network.trunk.sites)
 
@@ -44,10 +45,8 @@ def observe(
     def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
         return watch(history, lambda: after(posterior(), history))
 
-    on_step = partial(progress, "fit")
-    return after(
-        *method.update(network, prior, data, schedule, start, on_step, on_record, spec.terms)
-    )
+    problem = Problem(network, prior, data, schedule, start, spec.terms)
+    return after(*method.update(problem, partial(progress, "fit"), on_record))
 
 
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
@@ -59,8 +58,8 @@ def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior
     network, schedule = state.architecture, _with_cuda_graph(spec, spec.fits.refinement)
     schedule = refinement_for_rows(schedule, count_rows(coreset), is_shared=len(kept) > 1)
     prior = state.posterior.covering(network.sites([head]))
-    on_step = partial(progress, "refine")
-    refined, _ = spec.method.update(network, prior, coreset, schedule, on_step=on_step)
+    problem = Problem(network, prior, coreset, schedule)
+    refined, _ = spec.method.update(problem, partial(progress, "refine"))
     return refined
 
 

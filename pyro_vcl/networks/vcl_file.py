@@ -12,7 +12,7 @@ from ..core.posterior import Posterior
 from ..core.stored import restore_history, restore_posterior, store_history, store_posterior
 from ..errors import InputError, listing
 from ..storage import container
-from ..storage.container import ModelFile, Note
+from ..storage.container import ModelFile, Notes
 from .codecs import CODECS
 from .coresets import TaskRows
 from .model.architecture import Architecture
@@ -25,7 +25,7 @@ KIND = "VCL"
 Refined = dict[str, Posterior]
 
 
-def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> bytes:
+def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes:
     architecture = state.architecture
     sites = architecture.sites(architecture.heads)
     tensors = {f"fixed/{name}": t for name, t in architecture.trunk.fixed_tensors().items()}
@@ -49,7 +49,7 @@ def serialise(spec: Spec, state: State, refined: Refined, note: Note | None) -> 
             for number, (head, posterior) in enumerate(refined.items())
         ],
     }
-    return container.serialise(KIND, document, tensors, note)
+    return container.serialise(KIND, document, tensors, notes)
 
 
 def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:

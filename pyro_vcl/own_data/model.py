@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
 from ..config.documents import Layer
@@ -17,7 +17,6 @@ from ..config.settings import ModelConfig
 from ..core.history import Progress
 from ..errors import InputError, NoTableError, listing, unknown
 from ..exact.matrix import counting
-from ..migrations.models import FORMAT
 from ..predictions import ClassPrediction, RealPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
 from . import caution, drift
@@ -46,21 +45,6 @@ def _new_target(label: str, config: ModelConfig) -> Target:
 
 
 @dataclass(frozen=True)
-class TableNote:
-    """What a model file holds beside the learner, as JSON."""
-
-    key: ClassVar[str] = TABLE_NOTE
-    content: dict[str, Any]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **self.content}
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        return cls(stored)
-
-
-@dataclass(frozen=True)
 class TableModel:
     """The state of a `Model`, as a value: learning a batch returns a new one."""
 
@@ -78,14 +62,13 @@ class TableModel:
         if content is None and path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
         file = ModelFile.read(path, *FILE_KINDS, content=content)
-        note, learner = file.note(TableNote), learner_in(file)
-        if note is None:
+        stored, learner = file.document["notes"].get(TABLE_NOTE), learner_in(file)
+        if stored is None:
             raise NoTableError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
                 "Use evaluate on its run folder, or VCL.load in Python."
             )
         with file.explained():
-            stored = note.content
             config = ModelConfig.checked(stored["config"])
             schema = learner.schema_type.from_json(stored["schema"])
             targets = {task: Target(**target) for task, target in stored["targets"].items()}
@@ -103,7 +86,7 @@ class TableModel:
             "forget": self.forget,
             "profiles": {task: profile.to_json() for task, profile in self.profiles.items()},
         }
-        return self.learner.serialise(TableNote(content))
+        return self.learner.serialise({TABLE_NOTE: content})
 
     def configured(self, layers: Sequence[Layer]) -> Self:
         """Apply these settings over its own, for this and later batches."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -23,18 +23,8 @@ TABLE_NOTE = "table"
 BAD_CONTENTS = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
-class Note(Protocol):
-    """Extra JSON in a model's file, so that one atomic write saves it with the model."""
-
-    key: ClassVar[str]
-
-    def to_json(self) -> Any: ...
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self: ...
-
-
-SomeNote = TypeVar("SomeNote", bound=Note)
+Notes = Mapping[str, Any]
+"""Extra JSON in a model's file, so that one atomic write saves it with the model."""
 
 
 class DamagedModelError(InputError):
@@ -48,10 +38,9 @@ def _damaged(path: Path, detail: object) -> InputError:
 
 
 def serialise(
-    kind: str, document: Mapping[str, Any], tensors: Mapping[str, Tensor], note: Note | None = None
+    kind: str, document: Mapping[str, Any], tensors: Mapping[str, Tensor], notes: Notes
 ) -> bytes:
     header = {"format": FORMAT, "written_by": __version__, "kind": kind}
-    notes = {} if note is None else {note.key: note.to_json()}
     copies = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -125,8 +114,3 @@ class ModelFile:
             raise InputError(f"Cannot load {self.path}: {error}") from error
         except BAD_CONTENTS as error:
             raise _damaged(self.path, repr(error)) from error
-
-    def note(self, kind: type[SomeNote]) -> SomeNote | None:
-        with self.explained():
-            notes = self.document["notes"]
-            return kind.from_json(notes[kind.key]) if kind.key in notes else None

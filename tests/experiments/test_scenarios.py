@@ -17,7 +17,8 @@ import pyro_vcl as vcl
 from pyro_vcl.config import documents, recipes
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.benchmarks import readers
-from pyro_vcl.experiments.own_tasks import own_tasks
+from pyro_vcl.experiments.monitor import Resources
+from pyro_vcl.experiments.setup import load_tasks
 
 SHORT = f"--order 0/1,2/3 --score end {TINY}"
 
@@ -208,7 +209,9 @@ def test_a_users_own_images_reach_the_network_in_planes_of_colour(cli):
         Path("pets", str(label)).mkdir(parents=True)
         for number, image in enumerate(images):
             Image.fromarray(image).save(f"pets/{label}/{number}.png")
-    _, task = own_tasks(resolved({"tasks": "pets", "network": "cnn", "scenario": "domain"}))
+    _, task = load_tasks(
+        resolved({"tasks": "pets", "network": "cnn", "scenario": "domain"}), Resources()
+    )
     torch.testing.assert_close(task.test[0], torch.tensor(pixels[2:, 4]).permute(0, 3, 1, 2) / 255)
     assert (task.head, task.test[1].tolist()) == ("shared", [0, 1])
     assert trained(cli, f"--tasks pets --network cnn --augment {TINY}")["complete"]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,6 +25,22 @@ OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""
 
 
+@dataclass(frozen=True)
+class Problem:
+    """One update: the posterior of `architecture` after `data`, under the ELBO and `terms`.
+
+    Attributes:
+        start: Where the search for it starts, if not at the `prior`.
+    """
+
+    architecture: Architecture
+    prior: Posterior
+    data: Data
+    schedule: Schedule
+    start: Posterior | None = None
+    terms: Sequence[Term] = ()
+
+
 class Method(ABC):
     """A subclass is built from the user's `point_scale`, `loss` and `optim`, by keyword."""
 
@@ -38,32 +55,16 @@ class Method(ABC):
     """Whether learning a task can cost what earlier tasks taught."""
 
     @abstractmethod
-    def check(
-        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
-    ) -> None:
+    def check(self, problem: Problem) -> None:
         """Refuse an update that is known not to work, before anything slow starts."""
 
     @abstractmethod
     def update(
-        self,
-        architecture: Architecture,
-        prior: Posterior,
-        data: Data,
-        schedule: Schedule,
-        start: Posterior | None = None,
-        on_step: OnStep | None = None,
-        on_record: OnRecord | None = None,
-        terms: Sequence[Term] = (),
+        self, problem: Problem, on_step: OnStep | None = None, on_record: OnRecord | None = None
     ) -> tuple[Posterior, History]:
-        """The posterior after `data`, and the search for it, from `start` or else from `prior`.
+        """A caller with no `on_record` drops the history, so convergence need not be checked."""
 
-        The objective is the ELBO and `terms`.
-        A caller that gives no `on_record` drops the history, so convergence need not be checked.
-        """
-
-    def first_start(
-        self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
-    ) -> Posterior:
+    def first_start(self, problem: Problem, on_step: OnStep) -> Posterior:
         """The maximum-likelihood weights, for a method whose result depends on its start."""
         return Posterior()
 

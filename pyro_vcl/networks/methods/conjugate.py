@@ -1,6 +1,6 @@
 """The exact update of a linear head on fixed features, which needs no projection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,8 +13,7 @@ from torch import Tensor
 from ...core.history import History
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import moments, normal_parameters
-from ...core.projection import Loss, OnStep
-from ...core.schedule import Schedule
+from ...core.projection import Loss
 from ...devices import for_doubles, require_memory
 from ...errors import DivergenceError, InputError
 from ...exact.solver import Solution
@@ -23,9 +22,8 @@ from ..likelihoods.classes import CalibratedOneHot, OneHot
 from ..likelihoods.gaussian import Gaussian
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..model.terms import Term
-from ..rows.batches import Data, Rows, chunks
-from .base import Method, OnRecord, new_columns
+from ..rows.batches import Rows, chunks
+from .base import Method, Problem, new_columns
 from .basis import EIGH_FLOATS
 from .calibration import CalibrationRows
 
@@ -49,28 +47,15 @@ class Conjugate(Method):
                 "The exact guide runs no SVI, so it takes no loss or optim. Drop them."
             )
 
-    def check(
-        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
-    ) -> None:
-        _row_weight(architecture, schedule)
+    def check(self, problem: Problem) -> None:
+        _row_weight(problem)
 
     @torch.no_grad()
-    def update(
-        self,
-        architecture: Architecture,
-        prior: Posterior,
-        data: Data,
-        schedule: Schedule,
-        start: Posterior | None = None,
-        on_step: OnStep | None = None,
-        on_record: OnRecord | None = None,
-        terms: Sequence[Term] = (),
-    ) -> tuple[Posterior, History]:
-        if terms:
-            raise InputError("The exact guide has a closed form for the ELBO alone. Drop terms.")
-        weight, posterior = _row_weight(architecture, schedule), prior
-        for head, rows in data.items():
-            posterior = posterior.updated(_updated_head(architecture, prior, head, rows, weight))
+    def update(self, problem: Problem, *_: object, **__: object) -> tuple[Posterior, History]:
+        weight, posterior = _row_weight(problem), problem.prior
+        for head, rows in problem.data.items():
+            updated = _updated_head(problem.architecture, problem.prior, head, rows, weight)
+            posterior = posterior.updated(updated)
         return posterior, History(converged=True)
 
     def grow(
@@ -195,10 +180,12 @@ def _numpy_like_torch() -> Iterator[None]:
         yield
 
 
-def _row_weight(architecture: Architecture, schedule: Schedule) -> float:
+def _row_weight(problem: Problem) -> float:
     """Refuses a model or an objective that has no exact update."""
-    likelihood = architecture.likelihood
-    data_weight, kl_weight = schedule.weights
+    architecture, likelihood = problem.architecture, problem.architecture.likelihood
+    data_weight, kl_weight = problem.schedule.weights
+    if problem.terms:
+        raise InputError("The exact guide has a closed form for the ELBO alone. Drop terms.")
     if not isinstance(likelihood, Gaussian | OneHot) or likelihood.noise is None:
         raise InputError("The exact guide needs the likelihood OneHot(), or Gaussian(noise=...).")
     if architecture.trunk.sites or architecture.trunk.norms or architecture.head_widths:

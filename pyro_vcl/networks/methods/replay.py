@@ -9,9 +9,9 @@ from pyro.infer.autoguide import AutoDelta
 from ...core.history import History
 from ...core.posterior import Posterior
 from ..coresets import Coreset, TaskRows
-from ..model.architecture import Architecture
 from ..rows.batches import Data, group_by_head
 from ..rows.lazy import divide_task
+from .base import Problem
 from .svi import SVIMethod
 
 
@@ -31,10 +31,9 @@ class Replay(SVIMethod):
         )
         return kept, group_by_head(kept)
 
-    def update(
-        self, architecture: Architecture, prior: Posterior, data: Data, *args: Any, **kwargs: Any
-    ) -> tuple[Posterior, History]:
+    def update(self, problem: Problem, *args: Any, **kwargs: Any) -> tuple[Posterior, History]:
         """Old heads' rows are at hand, so their batch norms follow the trunk as it moves."""
-        stale = {site for head in data for site in architecture.norm_sites(head)}
-        kept = {site: values for site, values in prior.statistics.items() if site not in stale}
-        return super().update(architecture, replace(prior, statistics=kept), data, *args, **kwargs)
+        stale = {site for head in problem.data for site in problem.architecture.norm_sites(head)}
+        kept = {s: values for s, values in problem.prior.statistics.items() if s not in stale}
+        prior = replace(problem.prior, statistics=kept)
+        return super().update(replace(problem, prior=prior), *args, **kwargs)

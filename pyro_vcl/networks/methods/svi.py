@@ -1,7 +1,7 @@
 """The default method: the core's SVI projection, on minibatches with local reparameterization."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,14 +14,11 @@ from ...core.guides import GuideFactory, checked_guide
 from ...core.history import History
 from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, fitting
-from ...core.schedule import Schedule
 from ...errors import InputError, listing
-from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..model.terms import Term
 from ..parts import Parts
 from ..rows.batches import Data, count_rows, example_arguments
-from .base import Method, OnRecord
+from .base import Method, OnRecord, Problem
 from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
 from .used_rows import UsedRows
@@ -40,71 +37,53 @@ class SVIMethod(Method):
                 "Use a plain one, such as Trace_ELBO(num_particles=4)."
             )
 
-    def check(
-        self, architecture: Architecture, prior: Posterior, data: Data, schedule: Schedule
-    ) -> None:
-        _require_feasible(architecture, data, schedule)
-        model = MultiHead(architecture, prior, data.keys())
-        checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
+    def check(self, problem: Problem) -> None:
+        _require_feasible(problem)
+        self._guide_for(MultiHead(problem.architecture, problem.prior, problem.data), problem)
 
     def update(
-        self,
-        architecture: Architecture,
-        prior: Posterior,
-        data: Data,
-        schedule: Schedule,
-        start: Posterior | None = None,
-        on_step: OnStep | None = None,
-        on_record: OnRecord | None = None,
-        terms: Sequence[Term] = (),
+        self, problem: Problem, on_step: OnStep | None = None, on_record: OnRecord | None = None
     ) -> tuple[Posterior, History]:
-        _require_feasible(architecture, data, schedule)
-        fixed = {
-            name: tensor.clone() for name, tensor in architecture.trunk.fixed_tensors().items()
-        }
+        _require_feasible(problem)
+        trunk, traits = problem.architecture.trunk, problem.architecture.traits
+        fixed = {name: tensor.clone() for name, tensor in trunk.fixed_tensors().items()}
         with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
-            start = start or prior
-            tables = architecture.traits.tables if self._is_factorised and not terms else ()
-            rows = UsedRows(architecture, tables, prior, start, data, schedule)
-            projection = self.projection(
-                rows.architecture, rows.prior, data, schedule, rows.start, terms
-            )
+            rows = UsedRows(problem, traits.tables if self._is_factorised else ())
+            projection = self.projection(rows.problem)
             posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
         _require_unchanged(fixed, projection.fit.model.fixed_tensors())
         return rows.whole(posterior), history
 
-    def projection(
-        self,
-        architecture: Architecture,
-        prior: Posterior,
-        data: Data,
-        schedule: Schedule,
-        start: Posterior | None = None,
-        terms: Sequence[Term] = (),
-    ) -> NetworkProjection:
+    def projection(self, problem: Problem) -> NetworkProjection:
         """A fit that is ready for its first step. Call it as `Projection` says."""
-        lowered = bfloat16_sites(architecture, data, schedule)
-        heads = architecture.heads if terms else data.keys()  # a term may use any head or row
+        architecture, prior, terms = problem.architecture, problem.prior, problem.terms
+        lowered = bfloat16_sites(architecture, problem.data, problem.schedule)
+        heads = architecture.heads if terms else problem.data  # a term may use any head or row
         model, traits = MultiHead(architecture, prior, heads), architecture.traits
         if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or terms):
-            stemmed = model.stem.precomputed(data, architecture.chunk_rows)
+            stemmed = model.stem.precomputed(problem.data, architecture.chunk_rows)
             if stemmed:
-                model, data = MultiHead(architecture, prior, data.keys(), skips_stem=True), stemmed
-        guide = checked_guide(self.inference.guide, network_fit(model, data, prior, self.inference))
+                model = MultiHead(architecture, prior, heads, skips_stem=True)
+                problem = replace(problem, data=stemmed)
+        guide = self._guide_for(model, problem)
         # A guide that has work to do between epochs names its own kind of projection.
         kind = getattr(guide, "_projection", NetworkProjection)
-        projection = kind(model, prior, data, self.inference, schedule, start, guide)
+        projection = kind(
+            model, prior, problem.data, self.inference, problem.schedule, problem.start, guide
+        )
         projection.reparameterize.use_bfloat16(lowered)
         model.terms = terms  # only now, for a guide first runs its model on blank weights
         return projection
 
-    def first_start(
-        self, architecture: Architecture, data: Data, schedule: Schedule, on_step: OnStep | None
-    ) -> Posterior:
+    def _guide_for(self, model: MultiHead, problem: Problem) -> Any:
+        fit = network_fit(model, problem.data, problem.prior, self.inference)
+        return checked_guide(self.inference.guide, fit)
+
+    def first_start(self, problem: Problem, on_step: OnStep) -> Posterior:
+        schedule = replace(problem.schedule, objective="likelihood")
         point = SVIMethod(AutoDelta, point_scale=schedule.start_scale, optim=self.inference.optim)
-        schedule = replace(schedule, objective="likelihood")
-        start, _ = point.update(architecture, Posterior(), data, schedule, on_step=on_step)
-        deviations = architecture.pretrained.items()
+        start, _ = point.update(replace(problem, schedule=schedule), on_step)
+        deviations = problem.architecture.pretrained.items()
         return start.updated(Posterior([start[site].capped(most) for site, most in deviations]))
 
 
@@ -120,7 +99,8 @@ def _without_trace_shapes() -> Iterator[None]:
         raise
 
 
-def _require_feasible(architecture: Architecture, data: Data, schedule: Schedule) -> None:
+def _require_feasible(problem: Problem) -> None:
+    architecture, data, schedule = problem.architecture, problem.data, problem.schedule
     architecture.require_room(data.keys(), min(count_rows(data), schedule.batch_size or math.inf))
     if architecture.augment:
         _require_same_shape(architecture.augment, data)

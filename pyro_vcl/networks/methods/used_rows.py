@@ -14,7 +14,6 @@ from torch import Tensor
 from ...core.history import History
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import normal_parameters
-from ...core.schedule import Schedule
 from ..layers.embedding import SomeRows
 from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
@@ -22,44 +21,37 @@ from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..model.trunk import holder_of
 from ..rows.batches import Data, chunks
-from .base import OnRecord
+from .base import OnRecord, Problem
 from .start import first_means
 
 
 class UsedRows:
-    """A fit's `architecture`, `prior` and `start`, with each of `tables` cut down to those rows."""
+    """A `problem`, with each of `tables` cut down to those rows."""
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        tables: Collection[str],
-        prior: Posterior,
-        start: Posterior,
-        data: Data,
-        schedule: Schedule,
-    ) -> None:
-        self.architecture, self.prior, self.start = architecture, prior, start
+    def __init__(self, problem: Problem, tables: Collection[str]) -> None:
+        architecture, prior, data = problem.architecture, problem.prior, problem.data
+        self.problem, start = problem, problem.start or prior
         self._rows: dict[str, Tensor] = {}
         self._untouched: dict[str, Diagonal] = {}
         priors = {site: _as_factor(architecture, prior, site) for site in tables}
         factors = {site: factor for site, factor in priors.items() if factor}
-        if not factors or architecture.augment:  # which may bring any id
+        if not factors or architecture.augment or problem.terms:  # which may bring any id
             return
         self._rows = _looked_up(architecture, start, data, factors)
         sites, some_rows = dict(architecture.trunk.sites), {}
         for name, rows in self._rows.items():
             site, factor = sites[name], factors[name]
             first: Any = start[name].marginal(name)[0] if name in start else site.initial
-            has_kl = schedule.weights[1] > 0  # without it, nothing draws a row to the prior
+            has_kl = problem.schedule.weights[1] > 0  # or nothing draws a row to the prior
             self._untouched[name] = factor if has_kl else Diagonal(name, first, factor.scale)
             sites[name] = replace(site, shape=(len(rows), site.shape[1]), initial=first[rows])
             positions = rows.new_full(site.shape[:1], -1)
             positions[rows] = torch.arange(len(rows), device=rows.device)
             some_rows[name] = SomeRows(positions, first)
         trunk = replace(architecture.trunk, sites=sites, some_rows=some_rows)
-        self.architecture = replace(architecture, trunk=trunk)
-        self.prior = self._cut(prior.updated(Posterior([factors[name] for name in self._rows])))
-        self.start = self._cut(start)
+        prior = self._cut(prior.updated(Posterior([factors[name] for name in self._rows])))
+        architecture = replace(architecture, trunk=trunk)
+        self.problem = Problem(architecture, prior, data, problem.schedule, self._cut(start))
 
     def _cut(self, posterior: Posterior) -> Posterior:
         factors = [

@@ -168,18 +168,3 @@ def checked_targets(
     if classes is not None:
         require_count("classes", classes)
     return y, max(needed, outputs or 0, int(classes or 0))
-
-
-def new_task_targets(
-    values: Any,
-    rows: int,
-    likelihood: Any,
-    outputs: int | None,
-    classes: int | None,
-    device: torch.device,
-) -> tuple[Tensor, int]:
-    """As `checked_targets`, where the likelihood may give a new task outputs of its own."""
-    if not getattr(likelihood, "classes_per_task", None):
-        return checked_targets(values, rows, likelihood, outputs, classes, device)
-    y, classes = checked_targets(values, rows, likelihood, None, classes, device)
-    return likelihood.numbered_after(outputs or 0, y, classes)

@@ -21,7 +21,7 @@ from ...exact.matrix import counting
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
 from ...exact.sums import CPU
-from ...storage.container import ModelFile, Note
+from ...storage.container import ModelFile, Notes
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.schema import GrowingSchema, Schema
@@ -58,8 +58,8 @@ class ExactLearner:
             found = CPU
         return cls(config, exact_file.restore(file, found), found)
 
-    def serialise(self, note: Note) -> bytes:
-        return exact_file.serialise(self.blends, note)
+    def serialise(self, notes: Notes) -> bytes:
+        return exact_file.serialise(self.blends, notes)
 
     @property
     def heads(self) -> dict[str, ClassHead | QuantityHead]:

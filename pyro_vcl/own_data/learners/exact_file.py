@@ -12,13 +12,13 @@ from ...exact.classes import ClassHead
 from ...exact.quantities import QuantityHead
 from ...exact.sums import Sums, symmetric
 from ...storage import container
-from ...storage.container import ModelFile, Note
+from ...storage.container import ModelFile, Notes
 
 KIND = "Model"
 HEADS: dict[str, type[ClassHead | QuantityHead]] = {"classes": ClassHead, "quantity": QuantityHead}
 
 
-def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
+def serialise(blends: Mapping[str, Blend], notes: Notes) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     described: list[dict[str, Any]] = []
     for task, blend in blends.items():
@@ -38,7 +38,7 @@ def serialise(blends: Mapping[str, Blend], note: Note) -> bytes:
             kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
             values |= {"rows": sums.rows, "squared_weights": sums.squared_weights, "regret": regret}
             described.append({"task": task, "kind": kind, "basis": basis.to_json(), **values})
-    return container.serialise(KIND, {"heads": described}, tensors, note)
+    return container.serialise(KIND, {"heads": described}, tensors, notes)
 
 
 def restore(file: ModelFile, device: torch.device) -> dict[str, Blend]:

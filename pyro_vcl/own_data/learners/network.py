@@ -26,7 +26,7 @@ from ...networks.internals import (
 )
 from ...networks.learner import VCL
 from ...predictions import ClassPrediction
-from ...storage.container import ModelFile, Note
+from ...storage.container import ModelFile, Notes
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.schema import Schema
@@ -56,8 +56,8 @@ class NetworkLearner:
     def restore(cls, config: ModelConfig, file: ModelFile, device: str) -> Self:
         return cls(config, from_file(file, device))
 
-    def serialise(self, note: Note) -> bytes:
-        return serialise(self.vcl, note)
+    def serialise(self, notes: Notes) -> bytes:
+        return serialise(self.vcl, notes)
 
     def configured(self, layers: Sequence[Layer], regression: bool) -> Self:
         config = resolve([self.config.model_dump(), *layers], ModelConfig, regression)

@@ -19,6 +19,7 @@ from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.layers.rotated import RotatedNormal
 from pyro_vcl.networks.methods import natural
+from pyro_vcl.networks.methods.base import Problem
 from pyro_vcl.networks.methods.eigen import EigenProjection
 from pyro_vcl.networks.methods.projection import network_fit
 from pyro_vcl.networks.methods.svi import SVIMethod
@@ -150,7 +151,7 @@ def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
 
     with pyro.get_param_store().scope(), fitting():
         method = SVIMethod(vcl.AutoEigen, point_scale=0.02)
-        projection = method.projection(network, prior, {"a": (x, y)}, schedule)
+        projection = method.projection(Problem(network, prior, {"a": (x, y)}, schedule))
         projection.before_epoch(0, 1)
         before, rotation = projection.posterior(), projection.guide.rotations[site]
         projection.fit.model.get_submodule(site.removesuffix(".weight")).register_forward_hook(

@@ -14,7 +14,8 @@ from tables import labels_of, later, read
 
 from pyro_vcl import InputError
 from pyro_vcl.config.run import RunConfig
-from pyro_vcl.experiments.own_tasks import own_tasks
+from pyro_vcl.experiments.monitor import Resources
+from pyro_vcl.experiments.setup import load_tasks
 
 SHADES = np.random.default_rng(0).integers(0, 256, (6, 8, 8))
 SHADES[:, 0, :2] = 0, 255
@@ -96,7 +97,7 @@ def test_folders_whose_names_are_not_utf_8_stay_apart():
 def test_folders_to_train_and_to_test_on_are_no_classes(cli):
     folder_of(SHADES.astype(np.uint8), "pets/train")
     folder_of(np.zeros((2, 8, 8), np.uint8), "pets/test")
-    [task] = own_tasks(RunConfig(tasks="pets"))
+    [task] = load_tasks(RunConfig(tasks="pets"), Resources())
     assert (task.name, len(task), task.test[0].abs().sum()) == ("cat/dog", 6, 0)
     results = json.loads(cli("train --tasks pets --epochs 1 --width 2 --json --out run").stdout)
     assert results["tasks"] == ["cat/dog"]
