@@ -69,9 +69,9 @@ def test_the_recursion_and_the_coreset_partition_the_data(method, amount, heads,
     def rows(data):
         return [(head, int(n)) for head, (x, _) in data.items() for n in x[:, 0]]
 
-    def spy(method, network, prior, data, *arguments, **options):
-        learned.extend(rows(data))
-        return update(method, network, prior, data, *arguments, **options)
+    def spy(method, problem, *arguments, **options):
+        learned.extend(rows(problem.data))
+        return update(method, problem, *arguments, **options)
 
     monkeypatch.setattr(SVIMethod, "update", spy)
     coreset, seen = vcl.Coreset(method, **amount), []
