@@ -41,7 +41,7 @@ def ours(path: str) -> None:
     from pyro_vcl.own_data.model import first_batch
 
     _, batch = first_batch(*read_first(Path(path), Reading()), Reading(), [], "cpu")
-    assert batch.fingerprint.to_json() and sum(map(len, chunks_of(batch.x))) == len(batch.y)
+    assert batch.fingerprint.parts and sum(map(len, chunks_of(batch.x))) == len(batch.y)
 
 
 def learn(path: str) -> None:

@@ -49,7 +49,7 @@ def values_of(batch, name):
 
 
 def is_same(batch, other):
-    return batch.fingerprint.matches(other.fingerprint.to_json())
+    return batch.fingerprint.matches(other.fingerprint.parts)
 
 
 def labels_of(batch):
