@@ -1,15 +1,11 @@
-"""CSV and TSV.
+"""CSV and TSV. Arrow parses them, and rows are numbered as a spreadsheet shows them."""
 
-Arrow parses each block in which every line is a whole row. It cannot check quotes or number the
-lines of any other block, so the csv module parses those.
-"""
-
-import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,149 +13,149 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import InputError
-from .columns import matches
-from .decoding import END_OF_FILE, MAX_LINE_CHARACTERS, lines_of, open_text
+from .decoding import MAX_LINE_CHARACTERS, open_text, read_lines
 from .header import HEADER_SEARCH_ROWS, NumberedRow, find_header, is_blank, looks_numeric
 from .layout import Layout
 from .packing import Source
 from .request import Request
-from .table import MIN_CHUNK_ROWS, Table, name_key
+from .table import MIN_CHUNK_ROWS, Table
 
 DELIMITERS = "\t;|,"  # the first wins a tie, so a single column keeps its decimal commas
-HEAD_CHARACTERS, MIN_HEAD_LINES = 2**17, 5  # in which the header is looked for
+HEAD_LINES = 2 * HEADER_SEARCH_ROWS
 BLOCK_CHARACTERS, MAX_BLOCK_CHARACTERS = 2**21, 2**25
+QUOTED = r'"[^"]*(?:""[^"]*)*"'
 STRAY_QUOTE = (
     "a quote is not closed where its cell ends. Remove it, or put the whole cell in quotes and "
     'write each quote inside it twice, as "".'
 )
 
-Known = set[tuple[int, str]]
-"""Each cell of the first rows, with its column's place."""
-
 
 def read_delimited(source: Source, request: Request) -> Iterator[Table]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     with open_text(source, request.dialect.encoding) as file:
-        lines = lines_of(file, source.name)
-        start = file.read(HEAD_CHARACTERS) + "".join(islice(lines, MIN_HEAD_LINES))
-        head = list(io.StringIO(start.removesuffix(END_OF_FILE), newline=""))
+        start = read_lines(file, source.name, BLOCK_CHARACTERS)
+        head = "".join(islice(io.StringIO(start, newline=""), HEAD_LINES))
         delimiter, sample = _choose_delimiter(head, request.expected)
         if not sample:
             return
         layout = Layout.from_sample(source.name, sample, request, delimiter)
-        first_rows = sample[layout.data_start :]
-        known_values = {(at, cell) for _, cells in first_rows for at, cell in enumerate(cells)}
-        number = first_rows[0][0] if first_rows else len(head) + 1  # of the next line to parse
-        unparsed, line_length = "".join(head[number - 1 :]), len(start) // len(head)
-        size = min(max(BLOCK_CHARACTERS, MIN_CHUNK_ROWS * line_length), MAX_BLOCK_CHARACTERS)
-
-        # For speed, Arrow converts each column that has shown decimal points, until that fails.
-        floats, may_convert = frozenset[str](), True
-        while block := (unparsed + file.read(size) + next(lines, "")).removesuffix(END_OF_FILE):
-            unparsed, columns = "", _parse_with_arrow(block, layout, floats)
-            if floats and not columns:
-                floats, may_convert = frozenset(), False
-                columns = _parse_with_arrow(block, layout, floats)
-            if not columns:
-                rows, line_count = _parse_with_csv(block, lines, number, layout, known_values)
-                number += line_count
-                yield from layout.tables_from_rows(rows)
-                continue
-            table = layout.table_from_columns(columns, number + np.arange(len(columns[0])))
-            number += len(columns[0])
-            if may_convert:
-                floats = table.with_points - {""}
-            yield table
+        size = min(MIN_CHUNK_ROWS * len(head) // len(sample), MAX_BLOCK_CHARACTERS)
+        later = iter(lambda: read_lines(file, source.name, max(size, BLOCK_CHARACTERS)), "")
+        yield from _read_tables(chain([start], later), layout, sample)
 
 
-def _choose_delimiter(head: list[str], expected: Sequence[str]) -> tuple[str, list[NumberedRow]]:
+def _choose_delimiter(head: str, expected: Sequence[str]) -> tuple[str, list[NumberedRow]]:
     """The one whose header has the most expected names and then the most cells, and its rows."""
-    samples = {delimiter: _first_rows(head, delimiter) for delimiter in f"{DELIMITERS} "}
-    headers = {delimiter: find_header(rows, expected) for delimiter, rows in samples.items()}
-    best = max(DELIMITERS, key=lambda d: (headers[d].matches, headers[d].width))
-    # Names have spaces too, so a space is the last resort.
-    if headers[best].width == 1 and headers[" "].matches > headers[best].matches:
-        best = " "
-    return best, samples[best]
+
+    def try_out(delimiter: str) -> tuple[int, int, str, list[NumberedRow]]:
+        sample = _parse_rows(_strip_padding(head, delimiter), delimiter)[:HEADER_SEARCH_ROWS]
+        header = find_header(sample, expected)
+        return header.matches, header.width, delimiter, sample
+
+    trials = (try_out(each) for each in DELIMITERS if each in head or each == DELIMITERS[0])
+    best = max(trials, key=lambda trial: trial[:2])
+    if best[1] == 1:  # names have spaces too, so a space is the last resort
+        best = max(best, try_out(" "), key=lambda trial: trial[0])
+    return best[2:]
 
 
-def _first_rows(head: list[str], delimiter: str) -> list[NumberedRow]:
-    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-    rows, number = list[NumberedRow](), 1
-    with suppress(csv.Error, StopIteration):
-        while len(rows) < HEADER_SEARCH_ROWS:
-            cells = next(reader)
-            if not is_blank(cells):
-                rows.append((number, cells))
-            number = reader.line_num + 1
-    return rows
+def _read_tables(
+    blocks: Iterable[str], layout: Layout, sample: Sequence[NumberedRow]
+) -> Iterator[Table]:
+    delimiter, done, rest = str(layout.delimiter), 0, ""
+    for block in blocks:
+        text, rest = _split_at_open_quote(rest + block, delimiter)
+        if not text and len(rest) > MAX_LINE_CHARACTERS:
+            break
+        if not text:
+            continue
+        text = _strip_padding(text, delimiter)
+        columns, numbers, others = _parse(text, delimiter, len(layout.names), done)
+        count = len(numbers) + len(others)
+        has_breaks = '"' in text and max(map(text.count, "\r\n")) > count
+        if has_breaks or any(done + row.number > layout.header_row for row in others):
+            rows = _parse_rows(text, delimiter, done)
+            _refuse_swallowed_rows(rows if has_breaks else [], layout, sample)
+            yield from layout.tables_from_rows(rows)
+        else:
+            first = np.searchsorted(numbers, layout.header_row, "right")
+            yield layout.table_from_columns([each[first:] for each in columns], numbers[first:])
+        done += count
+    if rest:
+        raise InputError(f"{layout.path}, row {done + 1}: {STRAY_QUOTE}")
 
 
-def _parse_with_arrow(text: str, layout: Layout, floats: frozenset[str]) -> list[pa.Array]:
-    """Each column's cells, or nothing unless every line is a whole row with ordinary quotes."""
-    block, delimiter = text.encode(), str(layout.delimiter)
-    if delimiter == " " or (b'"' in block and not _has_ordinary_quotes(block, delimiter)):
-        return []
-    types = {
-        str(place): pa.float64() if name_key(name) in floats else pa.string()
-        for place, name in enumerate(layout.names)
-    }
-    try:
-        table = pa.csv.read_csv(
-            pa.py_buffer(block),
-            pa.csv.ReadOptions(block_size=len(block) + 1, column_names=list(types)),
-            pa.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
-            pa.csv.ConvertOptions(column_types=types, null_values=[""], check_utf8=False),
-        )
-    except pa.ArrowInvalid:
-        return []
-    columns = [column.chunk(0) for column in table.combine_chunks().columns]
-    if b" " not in block:
-        return columns
-    return [pc.ascii_ltrim(c, " ") if c.type == pa.string() else c for c in columns]
+def _parse(
+    text: str, delimiter: str, width: int, done: int = 0
+) -> tuple[list[pa.Array], np.ndarray, list[Any]]:
+    """The columns of the rows that have `width` cells, those rows' numbers, and the other rows."""
+    block, names, others = text.encode() or b"\n", list(map(str, range(width))), list[Any]()
 
+    def set_aside(row: Any) -> str:
+        others.append(row)
+        return "skip"
 
-def _has_ordinary_quotes(block: bytes, delimiter: str) -> bool:
-    """Whether each quoted cell is closed on its own line, where the cell ends."""
-    ends = re.escape(f"{delimiter}\r\n")
-    cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{ends}]*)'
-    return bool(matches(pa.array([block]), rf"{cell}(?:[{ends}]{cell})*")[0])
-
-
-def _parse_with_csv(
-    block: str, later_lines: Iterator[str], first_number: int, layout: Layout, known: Known
-) -> tuple[list[NumberedRow], int]:
-    """The rows that start in `block`, and how many lines they take. The last may run beyond it."""
-    lines, delimiter = list(io.StringIO(block, newline="")), str(layout.delimiter)
-    reader = csv.reader(
-        chain(lines, later_lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    table = pa.csv.read_csv(
+        pa.py_buffer(block),
+        pa.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+        pa.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     )
-    rows = list[NumberedRow]()
-    while reader.line_num < len(lines):
-        number = first_number + reader.line_num
-        try:
-            cells = next(reader)
-        except csv.Error:
-            raise InputError(f"{layout.path}, row {number}: {STRAY_QUOTE}") from None
-        last_number = first_number + reader.line_num - 1
-        if last_number > number and _joins_whole_rows(cells, layout, known):
-            raise InputError(f"{layout.path}, rows {number} to {last_number}: {STRAY_QUOTE}")
-        if not is_blank(cells):
-            rows.append((number, cells))
-    return rows, reader.line_num
+    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    numbers = np.delete(np.arange(len(table) + len(others)), [row.number - 1 for row in others])
+    return columns, done + numbers + 1, others
 
 
-def _joins_whole_rows(cells: list[str], layout: Layout, known: Known) -> bool:
+def _parse_rows(text: str, delimiter: str, done: int = 0) -> list[NumberedRow]:
+    """Each row that is not blank. Arrow parses rows of one width at a time."""
+    [cells], numbers, others = _parse(text, delimiter, 1, done)
+    rows: list[NumberedRow] = list(zip(numbers.tolist(), zip(cells.to_pylist()), strict=True))
+    width_of = attrgetter("actual_columns")
+    for width, group in groupby(sorted(others, key=width_of), width_of):
+        texts = {done + row.number: row.text for row in group}
+        columns, _, _ = _parse("\n".join(texts.values()), delimiter, width)
+        rows += zip(texts, zip(*(each.to_pylist() for each in columns), strict=True), strict=True)
+    return sorted(row for row in rows if not is_blank(row[1]))
+
+
+def _strip_padding(text: str, delimiter: str) -> str:
+    """Arrow would take a quote after a space for text, and a run of spaces for many separators."""
+    if delimiter == " " or ('"' in text and ' "' in text):
+        return re.sub(rf'(?<![^{delimiter}\r\n])(?: +|(?="))({QUOTED})?', r"\1", text)
+    return text
+
+
+def _split_at_open_quote(text: str, delimiter: str) -> tuple[str, str]:
+    """The first rows, whose quotes close where their cells end, and the rest. Arrow checks none."""
+    if '"' not in text:
+        return text, ""
+    ends = rf"{delimiter}\r\n"
+    cell = rf' *(?:{QUOTED} *|[^" {ends}][^{ends}]*)?'
+    whole_rows = rf"^(?:{cell}(?:[{delimiter}]{cell})*(?:[\r\n]|$))*"
+    [rest] = pc.replace_substring_regex(pa.array([text]), whole_rows, "").to_pylist()
+    return text[: len(text) - len(rest)], rest
+
+
+def _refuse_swallowed_rows(
+    rows: Iterable[NumberedRow], layout: Layout, sample: Sequence[NumberedRow]
+) -> None:
     """Two stray quotes make one valid cell of the rows between them, which would be lost.
 
-    Then each line has a row's width, and half of the columns have only numbers or `known` cells.
+    Then each line has a row's width, and half of the columns have only numbers or known cells.
     """
     delimiter, width = str(layout.delimiter), len(layout.names)
-    rows = [line.split(delimiter) for line in delimiter.join(cells).splitlines() if line.strip()]
-    if len(rows) < 2 or any(len(row) != width for row in rows):
-        return False
-    usual_columns = sum(
-        all((at, cell.lstrip()) in known or looks_numeric(cell) for cell in column)
-        for at, column in enumerate(zip(*rows, strict=True))
-    )
-    return 2 * usual_columns >= max(width - 1, 1) or (len(rows) > 4 and width > 1)
+    known = {(at, cell) for _, cells in sample for at, cell in enumerate(cells)}
+    for number, cells in rows:
+        lines = [line.split(delimiter) for line in delimiter.join(cells).splitlines() if line]
+        if len(lines) < 2 or any(len(line) != width for line in lines):
+            continue
+        usual_columns = sum(
+            all((at, cell.lstrip()) in known or looks_numeric(cell) for cell in column)
+            for at, column in enumerate(zip(*lines, strict=True))
+        )
+        if 2 * usual_columns >= max(width - 1, 1) or (len(lines) > 4 and width > 1):
+            raise InputError(f"{layout.path}, row {number}: {STRAY_QUOTE}")

@@ -1,7 +1,9 @@
 """Finding the header among the first rows of a sheet or a text file."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from .columns import from_arrow_text
@@ -37,29 +39,27 @@ def _count_filled(cells: Sequence[str]) -> int:
 
 
 def find_header(sample: Sequence[NumberedRow], expected: Sequence[str]) -> Header:
-    """The first row with the most of the `expected` names, unless it is only a title."""
+    """Of the rows that have the most `expected` names, the first with the most cells filled."""
     keys = set(map(name_key, expected))
-    best, widest = Header(0, 0, 0), 0
-    for place, (number, cells) in enumerate(sample):
-        names = keys & {name_key(from_arrow_text(cell)) for cell in cells if len(cell) < 1000}
-        row = Header(len(names), _count_filled(cells), place)
-        is_widest, is_words = row.width > widest, not any(map(looks_numeric, cells))
-        # A match of one letter, or one that stands beside numbers, may well be a value.
-        has_names = is_words and any(len(name) > 1 for name in names)
-        if row.matches > best.matches:
-            is_better = row.matches > 1 or has_names or is_widest
-        elif row.matches < best.matches:
-            is_better = False
-        elif is_widest:
-            is_better = is_words or row.width >= 2 * widest
-        else:
-            follows_a_gap = number > sample[place - 1][0] + 1
-            is_repeat = cells == sample[best.place][1]
-            is_better = has_names and follows_a_gap and row.width == widest and not is_repeat
-        if is_better:
-            best = row
-        widest = max(widest, row.width)
-    return best
+    counts = Counter(chain.from_iterable(enumerate(cells) for _, cells in sample))
+
+    def rank(row: Header) -> tuple[int, int]:
+        # One match proves nothing beside a number or a recurring cell: it may be a value, as y is.
+        cells = enumerate(sample[row.place][1])
+        is_value = row.matches == 1 and any(
+            looks_numeric(cell) or (cell.strip() and counts[at, cell] > 1) for at, cell in cells
+        )
+        return 0 if is_value else row.matches, row.width
+
+    rows = (
+        Header(len(keys.intersection(map(_key, cells))), _count_filled(cells), place)
+        for place, (_, cells) in enumerate(sample)
+    )
+    return max(rows, key=rank, default=Header(0, 0, 0))
+
+
+def _key(cell: str) -> str:
+    return name_key(from_arrow_text(cell[:1000]))
 
 
 def seems_to_be_data(sample: Sequence[NumberedRow], place: int, expected: Sequence[str]) -> bool:
@@ -67,7 +67,7 @@ def seems_to_be_data(sample: Sequence[NumberedRow], place: int, expected: Sequen
     cells, *below = (row for _, row in sample[place:])
     words = {cell for cell in cells if cell.strip() and not looks_numeric(cell)}
     values = {cell for cell, *column in zip(cells, *below, strict=False) if cell in column} & words
-    names = {name_key(from_arrow_text(cell)) for cell in cells if cell not in values}
+    names = {_key(cell) for cell in cells if cell not in values}
     if not below or not names.isdisjoint(map(name_key, expected)):
         return False
     if any(map(looks_numeric, cells)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import InputError
 from .columns import cell_text
-from .decoding import lines_of, open_text
+from .decoding import open_text, read_lines
 from .layout import Layout
 from .packing import Source
 from .request import Request
@@ -34,7 +34,7 @@ def read_json_lines(source: Source, request: Request) -> Iterator[Table]:
 
 def _records(source: Source, request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_text(source, request.dialect.encoding) as file:
-        for number, line in enumerate(lines_of(file, source.name), 1):
+        for number, line in enumerate(iter(lambda: read_lines(file, source.name), ""), 1):
             if not line.strip():
                 continue
             try:

@@ -23,18 +23,12 @@ from .totals import TOTAL
 
 @dataclass(frozen=True)
 class Layout:
-    """A file's columns.
-
-    Attributes:
-        header_row: The number of the header's row, or of the first row if there is no header.
-        data_start: The index in the sample of the first row of data.
-    """
+    """A file's columns. The rows below `header_row` are data, and it is 0 if there is no header."""
 
     path: Path
     names: list[str]
     request: Request
     header_row: int = 0
-    data_start: int = 0
     delimiter: str | None = None
 
     @classmethod
@@ -49,9 +43,8 @@ class Layout:
         names = [from_arrow_text(cell).strip() for cell in cells]
         numbered = [f"column{place + 1}" for place in range(widest)]
         if request.dialect.header is False and not set(map(name_key, names)) <= set(numbered):
-            number, cells = sample[0]
-            names = numbered[: len(cells)] if delimiter else numbered
-            return cls(path, names, request, number, 0, delimiter)
+            names = numbered[: len(sample[0][1])] if delimiter else numbered
+            return cls(path, names, request, 0, delimiter)
 
         below = [row for _, row in sample[header.place + 1 :]]
         if request.dialect.header is None and seems_to_be_data(
@@ -68,10 +61,10 @@ class Layout:
                 stacklevel=1,
             )
             names.insert(0, "")
-        return cls(path, names, request, number, header.place + 1, delimiter)
+        return cls(path, names, request, number, delimiter)
 
     def tables_from_rows(self, rows: Iterable[NumberedRow]) -> Iterator[Table]:
-        padded = ((number, self._pad(number, cells)) for number, cells in rows)
+        padded = ((at, self._pad(at, cells)) for at, cells in rows if at > self.header_row)
         while chunk := list(islice(padded, chunk_rows(len(self.names)))):
             numbers, grid = zip(*chunk, strict=True)
             columns = [strings_of(cells) for cells in zip(*grid, strict=True)]
@@ -79,24 +72,20 @@ class Layout:
 
     def table_from_columns(self, arrays: list[pa.Array], rows: np.ndarray) -> Table:
         """Blank rows are left out. Columns of plain numbers are parsed now, which saves memory."""
-        blank = _find_rows(arrays, [""] * len(arrays))
-        if len(blank):
+        if len(blank := _find_rows(arrays, [""] * len(arrays))):
             kept = np.delete(np.arange(len(rows)), blank)
             arrays, rows = [column.take(kept) for column in arrays], rows[kept]
         repeats = _find_rows(arrays, self.names)
-        if len(repeats) and len(arrays) > 1 and self.data_start:
+        if len(repeats) and len(arrays) > 1 and self.header_row:
             raise InputError(
                 f"{self.path}, row {rows[repeats[0]]}: it repeats the header. Delete that row."
             )
         columns, with_points = list[Column](), set()
         for name, cells in zip(self.names, arrays, strict=True):
-            if cells.type == pa.float64():  # an earlier block showed its decimal points
-                columns.append(np.array(cells.to_numpy(zero_copy_only=False)))
-                with_points.add(name_key(name))
-            elif self.request.skips(name) and not _may_label_a_total(cells):
+            if self.request.skips(name) and not _may_label_a_total(cells):
                 columns.append(blank_column(len(rows)))
             elif self.request.keeps_text(name):
-                columns.append(Text.of(cells))
+                columns.append(Text.of(pc.ascii_ltrim(cells, " ") if self.delimiter else cells))
             else:
                 column, has_point = parse_plain_numbers(cells, self.request.missing_cells)
                 columns.append(column)
@@ -111,10 +100,10 @@ class Layout:
         # A spreadsheet leaves out the empty cells at a row's end. A text file that does was cut.
         is_cut = self.delimiter and any(self.names[len(cells) :])
         if is_cut or not is_blank(cells[width:]):
-            source = "the header in row" if self.data_start else "row"
+            model = f"the header in row {self.header_row}" if self.header_row else "the first row"
             raise InputError(
-                f"{self.path}, row {number}: it has {len(cells)} cells, and {source} "
-                f"{self.header_row} has {width}. Check its separators, or delete it."
+                f"{self.path}, row {number}: it has {len(cells)} cells, and {model} has {width}. "
+                "Check its separators, or delete it."
             )
         return [*cells[:width], *[""] * (width - len(cells))]
 
@@ -136,10 +125,7 @@ def _find_rows(columns: Sequence[pa.Array], cells: Sequence[str]) -> np.ndarray:
     found = np.arange(len(columns[0]))
     for column, cell in zip(columns, strings_of(cells), strict=True):
         candidates = column.take(found) if len(found) < len(column) else column
-        if column.type == pa.float64():  # a number can only match an empty cell, by being null
-            found = found[to_mask(candidates.is_null())] if not cell.as_py() else found[:0]
-        else:
-            found = found[to_mask(pc.equal(pc.utf8_trim_whitespace(candidates), cell))]
+        found = found[to_mask(pc.equal(pc.utf8_trim_whitespace(candidates), cell))]
         if not len(found):
             break
     return found

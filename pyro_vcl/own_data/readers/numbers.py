@@ -52,9 +52,9 @@ def parse_plain_numbers(cells: pa.Array, missing: pa.Array) -> tuple[Column, boo
         values = _to_floats(cells, missing)
     except pa.ArrowInvalid:
         return Text.of(cells), False
-    has_point = b"." in cells.buffers()[2].to_pybytes()  # the cells, end to end
-    is_unsure = all(re.fullmatch(_NO_SURE_POINT, cell) for cell in cells[:8].to_pylist())
-    if has_point and is_unsure and matches(cells, _NO_SURE_POINT).all():
+    is_sure = not all(re.fullmatch(_NO_SURE_POINT, cell) for cell in cells[:8].to_pylist())
+    has_point = is_sure or bool(pc.any(pc.match_substring(cells, ".")).as_py())
+    if has_point and not is_sure and matches(cells, _NO_SURE_POINT).all():
         return Text.of(cells), False
     # A copy, since Arrow's allocator would keep the memory after the chunks are joined.
     return np.array(values.to_numpy(zero_copy_only=False)), has_point
@@ -64,6 +64,7 @@ def _to_floats(cells: pa.Array, missing: pa.Array) -> pa.Array:
     try:
         return cells.cast(pa.float64())
     except pa.ArrowInvalid:
+        cells = pc.ascii_trim_whitespace(cells)
         return pc.if_else(pc.is_in(cells, missing), None, cells).cast(pa.float64())
 
 

@@ -39,7 +39,7 @@ def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
             warnings.warn(f"Only the sheet {sheet.title!r} of {source.name} is read.", stacklevel=1)
         _warn_of_uncalculated(source, sheet)
         layout = Layout.from_sample(source.name, top, request, None)
-        yield from layout.tables_from_rows(chain(top[layout.data_start :], rows))
+        yield from layout.tables_from_rows(chain(top, rows))
 
 
 def _workbook(source: Source, file: IO[bytes]) -> Any:

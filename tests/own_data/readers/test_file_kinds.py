@@ -243,7 +243,7 @@ def test_a_random_table_reads_back_equal_or_is_refused(
     path = save(text.encode(encoding), tmp_path_factory.getbasetemp() / "random.csv")
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(delimited, "MAX_BLOCK_CHARACTERS", block)
-        patch.setattr(delimited, "HEAD_CHARACTERS", 150)  # so that most rows come in blocks
+        patch.setattr(delimited, "BLOCK_CHARACTERS", 150)  # so that most rows come in blocks
         try:
             batch = read(path)
         except InputError as error:

@@ -5,6 +5,7 @@ import pytest
 from tables import as_csv, labels_of, later, read, save, values_of
 
 from pyro_vcl import InputError
+from pyro_vcl.own_data.readers import delimited
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -23,7 +24,7 @@ def assert_whole(batch):
         "Class,Year 5\nTeacher,Smith\n\n",
         "Class,Year 5\n",
         "Class,Year 5,\nYear,2024,\n",
-        "Label,Room,Teacher\n\n",
+        "Label,Room,12\n\n",
         "Target: b\n\n",
         "input,input,output\n",
         ",Inputs,,Output\n",
@@ -85,6 +86,16 @@ def test_stray_quotes_get_a_message_and_swallow_no_rows(notes, place):
         read(save("".join(lines)), None)
 
 
+def test_quotes_may_follow_spaces_as_people_type_them():
+    path = save('v, "a note", label\n1, "x,  y", "a"\n2,   5" nail, b\n')
+    batch = read(path, None)
+    assert (values_of(batch, "a note"), labels_of(batch)) == (["x, y", '5" nail'], ["a", "b"])
+
+
+def test_columns_may_be_aligned_with_spaces():
+    assert_whole(read(save("".join(f"{v:>6}{b:>4}  {c}\n" for v, b, c in [HEADER, *BODY])), None))
+
+
 def test_a_cell_whose_second_line_has_a_rows_width_is_still_one_cell():
     address = "Flat 2\n12, High Street, Leeds, UK"
     rows = [[*row, address if n == 3 else "none"] for n, row in enumerate(BODY)]
@@ -92,14 +103,14 @@ def test_a_cell_whose_second_line_has_a_rows_width_is_still_one_cell():
 
 
 def test_cells_with_line_breaks_keep_later_rows_numbers_right(monkeypatch):
-    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 200)
-    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.HEAD_CHARACTERS", 200)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(delimited, "MAX_BLOCK_CHARACTERS", 200)
     notes = ["ok", '5" nail', "1 Main St, Apt 2, x, y\nSpringfield, IL, USA, z", "ok", "ok"]
     rows = [[n, notes[2 if n % 50 == 0 else n % 2], n % 3, "ab"[n % 2]] for n in range(300)]
     batch = read(save(as_csv([["v", "note", "b", "label"], *rows])), None)
     assert values_of(batch, "v") == list(range(300))
     rows[280][0] = "oops"
-    with pytest.raises(InputError, match="row 288, column 'v'"):
+    with pytest.raises(InputError, match="row 282, column 'v'"):
         read(save(as_csv([["v", "note", "b", "label"], *rows])), None)
 
 
@@ -111,8 +122,8 @@ def test_a_very_long_cell_in_an_ignored_column(row):
 
 
 def test_a_column_may_change_its_spelling_from_block_to_block(monkeypatch):
-    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.MAX_BLOCK_CHARACTERS", 100)
-    monkeypatch.setattr("pyro_vcl.own_data.readers.delimited.HEAD_CHARACTERS", 100)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(delimited, "MAX_BLOCK_CHARACTERS", 100)
     cells = ["0.5"] * 120 + ["1.025"] * 100 + ["?", "$1,200.50"] + ["7"] * 100
     batch = read(save(as_csv([["v", "label"], *([cell, "a"] for cell in cells)])), None)
     expected = [0.5] * 120 + [1.025] * 100 + [np.nan, 1200.5] + [7] * 100
@@ -131,7 +142,6 @@ def test_a_column_may_change_its_spelling_from_block_to_block(monkeypatch):
         ("big5", ["台北", "高雄"]),
         ("shift_jis", ["ねこ", "犬"]),
         ("euc_jp", ["東京", "大阪"]),
-        ("iso2022_jp", ["東京", "大阪"]),
         ("mac_roman", ["côte", "nord"]),
     ],
 )
@@ -148,6 +158,21 @@ def test_a_code_page_gets_a_message_that_names_the_flag(encoding, names):
 def test_western_text_needs_no_flag():
     names = ["Müller", "café", "£5", "5 m³", "été"]
     path = save(as_csv([["v", "label"], *enumerate(names)]).encode("cp1252"))
+    with pytest.warns(UserWarning, match="read as Windows-1252, which gives '0,Müller"):
+        first = read(path, None)
+    assert labels_of(first) == labels_of(read(path, None, encoding="cp1252")) == names
+
+
+def test_the_flag_is_obeyed_for_a_code_page_of_ascii_bytes():
+    path = save("v,label\n1,東京\n2,大阪\n".encode("iso2022_jp"))
+    assert labels_of(read(path, None, encoding="iso2022_jp")) == ["東京", "大阪"]
+
+
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_first_accent_may_come_late(encoding):
+    names = ["a"] * 20_000 + ["é"]
+    path = save(as_csv([["v", "label"], *enumerate(names)]).encode(encoding))
     assert labels_of(read(path, None)) == names
 
 
@@ -158,7 +183,7 @@ def test_unicode_is_read_wherever_its_sample_ends(monkeypatch, encoding):
     names = ["a", "😊😊😊😊😊😊", "東京", "é"]
     path = save(as_csv([["v", "label"], *enumerate(names)]).encode(encoding))
     for size in range(36, 64, 4):
-        monkeypatch.setattr("pyro_vcl.own_data.readers.decoding.BLOCK_BYTES", size)
+        monkeypatch.setattr("pyro_vcl.own_data.readers.decoding.SAMPLE_BYTES", size)
         assert labels_of(read(path, None)) == names
 
 

@@ -147,7 +147,7 @@ def test_columns_match_by_name_and_rows_in_any_order_are_the_same_batch():
         ("a;grade\n1.234;x\n2.500;y", "row 2, column 'a'.*--decimal"),
         ('a,grade\n"1,234",x\n"2,500",y', "--decimal"),
         (text() + text(), "row 6: it repeats the header"),
-        (text().encode() + "1,2,côte,1".encode("cp1252"), "mixes UTF-8"),
+        ((text() + "1,2,a,1\n" * 9000).encode() + "1,2,côte,1".encode("cp1252"), "--encoding"),
         ("", "is empty"),
         (text(ROWS[:1]), "is empty"),
         ("grade\na\nb", "no columns to learn from"),
@@ -165,7 +165,7 @@ def test_bad_tables_name_the_cause(content, message):
         read(save(content))
 
 
-@pytest.mark.parametrize("rows", ["1.5,class,a\n2,b,c", "u,y,a\nv,n,c"])
+@pytest.mark.parametrize("rows", ["1.5,class,a\n2,b,c", "u,y,a\nv,n,a"])
 def test_a_value_that_looks_like_a_labels_name_is_not_the_header(rows):
     with pytest.raises(InputError, match="--label: 'a', 'b', 'c'"):
         read(save("a,b,c\n" + rows), None)
