@@ -2,8 +2,8 @@
 
     python benchmarks/reading.py [speed categories limits]
 
-Each measurement has a process of its own. Memory is the peak resident size, less that after the
-imports and a first small file.
+Each measurement has a process of its own. Time is CPU time, which other work disturbs less. Memory
+is the peak resident size, less that after the imports and a first small file.
 """
 
 import json
@@ -59,12 +59,12 @@ def peak() -> int:
 def in_this_process(reader: str, path: str) -> dict:
     read, error = {"pandas": pd.read_csv, "ours": ours, "learn": learn}[reader], None
     read(str(Path(path).with_name("small.csv")))
-    before, began = peak(), time.perf_counter()
+    before, began = peak(), time.process_time()
     try:
         read(path)
     except ValueError as refusal:
         error = str(refusal)
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
     return {"seconds": seconds, "extra": peak() - before, "peak": peak(), "error": error}
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -48,7 +49,7 @@ class Text:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.cells.nbytes
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
         """How many rows have each of `cells`."""
         return np.bincount(self.codes, minlength=len(self.cells))

@@ -1,6 +1,5 @@
 """CSV and TSV. Arrow parses them, and rows are numbered as a spreadsheet shows them."""
 
-import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
@@ -23,6 +22,7 @@ from .table import MIN_CHUNK_ROWS, Table
 DELIMITERS = "\t;|,"  # the first wins a tie, so a single column keeps its decimal commas
 HEAD_LINES = 2 * HEADER_SEARCH_ROWS
 BLOCK_CHARACTERS, MAX_BLOCK_CHARACTERS = 2**21, 2**25
+LINE = re.compile(r"[^\r\n]*[\r\n]*")  # with any empty ones below it
 QUOTED = r'"[^"]*(?:""[^"]*)*"'
 STRAY_QUOTE = (
     "a quote is not closed where its cell ends. Remove it, or put the whole cell in quotes and "
@@ -33,7 +33,7 @@ STRAY_QUOTE = (
 def read_delimited(source: Source, request: Request) -> Iterator[Table]:
     with open_text(source, request.dialect.encoding) as file:
         start = read_lines(file, source.name, BLOCK_CHARACTERS)
-        head = "".join(islice(io.StringIO(start, newline=""), HEAD_LINES))
+        head = "".join(line[0] for line in islice(LINE.finditer(start), HEAD_LINES))
         delimiter, sample = _choose_delimiter(head, request.expected)
         if not sample:
             return

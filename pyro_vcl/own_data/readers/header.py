@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from .columns import from_arrow_text
@@ -42,20 +42,20 @@ def find_header(sample: Sequence[NumberedRow], expected: Sequence[str]) -> Heade
     """Of the rows that have the most `expected` names, the first with the most cells filled."""
     keys = set(map(name_key, expected))
     counts = Counter(chain.from_iterable(enumerate(cells) for _, cells in sample))
-
-    def rank(row: Header) -> tuple[int, int]:
-        # One match proves nothing beside a number or a recurring cell: it may be a value, as y is.
-        cells = enumerate(sample[row.place][1])
-        is_value = row.matches == 1 and any(
-            looks_numeric(cell) or (cell.strip() and counts[at, cell] > 1) for at, cell in cells
-        )
-        return 0 if is_value else row.matches, row.width
-
-    rows = (
+    rows = [
         Header(len(keys.intersection(map(_key, cells))), _count_filled(cells), place)
         for place, (_, cells) in enumerate(sample)
-    )
-    return max(rows, key=rank, default=Header(0, 0, 0))
+    ]
+
+    def is_chance(row: Header) -> bool:
+        """Whether its one match is a value, as y may be: it is like data, and has a rival above."""
+        rivals = (above.matches or above.width >= row.width for above in rows[: row.place])
+        if row.matches != 1 or not any(rivals):
+            return False
+        cells = [(at, cell) for at, cell in enumerate(sample[row.place][1]) if cell.strip()]
+        return any(looks_numeric(cell) or counts[at, cell] > 1 for at, cell in cells)
+
+    return max(filterfalse(is_chance, rows), key=lambda row: row[:2], default=Header(0, 0, 0))
 
 
 def _key(cell: str) -> str:
