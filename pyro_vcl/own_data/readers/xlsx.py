@@ -12,11 +12,11 @@ from .header import HEADER_SEARCH_ROWS, find_header, is_blank
 from .layout import Layout
 from .packing import Source
 from .request import Request
-from .table import Table
+from .table import Table, name_key
 
 # A cell that has a formula and no value. An empty result is marked as a string.
 _UNCALCULATED = re.compile(
-    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+    rb'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
 )
 
 
@@ -37,8 +37,8 @@ def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
         matches, sheet, top, rows = max(sheets, key=lambda found: found[0])
         if matches and sum(found[0] == matches for found in sheets) > 1:
             warnings.warn(f"Only the sheet {sheet.title!r} of {source.name} is read.", stacklevel=1)
-        _warn_of_uncalculated(source, sheet)
         layout = Layout.from_sample(source.name, top, request, None)
+        _check_formulas(sheet, layout)
         yield from layout.tables_from_rows(chain(top, rows))
 
 
@@ -53,17 +53,22 @@ def _workbook(source: Source, file: IO[bytes]) -> Any:
         return load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
-def _warn_of_uncalculated(source: Source, sheet: Any) -> None:
-    """openpyxl gives such a cell as empty, so only the sheet's XML shows it."""
+def _check_formulas(sheet: Any, layout: Layout) -> None:
+    """openpyxl gives a formula with no saved value as empty, so only the sheet's XML shows it."""
+    from openpyxl.utils import get_column_letter
+
+    request, used = layout.request, set()
+    expected = set(map(name_key, request.expected))
+    for place, name in enumerate(layout.names, 1):
+        if name_key(name) in expected or (name and request.is_batch and not request.skips(name)):
+            used.add(get_column_letter(place))
     with sheet._get_source() as xml:  # noqa: SLF001
         block = b""
         while more := xml.read(2**20):
             block = block[-10_000:] + more  # a cell may straddle two blocks
-            if found := _UNCALCULATED.search(block):
-                warnings.warn(
-                    f"{source.name} has formulas with no saved value, from cell "
-                    f"{found[1].decode()}. They count as empty. To calculate them, open the file "
-                    "in a spreadsheet and save it.",
-                    stacklevel=1,
-                )
-                return
+            for column, row in _UNCALCULATED.findall(block):
+                if column.decode() in used and int(row) > layout.header_row:
+                    raise InputError(
+                        f"{layout.path}, cell {(column + row).decode()}: its formula has no saved "
+                        "value. Open the file in a spreadsheet and save it, or delete the formula."
+                    )

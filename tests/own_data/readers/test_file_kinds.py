@@ -175,8 +175,9 @@ def test_a_workbook_with_an_empty_fill_and_a_formula_that_has_no_value():
     with zipfile.ZipFile("plain.xlsx") as plain, zipfile.ZipFile("odd.xlsx", "w") as odd:
         for name in plain.namelist():
             odd.writestr(name, re.sub(rb"<fill>.*?</fill>", b"<fill/>", plain.read(name)))
-    with pytest.warns(UserWarning, match="formulas with no saved value, from cell B3"):
-        assert values_of(read("plain.xlsx"), "day") == [2, 3]
+    with pytest.raises(InputError, match="cell B3: its formula has no saved value"):
+        read("plain.xlsx")
+    assert values_of(read("plain.xlsx", ignore=["a"]), "day") == [2, 3]
     with pytest.raises(InputError, match=r"not a whole xlsx file.*Save it again"):
         read("odd.xlsx")
 
