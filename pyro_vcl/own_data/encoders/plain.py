@@ -1,4 +1,4 @@
-"""The encoding of a run whose rules have `plain_columns`. A run's folder stores no schema."""
+"""What a run's rules `plain_columns` and `drops_totals` do. A run's folder stores no schema."""
 
 import warnings
 from dataclasses import replace
@@ -13,6 +13,7 @@ from ..readers.images import ImageShape, choose_shape
 from ..readers.numbers import Amounts
 from ..readers.sources import holds_images, read_chunks
 from ..readers.table import Table, joined
+from ..readers.totals import end_rows, find_sums, says_total
 from .batches import USUAL_LABELS, Reading, first_schema
 from .features import Feature
 from .parsing import Columns
@@ -26,6 +27,14 @@ def read_plainly(path: Path, reading: Reading) -> tuple[Table, ImageShape | None
     images = replace(choose_shape(path), levels=None) if holds_images(path) else None
     labels = [reading.label] if reading.label else USUAL_LABELS
     return joined(read_chunks(path, reading.request(labels, labels), images)), images
+
+
+def drop_totals(table: Table) -> Table:
+    """Without a first or last row that says it is a total, and adds up exactly."""
+    for index in end_rows(table):
+        if says_total(table, index) and set(find_sums(table, index, 1e-12)) == {True}:
+            return table.take(np.arange(len(table)) != index)
+    return table
 
 
 def plain_schema(

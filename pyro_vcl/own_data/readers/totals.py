@@ -1,11 +1,12 @@
 """A spreadsheet's row of totals, which is not an observation."""
 
 import re
-import warnings
+from collections.abc import Iterator
 
 import numpy as np
 
-from .columns import Column, Text
+from ...errors import InputError
+from .columns import Column, Text, as_text
 from .numbers import Amounts
 from .table import FRAME, Table
 
@@ -14,54 +15,52 @@ TOTAL = re.compile(
     r"somme|suma|soma|summa|razem|celkem|итого|всего|合计|总计|合計|総計|합계)\s*:?\s*",
     re.IGNORECASE,
 )
-_SUMMARY = re.compile(rf"{TOTAL.pattern}|\s*(sub-?total|average|mean|overall)\s*:?\s*", re.I)
-MIN_ROWS_TO_SUSPECT_A_SUM = 6  # with fewer, an unlabelled row may add up by chance
+ROUNDING = 1e-3  # a spreadsheet adds up more digits than it saves
+MIN_ROWS_TO_SUSPECT_A_SUM = 6  # with fewer, a row may add up by chance
 
 
-def without_totals(table: Table) -> Table:
-    """Leave out a file's first or last row if it is labelled as a total and adds up exactly.
-
-    A row that meets only one of the two conditions is kept, with a warning.
-    """
-    if len(table) < 3 or table.path == FRAME or table.pixel_row or table.has_images:
-        return table
-    for index in (len(table) - 1, 0):
-        row, cells = f"{table.path}, row {table.rows[index]}", _unique_cells(table, index)
-        adds_up = _adds_up(table, index)
-        if adds_up and any(map(TOTAL.fullmatch, cells)):
-            warnings.warn(f"{row} holds the totals of the others, so it is left out.", stacklevel=2)
-            return table.take(np.arange(len(table)) != index)
-        has_suspect_sums = adds_up and len(table) >= MIN_ROWS_TO_SUSPECT_A_SUM
-        if has_suspect_sums or any(map(_SUMMARY.fullmatch, cells)):
-            warnings.warn(
-                f"{row} may be a summary of the others, but is read as an ordinary row. If it is "
-                "a summary, delete it and any subtotals.",
-                stacklevel=2,
+def refuse_totals(table: Table, label: str) -> None:
+    """Refuse a first or last row that adds up the others, unless it has no label to learn."""
+    [labels] = table.select([label])
+    for index in end_rows(table):
+        sums = find_sums(table, index, ROUNDING)
+        if says_total(table, index):
+            is_totals = any(sums)
+        else:  # it takes two sums, and no other number
+            is_long = len(table) >= MIN_ROWS_TO_SUSPECT_A_SUM
+            is_totals = is_long and next(sums, False) and set(sums) == {True}
+        if is_totals and as_text(labels[index : index + 1]).cell(0).strip():
+            raise InputError(
+                f"{table.path}, row {table.rows[index]} seems to hold the totals of the others. "
+                "Delete it and any subtotals. If it is an ordinary row, move it up or down."
             )
-    return table
 
 
-def _unique_cells(table: Table, index: int) -> list[str]:
-    """The row's text, without any cell that recurs in its column and so is a category."""
+def end_rows(table: Table) -> tuple[int, ...]:
+    """Where a file may have its totals."""
+    is_sheet = table.path != FRAME and not table.pixel_row and not table.has_images
+    return (len(table) - 1, 0) if is_sheet and len(table) > 2 else ()
+
+
+def says_total(table: Table, index: int) -> bool:
+    """A word that recurs in its column is a category, and does not count."""
     texts = (column for column in table.columns if isinstance(column, Text))
-    return [text.cell(index) for text in texts if text.counts[text.codes[index]] == 1]
+    return any(TOTAL.fullmatch(t.cell(index)) and t.counts[t.codes[index]] == 1 for t in texts)
 
 
-def _adds_up(table: Table, index: int) -> bool:
-    """Whether the row has numbers, not all zero, and each is the sum of the rest of its column."""
-    has_sum = False
+def find_sums(table: Table, index: int, tolerance: float) -> Iterator[bool]:
+    """Whether each number of the row is the sum of the others. A sum of zero shows nothing."""
     for column in table.columns:
         readings = [values for values in _readings(column, index) if np.isfinite(values[index])]
-        if readings and not any(_is_sum(values, index) for values in readings):
-            return False
-        has_sum = has_sum or any(values[index] != 0 for values in readings)
-    return has_sum
+        is_sum = any(_is_sum(values, index, tolerance) for values in readings)
+        if readings and (not is_sum or any(values[index] for values in readings)):
+            yield is_sum
 
 
-def _is_sum(values: np.ndarray, index: int) -> bool:
+def _is_sum(values: np.ndarray, index: int, tolerance: float) -> bool:
     others = values[1:] if index == 0 else values[:-1]
     total = np.nansum(others, dtype=np.float64)
-    return bool(np.isclose(values[index], total, rtol=1e-12, atol=1e-9))
+    return bool(np.isclose(values[index], total, rtol=tolerance, atol=1e-9))
 
 
 def _readings(column: Column, index: int) -> list[np.ndarray]:
@@ -72,3 +71,10 @@ def _readings(column: Column, index: int) -> list[np.ndarray]:
         return []
     amounts = Amounts(column)
     return [amounts.values(mark)[column.codes] for mark in ".,"]
+
+
+def without_totals(table: Table) -> Table:
+    for index in end_rows(table):
+        if says_total(table, index) and set(find_sums(table, index, 1e-12)) == {True}:
+            return table.take(np.arange(len(table)) != index)
+    return table
