@@ -12,7 +12,7 @@ from ..readers.cells import Cells
 from ..readers.columns import Text, as_text, matches, strings_of
 from ..readers.numbers import INFINITE
 from ..readers.table import MAX_CLASSES, Table, name_key
-from ..readers.totals import without_totals
+from ..readers.totals import refuse_totals
 from .features import Values, is_nearly_unique
 from .parsing import merged_numbers
 from .targets import Target
@@ -46,7 +46,8 @@ def labelled(
 ) -> Labelled:
     """Parse the labels and weights of `table`, and leave out the rows that teach nothing."""
     table.require([target.label])
-    table = table if keeps_totals else without_totals(table)
+    if not keeps_totals:
+        refuse_totals(table, target.label)
     [column] = table.select([target.label])
     if regression:
         remedy, is_new = "Correct it, or learn it as a class.", target.scaling is None
