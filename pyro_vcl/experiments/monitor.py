@@ -34,8 +34,10 @@ class Rules(NamedTuple):
         plain_columns: Dates and units are categories, totals are rows, and no folder is for tests.
         ignores_case: Even under `categorical`.
         plain_encoder: A sentence encoder ignores most of its settings.
+        drops_totals: An exact row of totals is left out, and no row is refused as one.
     """
 
     plain_columns: bool = False
     ignores_case: bool = False
     plain_encoder: bool = False
+    drops_totals: bool = False

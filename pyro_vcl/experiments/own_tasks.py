@@ -11,7 +11,7 @@ from ..own_data.encoders.batches import Reading, find_label, first_schema, read_
 from ..own_data.encoders.embedded import Embedded
 from ..own_data.encoders.labels import Labelled, labelled
 from ..own_data.encoders.matrix import Encoded
-from ..own_data.encoders.plain import plain_schema, read_plainly
+from ..own_data.encoders.plain import drop_totals, plain_schema, read_plainly
 from ..own_data.encoders.schema import Schema
 from ..own_data.encoders.targets import Target
 from ..own_data.pretrained.embedder import Embedder, layer_gain
@@ -65,7 +65,8 @@ def _dataset(config: RunConfig, embedder: Embedder, rules: Rules) -> Dataset:
     table, images = (read_plainly if is_plain else read_first)(train, reading)
     target = Target(find_label(table, config.label, images))
     cells = Cells(dialect, embedder=embedder)
-    rows = labelled(table, target, cells, regression=False, keeps_totals=is_plain)
+    table = drop_totals(table) if rules.drops_totals else table
+    rows = labelled(table, target, cells, False, keeps_totals=is_plain or rules.drops_totals)
     classes = list(rows.target.classes.values())
     if len(classes) < 2:
         raise InputError(f"{config.tasks} has one class, {classes[0]!r}. Check --label.")

@@ -39,6 +39,7 @@ def migrate_versions(source: object, versions: dict[str, Any]) -> dict[str, Any]
         return versions
     reader = versions.pop("reader", 1)  # 1 is the first release, and 2 the second
     rules = {"plain_columns": reader < 2, "ignores_case": reader < 3, "plain_encoder": reader < 3}
+    rules["drops_totals"] = reader >= 2
     unknown = dict.fromkeys(["data_dir", "data_digest", "encoder_digest", "encoder_settings"])
     return unknown | versions | {"format": FORMAT, "rules": rules}
 

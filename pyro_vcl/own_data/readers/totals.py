@@ -71,10 +71,3 @@ def _readings(column: Column, index: int) -> list[np.ndarray]:
         return []
     amounts = Amounts(column)
     return [amounts.values(mark)[column.codes] for mark in ".,"]
-
-
-def without_totals(table: Table) -> Table:
-    for index in end_rows(table):
-        if says_total(table, index) and set(find_sums(table, index, 1e-12)) == {True}:
-            return table.take(np.arange(len(table)) != index)
-    return table

@@ -1,4 +1,4 @@
-"""A row is left out only if it is labelled as a total and adds up exactly."""
+"""A row of totals is neither learned nor dropped on a guess."""
 
 import io
 
@@ -8,6 +8,10 @@ import pytest
 from tables import as_csv, labels_of, read, save, values_of
 
 import pyro_vcl as vcl
+from pyro_vcl.config.run import RunConfig
+from pyro_vcl.experiments.monitor import Resources, Rules
+from pyro_vcl.experiments.setup import load_tasks
+from pyro_vcl.migrations.runs import migrate_versions
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -20,28 +24,40 @@ TOTALS = ["Total", 72, 21, "a"]
 @pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize(
     "totals",
-    [TOTALS, ["", 72, "", "Grand total:"], ["", "SUM", 21, ""], ["Summe", "$72.00", "", ""]],
+    [
+        TOTALS,
+        ["", 72, "", "Grand total:"],
+        ["Summe", "$72.00", "", "a"],
+        ["Total", 72.01, 1.75, "a"],
+        ["", 72, 21, "a"],
+    ],
 )
-def test_a_labelled_row_of_exact_sums_is_left_out(totals, is_first, ignore):
+def test_a_row_of_sums_is_refused(totals, is_first, ignore):
     rows = [totals, *BODY] if is_first else [*BODY, totals]
-    with pytest.warns(UserWarning, match=f"row {2 if is_first else 14} holds the totals"):
-        batch = read(save(as_csv([HEADER, *rows])), None, ignore=ignore)
+    with pytest.raises(vcl.InputError, match=f"row {2 if is_first else 14} seems.*Delete it"):
+        read(save(as_csv([HEADER, *rows])), None, ignore=ignore)
+
+
+def test_totals_with_no_label_are_skipped_as_any_such_row_is():
+    with pytest.warns(UserWarning, match="no label, from row 14"):
+        batch = read(save(as_csv([HEADER, *BODY, ["", "SUM", 21, ""]])), None)
     assert values_of(batch, "v") == [row[1] for row in BODY]
 
 
 @pytest.mark.parametrize(
-    "suspect",
-    [
-        ["Total", 72.01, 21, "a"],
-        ["Total", 72, 20, "a"],
-        ["Average", 6, 1.75, "a"],
-        ["shop 1", 72, 21, "a"],
-    ],
+    "rows",
+    [[*BODY, ["Total", 3, 2, "a"]], [*BODY, ["shop 1", 72, 2, "a"]], [*BODY, TOTALS, BODY[0]]],
 )
-def test_a_row_that_only_looks_like_a_total_is_kept_with_a_warning(suspect):
-    with pytest.warns(UserWarning, match="row 14 may be a summary"):
-        batch = read(save(as_csv([HEADER, *BODY, suspect])), None)
-    assert values_of(batch, "v") == [row[1] for row in [*BODY, suspect]]
+def test_any_other_row_is_learned(rows):
+    assert values_of(read(save(as_csv([HEADER, *rows])), None), "v") == [row[1] for row in rows]
+
+
+@pytest.mark.parametrize(("last", "rows"), [(TOTALS, 12), (["Total", 72.01, 21, "a"], 13)])
+def test_a_released_run_keeps_the_rows_that_it_was_trained_on(last, rows):
+    rules = Rules(**migrate_versions("run", {"format": 2, "reader": 3})["rules"])
+    config = RunConfig(tasks=str(save(as_csv([HEADER, *BODY, last]))))
+    [task] = load_tasks(config, Resources(), rules)
+    assert len(task) + len(task.test[1]) == rows
 
 
 @pytest.mark.parametrize("name", ["Average", "Total", "All"])
@@ -55,9 +71,6 @@ def test_a_class_with_the_name_of_a_summary_keeps_its_rows(name):
 def test_a_title_that_starts_with_total_is_learned_and_predicted():
     path = save("title,year,label\nNorth Road,1980,a\nLow Tide,2000,b\nTotal Eclipse,1990,a\n")
     assert labels_of(read(path, None)) == ["a", "b", "a"]
-    with pytest.warns(UserWarning) as caught:
-        read(save(path.read_text() + "Total,5,a\n", "suspect.csv"), None)
-    assert [str(warning.message)[:18] for warning in caught] == ["suspect.csv, row 5"]
     assert len(vcl.Model().learn(path).predict(path)) == 3
 
 
