@@ -34,6 +34,10 @@ def digest_of(config: RunConfig) -> str | None:
     return Files.find(config.encoder).digest if config.encoder else None
 
 
+def processor_digest_of(config: RunConfig) -> str | None:
+    return Files.find(config.encoder).processor_digest if config.encoder else None
+
+
 def settings_digest_of(config: RunConfig) -> str | None:
     return Files.find(config.encoder).settings_digest if config.encoder else None
 

@@ -21,7 +21,7 @@ from ..networks.internals import from_file, serialise
 from ..networks.learner import VCL
 from ..storage.container import ModelFile
 from .benchmarks.tasks import Task
-from .encoded import digest_of, settings_digest_of
+from .encoded import digest_of, processor_digest_of, settings_digest_of
 from .monitor import Resources, Results, Rules
 from .replacement import CONFIG, MODEL, PLOT, RESULTS, VERSIONS, recover
 from .results import read_json
@@ -74,8 +74,9 @@ class RunFolder:
         for what, stored, current in (
             ("weights", encoder_digest, digest_of),
             ("settings", versions["encoder_settings"], settings_digest_of),
+            ("settings", versions["encoder_processor"], processor_digest_of),
         ):
-            if stored and stored != current(config):
+            if stored is not None and stored != current(config):
                 raise InputError(
                     f"{config.encoder} has other {what} than when {self.path} was trained. Put "
                     "the old ones back, or train a new run."
@@ -114,6 +115,7 @@ class RunFolder:
             "data_digest": config.data_digest(),
             "encoder_digest": digest_of(config),
             "encoder_settings": settings_digest_of(config),
+            "encoder_processor": processor_digest_of(config),
             "rules": rules._asdict(),
         }
         write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")

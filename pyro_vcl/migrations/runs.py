@@ -41,6 +41,7 @@ def migrate_versions(source: object, versions: dict[str, Any]) -> dict[str, Any]
     rules = {"plain_columns": reader < 2, "ignores_case": reader < 3, "plain_encoder": reader < 3}
     rules["drops_totals"] = reader >= 2
     unknown = dict.fromkeys(["data_dir", "data_digest", "encoder_digest", "encoder_settings"])
+    unknown["encoder_processor"] = None
     return unknown | versions | {"format": FORMAT, "rules": rules}
 
 

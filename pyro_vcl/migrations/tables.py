@@ -29,7 +29,7 @@ def migrate_table(table: Document) -> None:
     for feature in schema["features"]:
         feature |= FEATURE | feature
         if encoder := feature.get("encoder"):
-            encoder.setdefault("settings", None)
+            encoder |= {"settings": None, "processor": None} | encoder
     if schema["images"]:
         schema["images"] = {"levels": None, "column": None} | schema["images"]
     for target in table["targets"].values():

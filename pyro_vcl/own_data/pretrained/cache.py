@@ -38,7 +38,9 @@ def opened(folder: Path | None) -> Iterator[Cache | None]:
         yield None
         return
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # private: a vector can reveal its text
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not (folder / FILE_NAME).exists():
+            (folder / FILE_NAME).touch(0o600)  # private: a vector can reveal its text
     except OSError as error:
         raise InputError(
             f"Cannot make the cache {folder}: {error.strerror}. Check --cache."

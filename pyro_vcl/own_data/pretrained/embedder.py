@@ -28,6 +28,7 @@ class Encoder:
 
     `digest` is the hash of its weights, and `settings` that of its pooling, prompts, casing and
     preprocessing. With no `settings`, a `TokenNetwork` encodes text, and ignores most of those.
+    `processor` is that of its processor's files, which count for nothing if it is `None`.
     """
 
     kind: Kind
@@ -37,12 +38,17 @@ class Encoder:
     width: int
     image_size: int | None = None
     settings: str | None = None
+    processor: str | None = None
 
     def is_in(self, files: Files) -> bool:
-        return files.digest == self.digest and self.settings in (None, files.settings_digest)
+        return (
+            files.digest == self.digest
+            and self.settings in (None, files.settings_digest)
+            and self.processor in (None, files.processor_digest)
+        )
 
     def cache_key(self, key: str) -> bytes:
-        identity = self.digest + (self.settings or "")
+        identity = self.digest + (self.settings or "") + (self.processor or "")
         text = f"{identity} {self.image_size} {self.kind} {key}"
         return hashlib.sha256(text.encode(errors="replace")).digest()
 
@@ -86,8 +92,8 @@ class Embedder:
         files = min(suited, key=lambda files: len(files.kinds))
         side = self.image_size if kind == "image" else None
         network, width = load(files, kind, resolve_device(self.device), side, self.is_plain)
-        settings = None if self.is_plain else files.settings_digest
-        encoder = Encoder(kind, files.name, files.revision, files.digest, width, side, settings)
+        hashes = () if self.is_plain else (files.settings_digest, files.processor_digest)
+        encoder = Encoder(kind, files.name, files.revision, files.digest, width, side, *hashes)
         self._networks[encoder] = network
         return encoder
 
@@ -146,7 +152,9 @@ class Embedder:
     def _network(self, encoder: Encoder) -> Network:
         if encoder not in self._networks:
             given = [files for files in self._given if encoder.is_in(files)]
-            files = given[0] if given else Files.find(encoder.name, encoder.revision)
+            # A template that the model learned without would change its vectors.
+            stored = encoder.name, encoder.revision, bool(encoder.processor)
+            files = given[0] if given else Files.find(*stored)
             if not encoder.is_in(files):
                 raise _other_encoder(files, encoder)
             device = resolve_device(self.device)

@@ -31,6 +31,7 @@ SETTINGS = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+PROCESSOR, TEMPLATE = "processor_config.json", "chat_template.jinja"  # hashed apart from those
 VERSION_STAMPS = ("__version__", "transformers_version")
 
 
@@ -43,7 +44,7 @@ class Files:
     folder: Path
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> Self:
+    def find(cls, name: str, revision: str | None = None, needs_template: bool = True) -> Self:
         if not find_spec("sentence_transformers"):
             raise InputError(
                 f"The encoder {name!r} needs the extra `pretrained`. Run: "
@@ -55,7 +56,7 @@ class Files:
         elif folder.is_absolute() or name.startswith((".", "~")) or not name:
             raise InputError(f"There is no encoder's folder at {name}. Give its path as --encoder.")
         else:
-            folder = _downloaded(name, revision)
+            folder = _download(name, revision, [*FETCHED, TEMPLATE] if needs_template else FETCHED)
             files = cls(name, folder.name, folder)
         if not files._has_safetensors():
             raise InputError(
@@ -84,6 +85,13 @@ class Files:
         return _text_hash(json.dumps([settings, layers], sort_keys=True))
 
     @cached_property
+    def processor_digest(self) -> str:
+        """The hash of its processor's settings and its chat template, or nothing if it has none."""
+        template = self.folder / TEMPLATE
+        parts = [self.json(PROCESSOR), template.is_file() and file_hash(template)]
+        return _text_hash(json.dumps(parts, sort_keys=True)) if any(parts) else ""
+
+    @cached_property
     def modules(self) -> list[dict[str, str]]:
         """The steps of a sentence encoder, each with a `type` and a `path`. Others have none."""
         try:
@@ -99,7 +107,8 @@ class Files:
         if any((self.folder / name).is_file() for name in TOKENIZERS):
             kinds.append("text")
         is_timm = "pretrained_cfg" in self.json("config.json")
-        if is_timm or self.json("preprocessor_config.json"):
+        has_processor = "image_processor" in self.json(PROCESSOR)
+        if is_timm or has_processor or self.json("preprocessor_config.json"):
             kinds.append("image")
         return kinds
 
@@ -146,14 +155,14 @@ def _bars_shown(are_wanted: bool) -> Iterator[None]:
         utils.enable_progress_bars()
 
 
-def _downloaded(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     snapshot = partial(
         snapshot_download,
         name,
         revision=revision,
-        allow_patterns=FETCHED,
+        allow_patterns=patterns,
         ignore_patterns=OTHER_RUNTIMES,
     )
     copy = None

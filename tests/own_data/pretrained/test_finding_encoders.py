@@ -4,7 +4,9 @@ import http.server
 import json
 import os
 import shutil
+import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import pyro_vcl as vcl
+from pyro_vcl.own_data.pretrained.embedder import Embedder
 from pyro_vcl.own_data.pretrained.hub import RECOMMENDED
 
 
@@ -72,6 +75,37 @@ def test_an_unknown_name_no_network_and_no_extra_each_get_one_message(cli, monke
     require("Cannot reach Hugging Face")
     monkeypatch.setattr("pyro_vcl.own_data.pretrained.hub.find_spec", lambda name: None)
     require("pyro-vcl[pretrained]")
+
+
+def test_an_image_encoder_may_keep_its_settings_with_its_processors(encoders):
+    def vector(folder):
+        ours = Embedder([str(folder)])
+        return ours.vectors(ours.chosen("image"), ["key"], lambda _: Image.new("RGB", (9, 9)))
+
+    own = shutil.copytree(encoders / "image", Path("mine")) / "preprocessor_config.json"
+    settings = {"image_processor": json.loads(own.read_text())}
+    own.unlink()
+    Path("mine/processor_config.json").write_text(json.dumps(settings))
+    assert (vector("mine") == vector(encoders / "image")).all()
+
+
+def test_a_template_is_fetched_unless_the_model_learned_without_it(encoders, monkeypatch):
+    remote = shutil.copytree(encoders / "text", Path("remote"))
+    (remote / "chat_template.jinja").write_text("{{ messages }}")
+
+    def download(name, allow_patterns, local_files_only=False, **_):
+        if local_files_only:
+            raise FileNotFoundError
+        folder = Path(tempfile.mkdtemp(dir="."))
+        for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
+            shutil.copy(path, folder)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    encoder = Embedder(["some/name"]).chosen("text")
+    for stored in (encoder, replace(encoder, processor=None)):
+        Embedder().vectors(stored, ["card"], lambda _: "card")
+        assert len([*Path().glob("tmp*/chat_template.jinja")]) == 2
 
 
 @pytest.fixture

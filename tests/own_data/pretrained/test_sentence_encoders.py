@@ -1,7 +1,9 @@
 """A text's vector, and the settings of sentence-transformers that decide it."""
 
 import json
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from safetensors.torch import save_file
 
 import pyro_vcl as vcl
 from pyro_vcl.own_data.pretrained import embedder
+from pyro_vcl.own_data.pretrained.hub import Files
 
 
 def vectors_from(folder, texts, cache=None):
@@ -74,6 +77,25 @@ def test_the_same_weights_with_other_settings_are_another_encoder(encoders):
     for given in ((), folder):
         with pytest.raises(vcl.InputError, match="has other settings"):
             vcl.Model.load("model", encoder=given).predict(batch)
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "processor_config.json"])
+def test_a_processors_files_count_for_a_model_that_recorded_them(encoders, file):
+    folder = sentence_encoder(encoders, "mine")
+    encoder = embedder.Embedder([str(folder)]).chosen("text")
+    (folder / file).write_text('{"a": 1}')
+    files = Files.find(str(folder))
+    assert not encoder.is_in(files) and replace(encoder, processor=None).is_in(files)
+    assert replace(encoder, processor=files.processor_digest).cache_key("a") != encoder.cache_key(
+        "a"
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_cached_vectors_are_private_in_a_folder_that_is_not(encoders):
+    Path("cache").mkdir(0o755)
+    vectors_from(encoders / "text", ["card"], Path("cache"))
+    assert [path.stat().st_mode & 0o777 for path in Path("cache").iterdir()] == [0o600]
 
 
 def test_a_format_5_model_keeps_the_vectors_that_it_was_trained_on():
