@@ -2,6 +2,7 @@
 
 import io
 import math
+import string
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from .packing import Source
 UNICODE = ["utf_8", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]  # the first that fits is taken
 SAMPLE_BYTES = 2**16
 MAX_LINE_CHARACTERS = 50_000_000
+_BETWEEN_WORDS = (string.punctuation + string.digits + "\xa0").encode("cp1252")
+_TO_SPACES = bytes.maketrans(_BETWEEN_WORDS, b" " * len(_BETWEEN_WORDS))
 
 
 @contextmanager
@@ -61,6 +64,7 @@ def _choose_encoding(source: Source, code_page: str | None) -> str:
             "Parquet, xlsx or NPZ."
         )
     if not code_page:
+        _require_western(source)
         words = [word for word in sample.decode("cp1252", "replace").split() if not word.isascii()]
         warnings.warn(
             f"{source.name} is not UTF-8, so it is read as Windows-1252, which gives "
@@ -69,6 +73,27 @@ def _choose_encoding(source: Source, code_page: str | None) -> str:
             stacklevel=1,
         )
     return code_page or "cp1252"
+
+
+def _require_western(source: Source) -> None:
+    """Refuse a file that has a word of another script, or a Western character in UTF-8.
+
+    Such a word has no ASCII letter, and at least two different bytes, unlike à or €€.
+    """
+    with source.open() as stream:
+        while block := stream.read(SAMPLE_BYTES) + stream.readline(SAMPLE_BYTES):
+            words = set(block.translate(_TO_SPACES).split())
+            if foreign := [word for word in words if min(word) > 127 and len(set(word)) > 1]:
+                raise InputError(
+                    f"{source.name} is neither UTF-8 nor Western European text: as Windows-1252 it "
+                    f"has the word {min(foreign).decode('cp1252', 'replace')!r:.40}. Save it as "
+                    "UTF-8, or give --encoding a name such as cp1251, gbk, shift_jis or cp1252."
+                )
+            if not block.decode("utf-8", "ignore").encode("cp1252", "ignore").isascii():
+                raise InputError(
+                    f"{source.name} is not UTF-8, though parts of it seem to be. Save all of it as "
+                    "UTF-8, or give --encoding a name such as cp1251, gbk, shift_jis or cp1252."
+                )
 
 
 def _read_sample(source: Source) -> bytes:

@@ -163,8 +163,32 @@ def test_a_code_page_gets_a_message_that_names_the_flag(encoding, names):
         assert labels_of(batch) == names * 3
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp1251", "да"),
+        ("cp1253", "Αθήνα"),
+        ("shift_jis", "はい"),
+        ("gbk", "男"),
+        ("euc_kr", "서울"),
+    ],
+)
+def test_another_script_is_refused_without_the_flag(encoding, name):
+    path = save(as_csv([["v", "label"], [1, name], [2, "other"]]).encode(encoding))
+    with pytest.raises(InputError, match=r"neither UTF-8 nor Western European.*--encoding"):
+        read(path, None)
+
+
+@pytest.mark.parametrize("rows_between", [0, 20_000])
+def test_a_file_that_turns_to_utf_8_is_refused(rows_between):
+    start = "v,label\n1,thé\n" + "2,tea\n" * rows_between
+    with pytest.raises(InputError, match=r"parts of it seem to be.*--encoding"):
+        read(save(start.encode("cp1252") + "3,café\n".encode()), None)
+
+
 def test_western_text_needs_no_flag():
-    names = ["Müller", "café", "£5", "5 m³", "été"]
+    names = ["Müller", "café", "£5", "5 m³", "été", "€€€", "à", "niño", "ação", "„Fuß“", "3 €/m²"]
     path = save(as_csv([["v", "label"], *enumerate(names)]).encode("cp1252"))
     with pytest.warns(UserWarning, match="read as Windows-1252, which gives '0,Müller"):
         first = read(path, None)
