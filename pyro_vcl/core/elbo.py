@@ -25,9 +25,6 @@ class DeviceELBO(Trace_ELBO):
     Pyro reads every site's log-density back to Python, so a GPU would stand idle after each.
     """
 
-    def __init__(self) -> None:
-        super().__init__(num_particles=1)
-
     def loss_and_grads(
         self, model: Callable[..., Any], guide: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> _Unread:
