@@ -63,35 +63,24 @@ def train(
     """Learn and score each task in turn, saving the run in `out` after each."""
     resources = Resources(device, data_dir, monitor or Monitor())
     with explained(config.own_code):
-        return _train(config, RunFolder(out), resources, resume, overwrite, tasks)
-
-
-def _train(
-    config: RunConfig,
-    folder: RunFolder,
-    resources: Resources,
-    resume: bool,
-    overwrite: bool,
-    tasks: list[Task] | None,
-) -> Results:
-    out, place = folder.path, resolve_device(resources.device)
-    resume = resume and folder.is_started
-    if resume:
-        if changed := differences(folder.config(), config):
-            raise InputError(
-                f"{out} was started with other settings: {changed}. Resume with the same ones, "
-                "or choose another --out."
-            )
-        resources = folder.with_own_data_dir(resources)
-        tasks = tasks or folder.tasks(resources)
-    elif not overwrite:
-        folder.require_vacant()
-    tasks = tasks or load_tasks(config, resources)
-    learner = checked_learner(config, tasks, place)
-    scoring = scoring_of(config, tasks, resources)
+        folder, place = RunFolder(out), resolve_device(resources.device)
+        resume = resume and folder.is_started
+        if resume:
+            if changed := differences(folder.config(), config):
+                raise InputError(
+                    f"{out} was started with other settings: {changed}. Resume with the same ones, "
+                    "or choose another --out."
+                )
+            resources = folder.with_own_data_dir(resources)
+            tasks = tasks or folder.tasks(resources)
+        elif not overwrite:
+            folder.require_vacant()
+        tasks = tasks or load_tasks(config, resources)
+        learner = checked_learner(config, tasks, place)
+        scoring = scoring_of(config, tasks, resources)
 
     out.mkdir(parents=True, exist_ok=True)
-    with staging(out) as waiting:
+    with explained(config.own_code), staging(out) as waiting:
         target = RunFolder(waiting) if overwrite and folder.model.exists() else folder
         if resume and folder.model.exists():
             learner, results = folder.load(place, **own_parts(config, tasks))
