@@ -51,6 +51,9 @@ from .help import Sectioned
 @options.loading
 def predict(model: Path, data: Path, **flags: Any) -> None:
     """Write a model's predictions for DATA to stdout, as CSV."""
+    from pyro_vcl.files import make_output_private
+
+    make_output_private(data)
     with display.csv_output() as stream, display.Bars(hidden=stream.isatty()) as bars:
         loaded = vcl.Model.load(model, **options.for_loading(flags), progress=bars.step)
         loaded.write_predictions(data, stream, **flags)

@@ -25,10 +25,12 @@ def suggest(model: Path, data: Path, **flags: Any) -> None:
     Rows are ranked by predictive uncertainty, with a penalty for resembling a row already chosen.
     Rows that have a label are skipped. `row` is a row's number, as a spreadsheet shows it.
     """
+    from pyro_vcl.files import make_output_private
     from pyro_vcl.own_data.output import write_csv
 
     with display.Bars() as bars:
         loaded = vcl.Model.load(model, **options.for_loading(flags), progress=bars.step)
         listed = loaded.suggest(data, **flags)
+    make_output_private(data)
     with display.csv_output() as stream:
         write_csv([[(name, column.to_numpy()) for name, column in listed.items()]], stream, 6)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..catalogue import BENCHMARKS
 from ..config import documents
 from ..config.run import RunConfig
 from ..errors import InputError
-from ..files import write_atomically
+from ..files import Barriers, barriers_of, make_private, write_atomically
 from ..migrations.runs import FORMAT, migrate_results, migrate_run_config, migrate_versions
 from ..networks import vcl_file
 from ..networks.internals import from_file, serialise
@@ -101,6 +102,10 @@ class RunFolder:
     ) -> None:
         """Remove any earlier run, and record the settings and the versions of a new one."""
         self.path.mkdir(parents=True, exist_ok=True)
+        barriers = barriers_of([] if config.tasks in BENCHMARKS else [Path(config.tasks)])
+        # A folder of its own is closed too, for the sake of the reports that will go there.
+        if not any(self.path.glob("[!.]*")) and not self.path.samefile("."):
+            make_private(self.path, barriers)
         for name in reversed(FILES):
             (self.path / name).unlink(missing_ok=True)
         versions = {
@@ -118,11 +123,11 @@ class RunFolder:
             "encoder_processor": processor_digest_of(config),
             "rules": rules._asdict(),
         }
-        write_atomically(self.path / VERSIONS, json.dumps(versions, indent=2) + "\n")
-        write_atomically(self.path / CONFIG, documents.to_toml(config))
+        self._write(VERSIONS, json.dumps(versions, indent=2) + "\n", barriers)
+        self._write(CONFIG, documents.to_toml(config), barriers)
 
     def commit(self, learner: VCL, results: Results) -> None:
-        write_atomically(self.model, serialise(learner, {"results": results}))
+        self._write(MODEL, serialise(learner, {"results": results}))
         self.publish(results)
 
     def publish(self, results: Results) -> None:
@@ -130,8 +135,15 @@ class RunFolder:
         if any(results["accuracy"]):
             from .. import plots  # matplotlib is slow to import
 
-            write_atomically(self.path / PLOT, plots.render(plots.task_accuracy(results), "png"))
-        write_atomically(self.path / RESULTS, json.dumps(results, indent=1) + "\n")
+            self._write(PLOT, plots.render(plots.task_accuracy(results), "png"))
+        self._write(RESULTS, json.dumps(results, indent=1) + "\n")
+
+    def _write(self, name: str, content: bytes | str, barriers: Barriers = frozenset()) -> None:
+        """By default as private as the config, which `begin` made as private as the data."""
+        if barriers := barriers or barriers_of([self.path / CONFIG], with_folders=False):
+            write_atomically(self.path / name, content, barriers)
+        else:
+            write_atomically(self.path / name, content)
 
     def load(self, device: str | torch.device, **parts: Any) -> tuple[VCL, Results]:
         self.config()  # refuses a folder that holds no run

@@ -13,6 +13,7 @@ from ..catalogue import DEFAULT_HEAD
 from ..config.documents import read
 from ..core.history import Progress
 from ..errors import InputError, unknown
+from ..files import Barriers, barriers_of
 from ..migrations.pickles import migrate_pickle
 from ..storage.guard import KnownFiles
 from . import arithmetic, output
@@ -67,6 +68,9 @@ class Model:
         >>> model.predict(pd.DataFrame({"height": [25]})).prediction.tolist()
         ['oak']
     """
+
+    barriers: Barriers = frozenset()
+    """What keeps others from the files that it has read. Whatever it writes is as private."""
 
     def __init__(
         self,
@@ -162,6 +166,8 @@ class Model:
         if not dry_run:
             self._model = model.updated(batch, {**update, "outliers": outliers}, progress)
             self._next, self._layers, self._forget = Reading(), [], None
+            files = [Path(data)] if isinstance(data, str | PathLike) else []
+            self.barriers |= barriers_of([*files, *batch.photos])
             self._model.warn_of_one_label(task)
         return self
 
@@ -187,6 +193,7 @@ class Model:
         named = [(str(c._path or f"copy {at}"), c._learned) for at, c in enumerate(copies, 1)]
         model = cls(device=base._device)
         model._embedder = base._embedder
+        model.barriers = base.barriers.union(*(copy.barriers for copy in copies))
         model._model = arithmetic.merged(base._learned, named, approximate)
         return model
 
@@ -333,18 +340,20 @@ class Model:
         """
         from .report import write_report  # Matplotlib is slow to import
 
-        write_report(self._learned, self._path.name if self._path else "Model", Path(path))
+        name = self._path.name if self._path else "Model"
+        write_report(self._learned, name, Path(path), self.barriers)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: str | PathLike[str], *, keep_previous: bool = True) -> None:
         """Write the model as `pyro-vcl learn` does, keeping the version that it replaces.
 
         Args:
             path: The file to write. It is refused if something else has written it since this
                 model loaded or saved it.
+            keep_previous: Whether to keep that version. If not, any older one is deleted too.
         """
         content, path = bytes(self), Path(path)
         with self._files.writing(path, only_writer):
-            replace_model(path, content)
+            replace_model(path, content, self.barriers, keep_previous=keep_previous)
 
     @classmethod
     def load(cls, path: str | PathLike[str], **options: Any) -> Self:
@@ -357,6 +366,7 @@ class Model:
         model = cls(**options)
         model._path = model._files.note(Path(path))
         loaded = TableModel.load(model._path, model._device)
+        model.barriers = barriers_of([model._path])
         model._model = replace(loaded, forget=model._forget or loaded.forget)
         return model
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from .. import pages, plots
 from ..errors import InputError, listing
-from ..files import write_atomically
+from ..files import Barriers, write_atomically
 from .drift import is_surprising, totals
 from .journal import Update, described_outliers
 from .model import TableModel
@@ -23,7 +23,7 @@ RECENT_UPDATES = 10
 COLUMNS = ("#", "When (UTC)", "File", "What happened", "Rows", "Score before", "Baseline")
 
 
-def write_report(model: TableModel, name: str, path: Path) -> None:
+def write_report(model: TableModel, name: str, path: Path, barriers: Barriers) -> None:
     if path.suffix.lower() not in (".html", ".htm"):  # so that no model or batch is overwritten
         raise InputError(
             f"The report is a web page, and {path} is not. Give a name ending in .html."
@@ -39,7 +39,7 @@ def write_report(model: TableModel, name: str, path: Path) -> None:
         *scores, table = _section(own, events, regression)
         effects = effects_section(model, summary, task) if task in model.targets else []
         parts += [*scores, *effects, pages.element("h3", "Updates"), table]
-    write_atomically(path, pages.page(f"{name}: pyro-vcl report", parts))
+    write_atomically(path, pages.page(f"{name}: pyro-vcl report", parts), barriers)
 
 
 def _overview(summary: Mapping[str, Any]) -> str:

@@ -24,12 +24,14 @@ def opened(path: Path, may_create: bool = False, **options: Any) -> Model:
 
 
 @contextmanager
-def updating(path: Path, may_create: bool = False, **options: Any) -> Iterator[Model]:
+def updating(
+    path: Path, may_create: bool = False, keep_previous: bool = True, **options: Any
+) -> Iterator[Model]:
     """The model at `path`, which is written back if the block succeeds."""
     with only_writer(path):
         model = opened(path, may_create, **options)
         yield model
-        replace_model(path, bytes(model))
+        replace_model(path, bytes(model), model.barriers, keep_previous=keep_previous)
 
 
 def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = False) -> list[Update]:
@@ -40,7 +42,7 @@ def merge(paths: Sequence[Path], base: Path, out: Path, approximate: bool = Fals
         updates = model.summary()["updates"]
         if out.exists():
             _require_nothing_lost(out, updates)
-        replace_model(out, bytes(model), like=base)
+        replace_model(out, bytes(model), model.barriers, like=base)
     return updates
 
 

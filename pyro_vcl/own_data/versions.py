@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import InputError, VCLError
-from ..files import copy_access, locked, replacing
+from ..files import Barriers, copy_access, locked, replacing
 from ..storage.container import DamagedModelError
 from .journal import identity
 from .model import TableModel
@@ -42,15 +42,21 @@ def _finish_replacing(path: Path) -> None:
         displaced.replace(previous_version(path))
 
 
-def replace_model(path: Path, content: bytes, like: Path | None = None) -> None:
+def replace_model(
+    path: Path,
+    content: bytes,
+    barriers: Barriers = frozenset(),
+    like: Path | None = None,
+    keep_previous: bool = True,
+) -> None:
     """Two files cannot change at once, so the old model waits under a third name meanwhile.
 
     The new model is written whole before anything moves, so a full disk changes nothing.
     """
     try:
-        with replacing(path, None if path.exists() else like) as new:
+        with replacing(path, None if path.exists() else like, barriers) as new:
             new.write_bytes(content)
-            if has_old := path.exists():
+            if has_old := keep_previous and path.exists():
                 with replacing(_displaced(path), like=path) as old:
                     shutil.copyfile(path, old)
     except OSError as error:
@@ -60,6 +66,8 @@ def replace_model(path: Path, content: bytes, like: Path | None = None) -> None:
         ) from error
     if has_old:
         _displaced(path).replace(previous_version(path))
+    elif not keep_previous:
+        previous_version(path).unlink(missing_ok=True)
 
 
 def restore(path: Path) -> TableModel:

@@ -123,6 +123,11 @@ class Batch:
             self.take(~np.isin(self.y, [each["label"] for each in outliers])) if outliers else self
         )
 
+    @property
+    def photos(self) -> list[Path]:
+        """The files that its columns of images name."""
+        return [path for f in self.schema.embedded for path in self.columns[f.name].files]
+
     @cached_property
     def x(self) -> Encoded:
         return Encoded(self.schema, self.columns, len(self.y))

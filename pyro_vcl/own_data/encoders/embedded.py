@@ -30,6 +30,7 @@ class Contents(NamedTuple):
     codes: np.ndarray
     keys: list[str]
     encode: Callable[[], Lookup]
+    files: list[Path]
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Embedded(Feature):
             item = photos.open if photos else keys.__getitem__
             return cells.embedder.vectors(encoder, keys, item).__getitem__
 
-        return Contents(text.codes, keys, encode)
+        return Contents(text.codes, keys, encode, photos.files() if photos else [])
 
     def grown(self, values: Any) -> Self:
         return self
@@ -109,6 +110,9 @@ class Photos:
     name: str
     text: Text
     written: list[str]
+
+    def files(self) -> list[Path]:
+        return [self._path(code) for code, cell in enumerate(self.written) if cell]
 
     def hashes(self) -> list[str]:
         return [self._hash(code) if cell else "" for code, cell in enumerate(self.written)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
+from ...files import NO_GROUP, make_private
 
 FILE_NAME = "vectors-1.sqlite"  # the number is the version of its layout
 LOCK_WAIT_SECONDS = 60
@@ -38,9 +39,11 @@ def opened(folder: Path | None) -> Iterator[Cache | None]:
         yield None
         return
     try:
+        # A vector can reveal its text, and the folder may have been there, open to all.
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if not (folder / FILE_NAME).exists():
-            (folder / FILE_NAME).touch(0o600)  # private: a vector can reveal its text
+            (folder / FILE_NAME).touch(0o600)
+        make_private(folder / FILE_NAME, frozenset({("", NO_GROUP)}))
     except OSError as error:
         raise InputError(
             f"Cannot make the cache {folder}: {error.strerror}. Check --cache."
