@@ -37,7 +37,7 @@ def _column_row(column: dict[str, Any], units: dict[str, str]) -> list[str]:
 
 def _update_row(number: int, update: dict[str, Any]) -> list[object]:
     time, scores = update["time"][:16].replace("T", " "), update["score_before"]
-    file = f"{update['file']} (unlearned)" if "unlearned" in update else update["file"]
+    file = "(unlearned)" if "unlearned" in update else update["file"]
     headline = display.describe_scores(scores).split(",")[0] if scores else "–"
     return [number, time, file, update["task"], f"{update['rows']:,}", headline]
 

@@ -13,8 +13,11 @@ from .help import Sectioned
 @click.argument("model", type=options.PATH)
 @click.argument("data", type=options.PATH)
 @options.task
+@click.option(
+    "--erase", is_flag=True, help="Keep no previous version, so that `restore` cannot undo this."
+)
 @options.loading
-def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
+def unlearn(model: Path, data: Path, task: str | None, erase: bool, **flags: Any) -> None:
     """Take back any earlier batch, given its DATA.
 
     The posterior becomes what it would be without that batch. Only the exact head can unlearn.
@@ -23,6 +26,7 @@ def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     from pyro_vcl.own_data.update import updating
     from pyro_vcl.own_data.versions import previous_version
 
+    flags["keep_previous"], previous = not erase, previous_version(model)
     with display.Bars() as bars, updating(model, **flags, progress=bars.step) as opened:
         before = dict(standing(opened.summary()["updates"]))
         after = dict(standing(opened.unlearn(data, task=task).summary()["updates"]))
@@ -30,8 +34,8 @@ def unlearn(model: Path, data: Path, task: str | None, **flags: Any) -> None:
     rows = display.counted_rows(before[number]["rows"])
     display.print_lines(
         f"Unlearned {described(number, before[number])}: {rows}.",
-        "What remains of it: any column names, category names and scales that it brought, its "
-        "line in the list of updates, and traces in the calibration and the columns' histograms.",
-        f"{previous_version(model)} still holds the whole batch's evidence, for `restore`. To "
-        "erase the batch, delete that file and any other copies.",
+        f"No previous version is kept, as {previous} is deleted. Delete any copies and reports too."
+        if erase
+        else f"{previous} still holds the whole batch, for `restore`. To erase the batch, delete "
+        "that file, as --erase would have, and any copies and reports.",
     )

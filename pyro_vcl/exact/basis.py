@@ -167,6 +167,21 @@ class Basis:
         spans = {name: (low, high) for name, (low, high) in ranges.items()}
         return replace(self, terms=tuple(kept.values()), ranges=spans), [*range(first), *kept]
 
+    def within(self, inputs: Sequence[Input]) -> tuple[Self, list[int]]:
+        """With only these inputs, and the places of the features that stay."""
+        names, first = {source.name for source in inputs}, 1 + self.units.count
+        stay = [at for at, source in enumerate(self.inputs) if source.name in names]
+        moved = {old: new for new, old in enumerate(stay)}
+        kept = {at: term for at, term in enumerate(self.terms, first) if term.input in moved}
+        basis = replace(
+            self,
+            inputs=tuple(self.inputs[at] for at in stay),
+            terms=tuple(replace(term, input=moved[term.input]) for term in kept.values()),
+            ranges={name: span for name, span in self.ranges.items() if name in names},
+            periods={name: span for name, span in self.periods.items() if name in names},
+        )
+        return basis, [*range(first), *kept]
+
     def places(self, inputs: Sequence[Input]) -> list[int]:
         """The index of each of this basis's inputs among `inputs`."""
         places = {source.name: at for at, source in enumerate(inputs)}

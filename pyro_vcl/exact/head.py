@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -130,8 +131,19 @@ class Head:
     def narrowed(self) -> Self:
         """Without the ranges that only an unlearned batch reached. If any go, fit it again."""
         basis, kept = self.basis.narrowed(self.sums.gram.diagonal() > 0)
-        if len(basis) == len(self.basis):
+        return self if len(basis) == len(self.basis) else self._with_features(basis, kept)
+
+    def within(self, inputs: Sequence[Input]) -> Self:
+        """Without other inputs, which must be zero in every row. If any go, fit it again."""
+        basis, kept = self.basis.within(inputs)
+        if basis.inputs == self.basis.inputs:
             return self
+        gone = set(chain(*self.basis.groups)) - set(chain(*basis.groups))
+        scales = {k: v for k, v in self.scales.items() if k not in gone}
+        sizes = self.gradients and {k: v for k, v in self.gradients.items() if k not in gone}
+        return replace(self._with_features(basis, kept), scales=scales, gradients=sizes)
+
+    def _with_features(self, basis: Basis, kept: list[int]) -> Self:
         sums = replace(self.sums, gram=self.sums.gram[kept][:, kept], cross=self.sums.cross[kept])
         return replace(self, basis=basis, sums=sums)
 

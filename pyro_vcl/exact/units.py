@@ -41,10 +41,13 @@ class Units:
     founders: dict[str, float]
     own: dict[str, int] = field(default_factory=dict)
 
-    def random(self, *names: object) -> np.random.RandomState:
-        """NumPy keeps this generator's stream fixed, so a file need not store what it draws."""
+    def random(self, *names: object, seed: int | None = None) -> np.random.RandomState:
+        """NumPy keeps this generator's stream fixed, so a file need not store what it draws.
+
+        A `seed` stands in for the hash of the last name.
+        """
         keys = [zlib.crc32(str(name).encode(errors="replace")) for name in (self.seed, *names)]
-        return np.random.RandomState(keys)
+        return np.random.RandomState(keys if seed is None else [*keys[:-1], seed])
 
     @cached_property
     def orders(self) -> np.ndarray:
@@ -81,7 +84,9 @@ class Units:
                 is_seen = np.abs(centres - source.place).max(1) <= WINDOW / 2
             else:
                 is_seen = members[source.column]
-            row[:] = self.random("weights", source.name).standard_normal(self.count)
+            row[:] = self.random("weights", source.name, seed=source.seed).standard_normal(
+                self.count
+            )
             row *= scale * is_seen
         biases = self.random("biases").standard_normal(self.count) * BIAS_SCALE
         # An encoder's vector has only a direction, and a bias would leave many units nearly linear.

@@ -1,6 +1,7 @@
 """What `learn` stores in a model file: its table, and the exact heads."""
 
 import math
+import zlib
 from typing import Any
 
 from .configs import FIRST_MODEL_SETTINGS, without_ignored_weights
@@ -32,6 +33,9 @@ def migrate_table(table: Document) -> None:
             encoder |= {"settings": None, "processor": None} | encoder
     if schema["images"]:
         schema["images"] = {"levels": None, "column": None} | schema["images"]
+    for profile in table["profiles"].values():
+        for key, counts in profile["categories"].items():
+            profile["categories"][key] = {_hash(f"{key}\n={n}"): c for n, c in counts.items()}
     for target in table["targets"].values():
         target |= {"is_count": False, "weight": None} | target
     for update in table["updates"]:
@@ -39,6 +43,11 @@ def migrate_table(table: Document) -> None:
         update |= UPDATE | update
         if update["score_before"]:
             update["score_before"].setdefault("baseline", None)
+
+
+def _hash(name: str) -> str:
+    """Up to format 6, a category went by its text, and this hash of it seeded its weights."""
+    return f"hash:{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
@@ -56,3 +65,8 @@ def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
         spans = [span for name, span in basis["ranges"].items() if name not in basis["periods"]]
         is_tame = all(abs(end) <= WILD for span in spans for end in span)
         basis.setdefault("wild", WILD if is_tame else None)
+        for at, (name, column, *others) in enumerate(basis["inputs"]):
+            seed = None
+            if name.startswith(f"{column}\n="):
+                name, seed = f"{column}\n={_hash(name)}", int(_hash(name)[-8:], 16)
+            basis["inputs"][at] = [name, column, *others[:3], seed]

@@ -7,13 +7,14 @@ from functools import cache
 
 from ..errors import InputError, listing
 from .encoders.batches import Batch, Data, Reading, input_among, to_batch
+from .encoders.features import Feature
 from .encoders.fingerprints import have_same_rows
 from .encoders.labels import labelled
 from .encoders.merging import merged_schema
 from .encoders.targets import Target
-from .journal import Update, described, identity, now, standing
+from .journal import Update, described, erased, identity, standing
 from .model import TableModel
-from .profiles import Profile
+from .profiles import Profile, rows_by_category
 from .readers.table import Table, name_key
 
 NOT_APART = "is stored in one sum with other batches"
@@ -32,7 +33,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             "cannot be taken back exactly. Learn the other batches into a new model."
         )
     updates = list(model.updates)
-    updates[number - 1] = {**update, "unlearned": now()}
+    updates[number - 1] = erased(update)
     for at, later in enumerate(updates[number:], number):
         if later["task"] == task:  # they may be that batch's fault
             updates[at] = {**later, "misses": None}
@@ -44,7 +45,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
     if task in remaining_tasks:
         learner, targets[task] = learner.unlearn(batch, update, targets[task])
         if profile:
-            profiles[task] = profile.plus(Profile.of(batch.x, _added_since(model, update)), -1)
+            profiles[task] = profile.minus(Profile.of(batch.x, _added_since(model, update)))
     else:
         learner = learner.without(task)
         del targets[task]
@@ -55,7 +56,29 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             "were wrong, and not only its labels, learn the other batches into a new model.",
             stacklevel=3,
         )
-    return replace(model, learner=learner, targets=targets, updates=updates, profiles=profiles)
+    model = replace(model, learner=learner, targets=targets, updates=updates, profiles=profiles)
+    return _without_unused_inputs(model) if profiles.keys() == targets.keys() else model
+
+
+def _without_unused_inputs(model: TableModel) -> TableModel:
+    """Without the categories and late columns that no standing batch has."""
+
+    def pruned(feature: Feature) -> Feature:
+        if not feature.categories:
+            return feature
+        rows = rows_by_category(feature, model.profiles.values())
+        kept = [name for name, count in zip(feature.categories, rows, strict=True) if count]
+        return replace(feature, categories=kept).with_names(rows[rows > 0])
+
+    schema = model.schema
+    unused = frozenset.intersection(*(_added_since(model, u) for _, u in standing(model.updates)))
+    gone = set(map(name_key, unused))
+    units = {key: unit for key, unit in schema.habits.units.items() if key not in gone}
+    features = [pruned(feature) for feature in schema.features if feature.name not in unused]
+    schema = replace(schema, features=features, habits=replace(schema.habits, units=units))
+    profiles = {task: profile.within(schema) for task, profile in model.profiles.items()}
+    learner = model.learner.as_exact("unlearn a batch").within(schema)
+    return replace(model, learner=learner, schema=schema, profiles=profiles)
 
 
 def _added_since(model: TableModel, update: Update) -> frozenset[str]:
@@ -76,16 +99,14 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
         return to_batch(rows, model.schema, columns, cells)
 
     problems = []
-    for number, update in reversed(list(enumerate(model.updates, 1))):
+    for number, update in reversed(list(standing(model.updates))):
         weight = update["weight"]
         if update["task"] != task or (weight and name_key(weight) not in present):
             continue
         batch = as_learned(weight, _added_since(model, update))
         if not batch.fingerprint.matches(update):
             continue
-        if "unlearned" in update:
-            problems.append(f"is {described(number, update)}, which has been unlearned already.")
-        elif not batch.fingerprint.has_weights_of(update):
+        if not batch.fingerprint.has_weights_of(update):
             problems.append(
                 f"has the rows of {described(number, update)}, but other weights in {weight!r}. "
                 "Give the file as it was learned."
@@ -93,8 +114,8 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
         else:
             return number, update, batch.without(update["outliers"])
     problems.append(
-        "is not a batch that the model has learned. Give a whole batch, as it was learned; "
-        "`pyro-vcl inspect` lists them."
+        "is not a batch that the model has learned, or it has been unlearned already. Give a whole "
+        "batch, as it was learned; `pyro-vcl inspect` lists them."
     )
     raise InputError(f"{table.path} {problems[0]}")
 
@@ -172,18 +193,16 @@ def _updates_since(base: TableModel, name: str, copy: TableModel) -> list[tuple[
 
 def _require_each_batch_once(own: Sequence[tuple[str, int, Update]]) -> None:
     """Refuse a batch that two copies share. A repeat within one copy took --force, so is meant."""
-    by_digest: dict[str, list[tuple[str, int, Update]]] = {}
-    for name, number, update in own:
-        for other_name, other_number, other in by_digest.setdefault(update["fingerprint"], []):
+    for at, (name, number, update) in enumerate(own):
+        for other_name, other_number, other in own[:at]:
             both_count = "unlearned" not in update and "unlearned" not in other
-            is_same = update["task"] == other["task"] and have_same_rows(update, other)
-            if update["id"] == other["id"] or (name != other_name and both_count and is_same):
+            is_rival = name != other_name and both_count and update["task"] == other["task"]
+            if update["id"] == other["id"] or (is_rival and have_same_rows(update, other)):
                 raise InputError(
                     f"In {other_name}, {described(other_number, other)} is the same batch as "
                     f"{described(number, update)} in {name}, and it would count "
                     "twice. Unlearn it from one of them, or give a --base that has learned it."
                 )
-        by_digest[update["fingerprint"]].append((name, number, update))
 
 
 def _merged_targets(base: TableModel, named: Sequence[Copy]) -> dict[str, Target]:

@@ -14,7 +14,14 @@ def now() -> str:
 
 
 def identity(update: Update) -> tuple[Any, ...]:
-    return update["id"], update["time"], update["fingerprint"]
+    return update["id"] or update["fingerprint"], update["time"]
+
+
+def erased(update: Update) -> Update:
+    """What is left of an unlearned batch's record: enough for a merge to know it."""
+    kept = {key: update[key] for key in ("id", "task", "time", "forget")}
+    empty = {"rows": 0, "new_classes": [], "outliers": []}
+    return {**dict.fromkeys(update), **kept, **empty, "unlearned": now()}
 
 
 def standing(updates: Sequence[Update]) -> Iterator[tuple[int, Update]]:
@@ -23,7 +30,7 @@ def standing(updates: Sequence[Update]) -> Iterator[tuple[int, Update]]:
 
 
 def described(number: int, update: Update) -> str:
-    return f"update {number} ({update['file']})"
+    return f"update {number} ({update['file'] or 'unlearned'})"
 
 
 def described_outliers(outliers: Sequence[Mapping[str, Any]], most: int = 6) -> str:

@@ -23,13 +23,14 @@ from . import caution, drift
 from .effects import Effects
 from .encoders import batches
 from .encoders.batches import Batch, Data, Reading
+from .encoders.features import LEAST_NAMED_ROWS, Feature
 from .encoders.labels import Labeller, labelled
 from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import Target
 from .journal import Update, described, now, standing
 from .learners.choice import FILE_KINDS, Learner, learner_for, learner_in
-from .profiles import Profile
+from .profiles import Profile, rows_by_category
 from .readers.cells import Cells
 from .readers.frames import from_frame
 from .readers.images import ImageShape
@@ -203,12 +204,25 @@ class TableModel:
     def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:
         """The model after learning `batch`, whose record is `update`."""
         learner, rates = self.learner.learn(batch, update, progress)
-        task, profiles = update["task"], dict(self.profiles)
+        task, profiles, own = update["task"], dict(self.profiles), Profile.of(batch.x)
         if task in profiles or task not in self.targets:
-            profiles[task] = profiles.get(task, Profile()).plus(Profile.of(batch.x))
+            profiles[task] = profiles.get(task, Profile()).plus(own)
         targets = {**self.targets, task: batch.target}
         updates = [*self.updates, {**update, "rates": rates}]
-        return type(self)(learner, batch.schema, targets, updates, self.forget, profiles)
+        uncounted = self.schema.features if self.targets.keys() - profiles else []
+        stay_named = {(old.name, name) for old in uncounted for name in old.categories or ()}
+
+        def named(feature: Feature) -> Feature:
+            if not feature.categories:
+                return feature
+            rows = rows_by_category(feature, [own, *profiles.values()])
+            for at, name in enumerate(feature.categories):
+                if (feature.name, name) in stay_named and name != feature.hash_of(name):
+                    rows[at] = LEAST_NAMED_ROWS
+            return feature.with_names(rows, batch.columns[feature.name][1])
+
+        schema = replace(batch.schema, features=list(map(named, batch.schema.features)))
+        return type(self)(learner, schema, targets, updates, self.forget, profiles)
 
     def warn_of_one_label(self, task: str) -> None:
         classes = self.targets[task].classes

@@ -4,7 +4,7 @@ They add and subtract, as the exact head's sums do. Text and pixels have none.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -18,7 +18,7 @@ from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .readers.table import name_key
 
-BINS_IN_A_SCALE = 4
+BINS_IN_A_SCALE, HALF_A_BIN = 4, 0.499999
 WILD_BINS, WILD_WIDTHS = 2, 50  # at most so many at each end, and at least so far from the rest
 Span = tuple[float, float]
 
@@ -56,13 +56,31 @@ class Numbers:
         scale = self.scale
         if not scale and deviations.any():
             scale = float(np.quantile(np.abs(deviations[deviations != 0]), 0.5, method="lower"))
-        keys = np.rint(BINS_IN_A_SCALE * np.arcsinh(deviations / (scale or 1)))
+        keys = _steps(deviations, scale)
         keys += np.sign(deviations)  # the centre has a bin to itself, as a column's zeros need
         order = keys.argsort()
         _, starts = np.unique(keys[order], return_index=True)
         pairs = (np.minimum, least), (np.maximum, greatest), (np.add, counts)
         bins = np.column_stack([how.reduceat(part[order], starts) for how, part in pairs])
         return replace(own, bins=bins[bins[:, 2] > 0].tolist(), centre=centre, scale=scale)
+
+    @np.errstate(over="ignore")
+    def minus(self, other: Self) -> Self:
+        """Without the values that `other` is `of`. A bin that ended at one ends at its border."""
+        own = self.plus(other, -1)
+        if not own.bins or not len(other.bins):
+            return own
+        bins = np.array(own.bins)
+        ends, deviations = bins[:, :2], bins[:, :1] - own.centre
+        steps = (np.abs(_steps(deviations, own.scale)) + [-HALF_A_BIN, HALF_A_BIN]).clip(1e-6)
+        borders = np.sign(deviations) * own.scale * np.sinh(steps / BINS_IN_A_SCALE)
+        borders = own.centre + np.sort(borders)
+        if not (ends % 1).any():
+            borders = np.column_stack([np.ceil(borders[:, 0]), np.floor(borders[:, 1])])
+        # Where the two ends are equal, every row that is left has that value.
+        is_moved = np.isin(ends, np.asarray(other.bins)[:, 0]) & (ends[:, :1] < ends[:, 1:])
+        ends[is_moved] = borders[is_moved]
+        return replace(own, bins=bins.tolist())
 
     def quantiles(self, shares: np.ndarray) -> np.ndarray:
         """Of the values that are not missing."""
@@ -106,7 +124,7 @@ class Profile:
     """One task's histograms, by the keys of the columns' names.
 
     Attributes:
-        categories: The rows of each category that has a name.
+        categories: The rows of each category that has an input of its own, by its hash.
         unbounded: Columns whose histogram is a guess, which says nothing about their range.
     """
 
@@ -123,7 +141,7 @@ class Profile:
             key = name_key(feature.name)
             if feature.categories is not None:
                 counts = np.bincount(values[values >= 0]).tolist()
-                categories[key] = dict(zip(feature.categories, counts, strict=False))
+                categories[key] = dict(zip(feature.hashes, counts, strict=False))
             elif has_histogram(feature):
                 numbers[key] = Numbers.of(values)
         return cls(numbers, categories)
@@ -135,7 +153,7 @@ class Profile:
         for feature in filter(has_histogram, schema.features):
             key = name_key(feature.name)
             if feature.categories is not None:
-                categories[key] = dict.fromkeys(feature.categories, 1)
+                categories[key] = dict.fromkeys(feature.hashes, 1)
                 continue
             low, high = (0.0, 0.0) if feature.is_constant else ranges.get(key, (-2.0, 2.0))
             ends = feature.offset + feature.scale * np.clip([low, -1, 0, 1, high], low, high)
@@ -162,6 +180,20 @@ class Profile:
             categories[key] = dict(+total)
         return replace(self, numbers=numbers, categories=categories)
 
+    def minus(self, batch: Self) -> Self:
+        """Without a batch, whose profile is `of` its rows."""
+        numbers = {
+            key: own.minus(batch.numbers.get(key, Numbers())) for key, own in self.numbers.items()
+        }
+        return replace(self.plus(replace(batch, numbers={}), -1), numbers=numbers)
+
+    def within(self, schema: Schema) -> Self:
+        """Without the columns that `schema` lacks."""
+        keys = {name_key(feature.name) for feature in schema.features}
+        numbers = {key: each for key, each in self.numbers.items() if key in keys}
+        categories = {key: each for key, each in self.categories.items() if key in keys}
+        return replace(self, numbers=numbers, categories=categories)
+
     def histogram(self, feature: Feature) -> Numbers:
         return self.numbers.get(name_key(feature.name), Numbers())
 
@@ -172,7 +204,7 @@ class Profile:
     def counts(self, feature: Feature) -> np.ndarray:
         """The rows of each of a feature's categories."""
         counts = self.categories.get(name_key(feature.name), {})
-        return np.array([counts.get(name, 0) for name in feature.categories or ()], int)
+        return np.array([counts.get(feature.hash_of(n), 0) for n in feature.categories or ()], int)
 
     def typical(self, schema: Schema) -> Encoded:
         """One row of medians and commonest categories. Its text is empty, and its pixels blank."""
@@ -197,6 +229,15 @@ class Profile:
             elif self.histogram(feature).bins:
                 values[at] = self.histogram(feature).sample(shares)
         return Encoded.of_prepared(schema, values)
+
+
+def _steps(deviations: np.ndarray, scale: float) -> np.ndarray:
+    return np.rint(BINS_IN_A_SCALE * np.arcsinh(deviations / (scale or 1)))
+
+
+def rows_by_category(feature: Feature, profiles: Iterable[Profile]) -> np.ndarray:
+    """The most that any one task has learned, since tasks may share their rows."""
+    return np.max([profile.counts(feature) for profile in profiles], axis=0)
 
 
 def has_histogram(feature: Feature) -> bool:

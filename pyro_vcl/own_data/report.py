@@ -90,10 +90,11 @@ def _section(
         scores = update["score_before"]
         pair = [shown.format(s[key]) if s else "–" for s in (scores, scores and scores["baseline"])]
         when, what = update["time"][:16].replace("T", " "), " ".join(events[number].values())
-        return [number, when, update["file"], what, f"{update['rows']:,}", *pair]
+        return [number, when, update["file"] or "–", what, f"{update['rows']:,}", *pair]
 
     table = pages.table(COLUMNS, (row(*pair) for pair in reversed(updates)), text_columns=4)
     scored = [(number, update) for number, update in updates if update["score_before"]]
+    scored = [(number, update) for number, update in scored if "unlearned" not in update]
     if not scored:
         return [pages.element("p", "Scores start with the second batch.", "note"), table]
     figure = Figure((9.8, 3.9), layout="constrained")
@@ -110,7 +111,7 @@ def _section(
     caption = (
         "Each batch was scored before it was learned. The baseline always predicts that batch's "
         f"{'mean' if regression else 'commonest class'}. On the right, a calibrated model follows "
-        "the diagonal; unlearned batches are left out."
+        "the diagonal. Unlearned batches are left out."
     )
     return [pages.picture(plots.render(figure, "png"), figure.get_figwidth(), caption), table]
 
@@ -128,11 +129,9 @@ def _draw_scores(
         sums = {n: totals(u["calibration"] or [], regression) for n, u in scored}
         expected = [100 * hits / rows if rows else np.nan for rows, hits, _ in sums.values()]
         panel.plot(list(sums), expected, ":", color=BLUE, label="Expected")
-    marks = {"surprise": ("Far worse", "o", RED), "unlearned": ("Unlearned", "x", "k")}
-    for kind, (label, marker, colour) in marks.items():
-        if at := [number for number in scores if kind in events[number]]:
-            style: Any = {"color": colour, "fillstyle": "none", "markersize": 9, "zorder": 4}
-            panel.plot(at, [scores[number] for number in at], marker, label=label, **style)
+    if at := [number for number in scores if "surprise" in events[number]]:
+        style: Any = {"color": RED, "fillstyle": "none", "markersize": 9, "zorder": 4}
+        panel.plot(at, [scores[number] for number in at], "o", label="Far worse", **style)
     arrivals = [number for number in scores if events[number].keys() & {"classes", "columns"}]
     for number in arrivals:
         label = "New classes or columns" if number == arrivals[0] else ""
@@ -142,7 +141,7 @@ def _draw_scores(
 
 
 def _draw_calibration(panel: Axes, scored: Numbered, regression: bool) -> None:
-    bins = [u["calibration"] for _, u in scored if u["calibration"] and "unlearned" not in u]
+    bins = [u["calibration"] for _, u in scored if u["calibration"]]
     spans = {"All": (bins, "0.5" if bins[RECENT_UPDATES:] else BLUE)} if bins else {}
     if bins[RECENT_UPDATES:]:
         spans[f"Last {RECENT_UPDATES} batches"] = bins[-RECENT_UPDATES:], BLUE

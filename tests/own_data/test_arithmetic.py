@@ -202,8 +202,8 @@ def test_the_commands_say_what_they_did_and_can_be_undone(cli, sites):
     merged = Path("a").read_bytes()
     assert Path("a.previous").read_bytes() == before
     said = cli("unlearn a north.csv").stdout
-    assert all(words in said for words in ("update 2 (north.csv)", "category names", "a.previous"))
-    assert "north.csv (unlearned)" in cli("inspect a").stdout
+    assert all(words in said for words in ("update 2 (north.csv)", "--erase", "a.previous"))
+    assert "(unlearned)" in cli("inspect a").stdout
     cli("unlearn a north.csv", fails="unlearned already")
     cli("restore a")
     assert Path("a").read_bytes() == merged

@@ -83,17 +83,19 @@ def test_a_learner_says_how_to_convert_what_it_cannot_take(x, remedy):
         vcl.VCL(vcl.mlp(3, 4)).observe(x, [0, 1, 0])
 
 
-@pytest.mark.filterwarnings("ignore:This batch surprises")
+@pytest.mark.filterwarnings("ignore:This batch surprises", "ignore:That was the model")
 @pytest.mark.parametrize("regression", [False, True])
 def test_the_report_tells_a_models_life_and_keeps_text_as_text(cli, regression):
     frames = [customers(n, regression=regression, flipped=n == 2) for n in range(4)]
     frames[3]["<b>$x^$"] = np.arange(120) % 4
-    model = model_of(*frames[:3]).learn(frames[3], add_columns=True).unlearn(frames[2])
+    model = model_of(*frames[:2]).learn(frames[2], keep_outliers=True)
+    model.learn(frames[3], add_columns=True).unlearn(frames[0])
     model.save("model.safetensors")
     cli("report model.safetensors")
     page = Path("model.html").read_text(encoding="utf-8")
     rows = re.findall(r"<tr>.*", page)[:0:-1]
-    assert "Far worse than expected. Unlearned on" in rows[2] and "Far worse" not in rows[1]
+    assert "Far worse than expected" in rows[2] and "Far worse" not in rows[1]
+    assert "Unlearned on" in rows[0]
     assert "New columns: &#x27;&lt;b&gt;$x^$" in rows[3] and "<b>" not in page
     scores = model.summary()["updates"][1]["score_before"]
     assert (f"{scores['rmse']:.4g}" if regression else f"{scores['accuracy']:.1%}") in rows[1]

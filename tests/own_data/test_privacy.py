@@ -6,10 +6,12 @@ import sys
 from copy import deepcopy
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from tables import customers
+from tables import customers, model_of
 
 import pyro_vcl as vcl
 from pyro_vcl.files import barriers_of, make_output_private, write_atomically
@@ -102,3 +104,65 @@ def test_redirected_predictions_and_the_cache_are_private(monkeypatch):
     Path("open").mkdir()
     with cache.opened(Path("open")):
         assert mode_of(Path("open", cache.FILE_NAME)) == 0o600
+
+
+@FEW
+@given(st.integers(5, 260), st.sampled_from(["object", "category"]), st.booleans(), st.booleans())
+@example(20, "object", False, True)
+def test_a_text_is_stored_only_once_three_rows_have_it(rows, dtype, regression, is_network):
+    def batch(seed):
+        frame = customers(seed, rows, regression).assign(mail=[f"p{n}@x.org" for n in range(rows)])
+        return frame.astype({"mail": dtype})
+
+    config = {"epochs": 1, "width": 2} if is_network and rows < 30 else None
+    model = model_of(batch(0), config=config).learn(batch(1)[:3])
+    assert b"@x.org" not in bytes(model)
+    test = batch(3)[:2]
+    model = deepcopy(model).learn(batch(2)[:1])
+    assert bytes(model).count(b"@x.org") == (rows <= 200)  # with more, all share hashed inputs
+    pd.testing.assert_frame_equal(deepcopy(model).predict(test), model.predict(test), atol=0.5)
+
+
+def test_a_hashed_category_predicts_as_its_name_would_and_a_merge_matches_the_two(monkeypatch):
+    first, test = customers(0), customers(3, shops="abde")
+    few, many = customers(1).assign(shop=list("dde" + "a" * 117)), customers(2, shops="ad")
+    base = model_of(first)
+    merged = vcl.Model.merge([deepcopy(base).learn(batch) for batch in (few, many)], base=base)
+    *named, hashed = merged.summary()["columns"][0]["categories"]
+    assert named == list("abcd") and hashed.startswith("hash:")
+    found = model_of(first, few).predict(test)
+    monkeypatch.setattr("pyro_vcl.own_data.encoders.features.LEAST_NAMED_ROWS", 1)
+    pd.testing.assert_frame_equal(found, model_of(first, few).predict(test))
+
+
+@FEW
+@given(st.integers(6, 90), st.booleans(), st.sampled_from([1, "auto"]), st.booleans())
+def test_nothing_that_an_unlearned_batch_alone_brought_is_left(rows, regression, forget, is_last):
+    gone = customers(1, rows, regression, shops="as", shift=0.3).replace({"s": "secret shop"})
+    gone["secret column"] = np.arange(rows) / 7
+    if not regression:
+        gone.loc[0, "y"] = "secret class"
+    gone.to_parquet("secret file.parquet")
+    model = model_of(customers(0, regression=regression), forget=forget)
+    model.learn("secret file.parquet", add_columns=is_last)
+    if not is_last:
+        model.learn(customers(2, regression=regression))
+    before, numbers = (
+        bytes(model),
+        [repr(v).encode() for v in gone.select_dtypes(float).stack() if v % 1],
+    )
+    assert b"secret shop" in before or rows < 20
+    assert any(number in before for number in numbers)
+    content = bytes(model.unlearn(gone[::-1]))
+    assert b"secret" not in content and not any(number in content for number in numbers)
+    assert model.summary()["columns"][0]["categories"] == list("abc")
+    scores = deepcopy(model).evaluate(customers(3, 300, regression))
+    assert scores["rmse"] < 0.3 if regression else scores["accuracy"] > 0.88
+
+
+def test_unlearning_can_erase_the_previous_version_too(cli):
+    for seed in range(2):
+        cli("learn model", batch_file(f"{seed}.csv", 0o644, seed))
+    assert "is deleted" in cli("unlearn model 1.csv --erase").stdout
+    assert [path.name for path in Path().glob("model*")] == ["model"]
+    cli("restore model", fails="no previous version")

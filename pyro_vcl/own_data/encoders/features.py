@@ -4,10 +4,12 @@ A column can grow from batch to batch, but only by inputs that were zero in ever
 """
 
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -21,6 +23,8 @@ from .scaling import ROUNDING, fit_scaling
 MIN_ROWS_TO_SPOT_AN_ID = 30
 MAX_NAMED_CATEGORIES, BUCKETS = 200, 256
 LARGEST_SINGLE = 1e38
+LEAST_NAMED_ROWS = 3  # the text of fewer may well identify a person
+HASH = re.compile(r"hash:[0-9a-f]{8}")
 
 Names = tuple[np.ndarray, list[str]]
 """Each row's code, and each code's category."""
@@ -32,6 +36,7 @@ class Feature:
     """A numeric column, one of dates or times, or with `categories` one that is one-hot encoded.
 
     Attributes:
+        categories: Each is a name, or its hash. The two mean the same, wherever they stand.
         flags_missing: Whether a further input says that the value is missing.
         is_late: Whether the column came after the first batch. Earlier rows have zeros for it, so
             its flag says that a value is present, and a missing category has no input.
@@ -64,6 +69,28 @@ class Feature:
     def flag(self) -> str | None:
         """The option, such as `categorical`, that asks for this kind of feature."""
         return None if self.categories is None else "categorical"
+
+    def hash_of(self, category: str) -> str:
+        if HASH.fullmatch(category):
+            return category
+        text = f"{name_key(self.name)}\n={category}"
+        return f"hash:{zlib.crc32(text.encode(errors='replace')):08x}"
+
+    @cached_property
+    def hashes(self) -> dict[str, int]:
+        """Each category's hash, and its place."""
+        return {self.hash_of(name): at for at, name in enumerate(self.categories or ())}
+
+    def with_names(self, rows: np.ndarray, names: Iterable[str] = ()) -> Self:
+        """With only a hash for each category that has few `rows`. `names` may spell the others."""
+        if not self.categories:
+            return self
+        spelled = {self.hash_of(name): name for name in names}
+        categories = [
+            spelled.get(name, name) if count >= LEAST_NAMED_ROWS or not name else self.hash_of(name)
+            for name, count in zip(self.categories, rows, strict=True)
+        ]
+        return replace(self, categories=categories)
 
     def fitted(self, values: Values) -> Self:
         """Set the scale, or the categories, from the first `values` that this column has."""
@@ -106,7 +133,7 @@ class Feature:
             counts[key] += count
         if self.is_late:
             del counts[""]
-        new = _alphabetical(counts.keys() - set(known))
+        new = _alphabetical(key for key in counts if self.hash_of(key) not in self.hashes)
         room = max(MAX_NAMED_CATEGORIES - len(known), 0)
         if len(new) <= room:
             return replace(self, categories=known + new)
@@ -117,15 +144,15 @@ class Feature:
         """Whether there are categories that would be encoded as all zeros."""
         if self.categories is None or self.buckets:
             return False
-        return bool(set(values[1]) - {"", *self.categories})
+        return any(key and self.hash_of(key) not in self.hashes for key in values[1])
 
     def inputs(self, place: tuple[float, float] | None = None) -> Iterator[Input]:
         """Describe each input that `encode` fills. A pixel has a `place` in its image."""
         key = name_key(self.name)
         if self.categories is not None:
-            names = [f"={name}" for name in self.categories]
-            names += [f"#{bucket}" for bucket in range(self.buckets)]
-            yield from (Input(f"{key}\n{name}", key, "indicator") for name in names)
+            for hashed in map(self.hash_of, self.categories):
+                yield Input(f"{key}\n={hashed}", key, "indicator", seed=int(hashed[-8:], 16))
+            yield from (Input(f"{key}\n#{at}", key, "indicator") for at in range(self.buckets))
             return
         if self.clock == "date":
             yield Input(key, key, "trend", month=DAYS_IN_A_MONTH / self.scale)
@@ -148,8 +175,8 @@ class Feature:
         if not isinstance(values, tuple):
             return values
         codes, keys = values
-        named = {key: at for at, key in enumerate(self.categories or ())}
-        places = np.array([named.get(key, -1) for key in keys])
+        named = self.categories or ()
+        places = np.array([self.hashes.get(self.hash_of(key), -1) for key in keys])
         if self.buckets:
             is_hashed = (places < 0) & [bool(key) or not self.is_late for key in keys]
             places = np.where(is_hashed, len(named) + hash_names(keys) % self.buckets, places)

@@ -49,8 +49,12 @@ def _merged_feature(versions: Sequence[Feature]) -> Feature:
         )
     if first.categories is None:
         return replace(first, flags_missing=any(feature.flags_missing for feature in versions))
-    categories = dict.fromkeys(name for feature in versions for name in feature.categories or ())
-    return replace(first, categories=list(categories), buckets=max(f.buckets for f in versions))
+    by_hash: dict[str, str] = {}
+    for name in (name for feature in versions for name in feature.categories or ()):
+        if by_hash.setdefault(hashed := first.hash_of(name), name) == hashed:
+            by_hash[hashed] = name  # one copy may have had the rows to name it
+    buckets = max(feature.buckets for feature in versions)
+    return replace(first, categories=list(by_hash.values()), buckets=buckets)
 
 
 def _kind_of(feature: Feature) -> tuple[object, ...]:

@@ -135,6 +135,16 @@ class ExactLearner:
             blends[task] = Blend([merged(first, heads[1:]) if task in self.blends else first])
         return replace(self, blends=blends)
 
+    def within(self, schema: Schema) -> Self:
+        """Without the inputs that `schema` has lost, which no row that is left has."""
+
+        def pruned(head: Any) -> Any:
+            narrow = head.within(schema.inputs)
+            return head if narrow is head else narrow.fitted().calibrated()
+
+        blends = {k: replace(b, heads=list(map(pruned, b.heads))) for k, b in self.blends.items()}
+        return replace(self, blends=blends)
+
     def without(self, task: str) -> Self:
         return replace(self, blends={k: blend for k, blend in self.blends.items() if k != task})
 
