@@ -10,7 +10,7 @@ SECTIONS = {
     "Columns of your data": "label ignore categorical weight add_columns allow_missing",
     "How your file is written": "decimal dates missing encoding header",
     "Text and photos": "text image encoder image_size cache",
-    "Updating the model": "forget min_score force keep_outliers",
+    "Updating the model": "forget min_score force new_rows_only keep_outliers drop_outliers",
     "Network": "network shared_layers head_layers width channels augment likelihood "
     "outputs_by_task",
     "Posterior and prior": "guide rank curvature_weight temperature draws prior prior_scale "

@@ -14,7 +14,10 @@ from pyro_vcl.errors import listing
 from . import display, options
 from .help import Sectioned
 
-BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "keep_outliers", "min_score")
+BATCH_FLAGS = (
+    *("task", "add_columns", "allow_missing", "min_score"),
+    *("force", "new_rows_only", "keep_outliers", "drop_outliers"),
+)
 
 
 @click.command(cls=Sectioned, first=["label", "regression", "ignore", "task", "config"])
@@ -46,13 +49,15 @@ BATCH_FLAGS = ("task", "add_columns", "allow_missing", "force", "keep_outliers",
     "--min-score", type=float, metavar="X", help="Refuse a batch whose accuracy, or R², is below X."
 )
 @click.option("--task", metavar="NAME", help="The task to update. A new name adds a head for it.")
-@click.option("--force", is_flag=True, help="Learn a batch even if the model has seen it before.")
+@click.option("--force", is_flag=True, help="Learn rows even if the model has seen them before.")
+@click.option("--new-rows-only", is_flag=True, help="Leave out the rows that it has seen before.")
 @click.option(
     "--keep-outliers",
     is_flag=True,
-    help="In a regression, also learn a label that is wildly far from both the prediction and the "
-    "rest of its batch.",
+    help="Learn a batch even if its labels would wreck the model: wild values, other units, or "
+    "swapped classes.",
 )
+@click.option("--drop-outliers", is_flag=True, help="Leave out the rows that have wild labels.")
 @options.config
 @options.loading
 @options.as_json
@@ -111,6 +116,8 @@ def _outcome(model: Path, summary: dict[str, Any], names_task: bool) -> Iterator
     task = f" for task {last['task']!r}" if len(summary["tasks"]) > 1 or names_task else ""
     rows = display.counted_rows(last["rows"])
     yield f"Learned {rows}{task}{new}. {model} is at update {number}."
+    if last["repeats"]:
+        yield f"Left out {display.counted_rows(last['repeats'])} that it had learned before."
     if last["forget"] == "auto" and last["score_before"]:
         used = [f"{rate:g} (weight {weight:.0%})" for rate, weight in last["rates"] if weight]
         yield f"Share of the old evidence kept, as recent scores chose: {', '.join(used)}."

@@ -12,7 +12,9 @@ from . import display, options
 @click.option("--base", type=options.PATH, required=True, help="The model the copies came from.")
 @click.option("--out", type=options.PATH, required=True, help="The file for the merged model.")
 @click.option(
-    "--approximate", is_flag=True, help="Merge even if the copies encode a column differently."
+    "--approximate",
+    is_flag=True,
+    help="Merge even if the copies encode a column differently, or share rows.",
 )
 def merge(copies: tuple[Path, ...], base: Path, out: Path, approximate: bool) -> None:
     """Combine copies of one model that have learned different batches.

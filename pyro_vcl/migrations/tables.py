@@ -14,14 +14,14 @@ FEATURE = {"clock": None, "buckets": 0} | dict.fromkeys(
 )
 DIALECT = dict.fromkeys(["decimal", "dates", "missing", "encoding", "header"])
 SCHEMA = {"pixel_row": 0, "awaited": [], "habits": {"dialect": DIALECT, "units": {}}}
-UPDATE = {"forget": 1.0, "outliers": [], "calibration": None} | dict.fromkeys(
-    ["id", "weight", "late_columns", "misses", "rates", "residue", "slack", "weighing"]
+UPDATE = {"forget": 1.0, "outliers": [], "repeats": 0, "calibration": None} | dict.fromkeys(
+    ["id", "weight", "late_columns", "misses", "rates", "residue", "slack", "weighing", "labels"]
 )
 WILD = 1000.0
 
 
 def migrate_table(table: Document) -> None:
-    table |= {"forget": 1.0, "profiles": {}} | table
+    table |= {"forget": 1.0, "profiles": {}, "hashes": {}} | table
     table["config"] = FIRST_MODEL_SETTINGS | table["config"]
     if table.pop("format", None) == 1:
         table["config"] = without_ignored_weights(table["config"])
@@ -37,7 +37,7 @@ def migrate_table(table: Document) -> None:
         for key, counts in profile["categories"].items():
             profile["categories"][key] = {_hash(f"{key}\n={n}"): c for n, c in counts.items()}
     for target in table["targets"].values():
-        target |= {"is_count": False, "weight": None} | target
+        target |= {"is_count": False, "weight": None, "is_categorical": True} | target
     for update in table["updates"]:
         update["hashed"] = "each row" if "residue" in update else "sorted rows"
         update |= UPDATE | update

@@ -17,10 +17,10 @@ from ..files import Barriers, barriers_of
 from ..migrations.pickles import migrate_pickle
 from ..storage.guard import KnownFiles
 from . import arithmetic, output
-from .drift import checked_forget
+from .drift import checked_forget, require_score
 from .encoders.batches import Data, Reading, read_first
 from .model import TableModel, first_batch
-from .outliers import find_outliers, warn_of_outliers
+from .outliers import find_wreck, without_outliers
 from .pretrained.embedder import Embedder
 from .pretrained.hub import RECOMMENDED
 from .progress import silent, with_progress_bar
@@ -45,7 +45,7 @@ class Model:
         regression: Whether the label is a quantity, not a class.
         ignore: Columns to drop, such as an id.
         categorical: Columns of names, to be taken as they are written. In them `3.1` differs
-            from `3.10`, and `Aa` from `aa`.
+            from `3.10`, and `Aa` from `aa`. Naming the label says that its numbers are classes.
         text: Columns of free text. With no encoder for text, they become hashed n-grams.
         image: Columns of images' paths, which need an encoder.
         encoder: A pretrained network's name on Hugging Face, or its folder; or one for text and
@@ -120,7 +120,9 @@ class Model:
         add_columns: bool = False,
         allow_missing: bool = False,
         force: bool = False,
+        new_rows_only: bool = False,
         keep_outliers: bool = False,
+        drop_outliers: bool = False,
         min_score: float | None = None,
         dry_run: bool = False,
         on_score: Callable[[dict[str, Any]], None] | None = None,
@@ -133,8 +135,9 @@ class Model:
             add_columns: Take in columns that the model has not met.
             allow_missing: Count a column that `data` lacks as empty.
             force: Learn rows that the model has seen before.
-            keep_outliers: In a regression, also learn a label that is wildly far from both the
-                prediction and the rest of its batch.
+            new_rows_only: Leave those out, and learn the others.
+            keep_outliers: Learn a batch that would wreck the model, such as one with wild labels.
+            drop_outliers: Leave out the rows with wild labels, and learn the others.
             min_score: Refuse a batch whose accuracy, or R² in a regression, is lower.
             dry_run: Check and score the batch, but learn nothing.
             on_score: Called with the batch's scores, unless it is its task's first.
@@ -144,6 +147,10 @@ class Model:
                 f"--min-score is an accuracy or an R², so 1 at most, not {min_score:g}. For 80%, "
                 "give 0.8."
             )
+        if force and new_rows_only:
+            raise InputError("--force learns the rows that --new-rows-only leaves out. Give one.")
+        if keep_outliers and drop_outliers:
+            raise InputError("Give --keep-outliers or --drop-outliers, not both.")
         reading = replace(self._next, task=task, dialect=self._dialect, embedder=self._embedder)
         reading = replace(reading, add_columns=add_columns, allow_missing=allow_missing)
         if self._model is None:
@@ -155,16 +162,29 @@ class Model:
             model = self._model.configured(self._layers)
             task, batch = model.later_batch(model.read(data, reading), reading)
         self._embedder.require_in_use(batch.schema.encoders)
-        if not force:
-            model.require_unseen(batch)
-        model = replace(model, forget=self._forget or model.forget)
-        outliers = [] if keep_outliers else find_outliers(model, batch, task)
-        batch = batch.without(outliers)
-        warn_of_outliers(batch, outliers)
-        progress = self._embedder.progress
-        update = model.scored_update(batch, task, min_score, on_score, progress)
+        model, given = replace(model, forget=self._forget or model.forget), len(batch.y)
+        if new_rows_only:
+            batch = model.new_rows(batch, task)
+        elif not force:
+            model.require_unseen(batch, task)
+        progress, left_out = self._embedder.progress, {"repeats": given - len(batch.y)}
+        prediction, outliers = model.forecast(batch, task, progress), []
+        wreck = None if keep_outliers else find_wreck(model, batch, task, prediction)
+        while wreck and wreck.are_few and drop_outliers:  # the wildest may have hidden others
+            outliers += wreck.outliers(batch)
+            batch = without_outliers(batch, wreck, is_first=prediction is None)
+            prediction = model.forecast(batch, task, progress)
+            wreck = find_wreck(model, batch, task, prediction)
+        update = {**model.scored_update(batch, task, prediction), **left_out, "outliers": outliers}
+        if scores := update["score_before"]:
+            if on_score:
+                on_score(scores)
+            require_score(scores, min_score)
+        if wreck:
+            raise wreck.error(batch)
+        model.warn_of_surprise(update)
         if not dry_run:
-            self._model = model.updated(batch, {**update, "outliers": outliers}, progress)
+            self._model = model.updated(batch, update, progress)
             self._next, self._layers, self._forget = Reading(), [], None
             files = [Path(data)] if isinstance(data, str | PathLike) else []
             self.barriers |= barriers_of([*files, *batch.photos])
@@ -188,7 +208,7 @@ class Model:
         Args:
             copies: Models that started as `base`, and then learned apart.
             base: What they had in common. Its evidence counts once.
-            approximate: Go on even if the copies encode a column differently.
+            approximate: Go on even if the copies encode a column differently, or share rows.
         """
         named = [(str(c._path or f"copy {at}"), c._learned) for at, c in enumerate(copies, 1)]
         model = cls(device=base._device)

@@ -4,8 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
+
+import numpy as np
 
 from ..errors import InputError, listing
+from .encoders import repeats
 from .encoders.batches import Batch, Data, Reading, input_among, to_batch
 from .encoders.features import Feature
 from .encoders.fingerprints import have_same_rows
@@ -57,6 +61,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
             stacklevel=3,
         )
     model = replace(model, learner=learner, targets=targets, updates=updates, profiles=profiles)
+    model = replace(model, hashes={k: h for k, h in model.hashes.items() if k != str(update["id"])})
     return _without_unused_inputs(model) if profiles.keys() == targets.keys() else model
 
 
@@ -112,12 +117,27 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
                 "Give the file as it was learned."
             )
         else:
-            return number, update, batch.without(update["outliers"])
+            return number, update, _rows_learned(model, batch, update)
     problems.append(
         "is not a batch that the model has learned, or it has been unlearned already. Give a whole "
         "batch, as it was learned; `pyro-vcl inspect` lists them."
     )
     raise InputError(f"{table.path} {problems[0]}")
+
+
+def _rows_learned(model: TableModel, batch: Batch, update: Update) -> Batch:
+    """Without the rows that `update` left out, which may now come in another order."""
+    if len(batch.y) == update["rows"]:
+        return batch
+    is_learned = ~np.isin(batch.y, [each["label"] for each in update["outliers"]])
+    if whole := model.hashes_of([update])[0]:
+        is_learned = repeats.among(batch.hashes, *whole)
+    if is_learned.sum() != update["rows"]:
+        raise InputError(
+            f"The model learned only some rows of {batch.source}, and can no longer tell which. "
+            "Learn the other batches into a new model."
+        )
+    return batch.take(is_learned)
 
 
 def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableModel:
@@ -133,6 +153,8 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     ]
     _require_each_batch_once(own)
     targets = _merged_targets(base, named)
+    if not approximate:
+        _require_each_row_once(base, named)
     schema, conflicts = merged_schema([model.schema for model in (base, *copies)])
     if conflicts and not approximate:
         raise InputError(
@@ -151,7 +173,25 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     marks = {"misses": None} | ({"approximate": True} if conflicts else {})
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
     profiles = _merged_profiles(base, copies)
-    return TableModel(learner, schema, targets, [*base.updates, *updates], profiles=profiles)
+    updates = [*base.updates, *updates]
+    known = {key: own for model in (base, *copies) for key, own in model.hashes.items()}
+    hashes = {key: known[key] for update in updates if (key := str(update["id"])) in known}
+    return TableModel(learner, schema, targets, updates, 1.0, profiles, repeats.bounded(hashes))
+
+
+def _require_each_row_once(base: TableModel, named: Sequence[Copy]) -> None:
+    shared = set(map(identity, base.updates))
+
+    def own(copy: TableModel, task: str) -> np.ndarray:
+        updates = [each for each in copy.updates_of(task) if identity(each) not in shared]
+        return repeats.pooled(copy.hashes_of(updates)[0])
+
+    for (name, copy), (other_name, other) in combinations(named, 2):
+        if any(repeats.overlap(own(copy, task), [own(other, task)]) for task in copy.targets):
+            raise InputError(
+                f"{name} and {other_name} have learned some of the same rows, which would count "
+                "twice. Unlearn them from one. If they only look the same, add --approximate."
+            )
 
 
 def _merged_profiles(base: TableModel, copies: Sequence[TableModel]) -> dict[str, Profile]:

@@ -86,6 +86,7 @@ class GivenLabels:
         table = table if is_used.all() else table.take(is_used)
         if regression:
             return Labelled(table, target.scaled_to(y), y, y, weights)
+        target = replace(target, is_categorical=True) if not target.classes else target
         new = self.classes[len(target.classes) :]
         # With the readers' keys where they can be had, the command line can go on with the model.
         codes, keys, _ = cells.names(table, text_of(new))

@@ -111,12 +111,14 @@ def distances(profile: Profile, x: Encoded) -> dict[int, np.ndarray]:
 
 def _is_outside(profile: Profile, x: Encoded) -> np.ndarray:
     """Which rows have a number beyond the range learned, or a new category."""
-    found = np.zeros(len(x), bool)
-    for distance in distances(profile, x).values():
-        found |= distance > 0
+    return np.any(outside_by_column(profile, x), axis=0)
+
+
+def outside_by_column(profile: Profile, x: Encoded) -> list[np.ndarray]:
+    found = [np.zeros(len(x), bool), *(each > 0 for each in distances(profile, x).values())]
     for feature, values in zip(x.schema.features, x.values, strict=True):
         if feature.categories:
-            found |= ~np.isin(values, np.flatnonzero(profile.counts(feature)))
+            found.append(~np.isin(values, np.flatnonzero(profile.counts(feature))))
     return found
 
 

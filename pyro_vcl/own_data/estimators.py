@@ -141,7 +141,8 @@ class _VCLEstimator(BaseEstimator):
             state, batch = first_batch(table, None, reading, seeded, self.device, given)
         model._embedder.require_in_use(batch.schema.encoders)
         state = replace(state, forget=forget)
-        update = state.scored_update(batch, DEFAULT_HEAD)
+        update = state.scored_update(batch, DEFAULT_HEAD, state.forecast(batch, DEFAULT_HEAD))
+        state.warn_of_surprise(update)
         model._model, model._device = state.updated(batch, update), self.device
         self.model_: Model = model
         self._layers_in_use: list[Any] = layers

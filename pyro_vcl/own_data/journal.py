@@ -20,7 +20,7 @@ def identity(update: Update) -> tuple[Any, ...]:
 def erased(update: Update) -> Update:
     """What is left of an unlearned batch's record: enough for a merge to know it."""
     kept = {key: update[key] for key in ("id", "task", "time", "forget")}
-    empty = {"rows": 0, "new_classes": [], "outliers": []}
+    empty = {"rows": 0, "repeats": 0, "new_classes": [], "outliers": []}
     return {**dict.fromkeys(update), **kept, **empty, "unlearned": now()}
 
 

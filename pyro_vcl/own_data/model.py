@@ -2,13 +2,15 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
 from ..config.documents import Layer
@@ -21,13 +23,13 @@ from ..predictions import ClassPrediction, RealPrediction
 from ..storage.container import TABLE_NOTE, ModelFile
 from . import caution, drift
 from .effects import Effects
-from .encoders import batches
+from .encoders import batches, repeats
 from .encoders.batches import Batch, Data, Reading
 from .encoders.features import LEAST_NAMED_ROWS, Feature
 from .encoders.labels import Labeller, labelled
 from .encoders.matrix import Encoded
 from .encoders.schema import Schema
-from .encoders.targets import Target
+from .encoders.targets import TablePrediction, Target
 from .journal import Update, described, now, standing
 from .learners.choice import FILE_KINDS, Learner, learner_for, learner_in
 from .profiles import Profile, rows_by_category
@@ -37,12 +39,11 @@ from .readers.images import ImageShape
 from .readers.table import Table, joined, name_key
 from .scores import scores_beside_baseline, scores_by_class, scores_of_quantity
 
-OnScore = Callable[[dict[str, Any]], None]
 
-
-def _new_target(label: str, config: ModelConfig) -> Target:
+def _new_target(label: str, config: ModelConfig, reading: Reading) -> Target:
     entry = LIKELIHOODS.get(config.likelihood or "")
-    return Target(label, is_count=entry is not None and entry.label == "counts")
+    is_count = entry is not None and entry.label == "counts"
+    return Target(label, is_count=is_count, is_categorical=reading.is_categorical(label))
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class TableModel:
     forget: drift.Forget = 1.0
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     """A task that lacks one never gets one, since its earlier rows would be missing from it."""
+    hashes: repeats.Hashes = field(default_factory=dict)
+    """Of the rows that each standing update learned."""
 
     @classmethod
     def load(cls, path: Path, device: str, content: bytes | None = None) -> Self:
@@ -75,8 +78,9 @@ class TableModel:
             targets = {task: Target(**target) for task, target in stored["targets"].items()}
             updates, forget = list(stored["updates"]), drift.checked_forget(stored["forget"])
             profiles = {k: Profile.from_json(v) for k, v in stored["profiles"].items()}
+            hashes = repeats.from_json(stored["hashes"])
         restored = learner.restore(config, file, device)
-        return cls(restored, schema, targets, updates, forget, profiles)
+        return cls(restored, schema, targets, updates, forget, profiles, hashes)
 
     def serialise(self) -> bytes:
         content = {
@@ -86,6 +90,7 @@ class TableModel:
             "updates": self.updates,
             "forget": self.forget,
             "profiles": {task: profile.to_json() for task, profile in self.profiles.items()},
+            "hashes": repeats.to_json(self.hashes),
         }
         return self.learner.serialise({TABLE_NOTE: content})
 
@@ -114,7 +119,7 @@ class TableModel:
         usual = self.targets.get(task) or next(iter(self.targets.values()))
         # The labels of a folder of images are its subfolders, whatever --label says.
         label = reading.label if reading.label and not self.schema.images else usual.label
-        target = self.targets.get(task) or _new_target(label, self.learner.config)
+        target = self.targets.get(task) or _new_target(label, self.learner.config, reading)
         if name_key(label) != name_key(target.label):
             raise InputError(
                 f"Task {task!r} predicts {target.label!r}, not {label!r}. Rename the column, or "
@@ -149,41 +154,79 @@ class TableModel:
         schema, columns = batches.later_schema(rows.table, self.schema, not_inputs, reading, cells)
         return task, batches.to_batch(rows, schema, columns, cells)
 
-    def require_unseen(self, batch: Batch) -> None:
+    def updates_of(self, task: str) -> list[Update]:
+        """Those that stand."""
+        return [update for _, update in standing(self.updates) if update["task"] == task]
+
+    def hashes_of(self, updates: Sequence[Update]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Those that cover a whole batch, and those that are a sample of one."""
+        pairs = [
+            (self.hashes[str(u["id"])], u["rows"]) for u in updates if str(u["id"]) in self.hashes
+        ]
+        return [h for h, rows in pairs if len(h) == rows], [h for h, rows in pairs if len(h) < rows]
+
+    def require_unseen(self, batch: Batch, task: str) -> None:
         for number, update in standing(self.updates):
             if batch.fingerprint.matches(update):
                 raise InputError(
                     f"{batch.source} has the same rows as {described(number, update)}, and "
                     "would count their evidence twice. To learn it anyway, add --force."
                 )
+        whole, samples = self.hashes_of(self.updates_of(task))
+        if repeats.overlap(batch.hashes, whole, samples):
+            rows = batch.rows[repeats.among(batch.hashes, repeats.pooled([*whole, *samples]))]
+            raise InputError(
+                f"{batch.source} repeats {'at least ' * bool(samples)}{len(rows):,} rows that the "
+                f"model has learned already, from row {rows[0]}, and would count their evidence "
+                "twice. To learn only the others, add --new-rows-only. If they are new "
+                "observations that only look the same, add --force."
+            )
 
-    def scored_update(
-        self,
-        batch: Batch,
-        task: str,
-        min_score: float | None = None,
-        on_score: OnScore | None = None,
-        progress: Progress | None = None,
-    ) -> Update:
-        """Score a batch before it is learned, and return the record that learning it will add."""
+    def new_rows(self, batch: Batch, task: str) -> Batch:
+        """Without those that it has learned. It refuses where it would have to guess."""
+        updates, rows = self.updates_of(task), batch.hashes
+        whole, samples = self.hashes_of(updates)
+        held, doubt = repeats.pooled(whole), ""
+        is_old = repeats.among(rows, held)
+        # An export that goes back to the first batch with hashes may go back further.
+        may_go_back = len(whole) + len(samples) < len(updates) and (
+            not whole or repeats.among(rows, whole[0]).any()
+        )
+        if may_go_back or repeats.among(rows, repeats.pooled(samples)).any():
+            doubt = "it may reach back to batches of which the model does not keep each row's hash"
+        elif is_old.sum() < len(held):  # or else it is an export of everything so far
+            if not repeats.overlap(rows, whole):
+                is_old &= repeats.rarely_repeat(rows) and repeats.rarely_repeat(held)
+            elif not repeats.rarely_repeat(rows):
+                doubt = "many of its rows also repeat by chance"
+        if doubt:
+            raise InputError(
+                f"Cannot tell which rows of {batch.source} are new, since {doubt}. Export only the "
+                "new rows, and drop --new-rows-only."
+            )
+        if is_old.all():
+            raise InputError(f"The model has learned every row of {batch.source} already.")
+        if not is_old.any():
+            self.require_unseen(batch, task)
+        return batch.take(~is_old)
+
+    def forecast(
+        self, batch: Batch, task: str, progress: Progress | None = None
+    ) -> TablePrediction | None:
+        """Its prediction of a batch that it is about to learn, unless that is the task's first."""
+        if task not in self.targets:
+            return None
+        with counting(progress, "score", len(batch.y)):
+            return self.cautious_prediction(batch.x, task)
+
+    def scored_update(self, batch: Batch, task: str, prediction: TablePrediction | None) -> Update:
+        """The record that learning a batch will add, with the scores of its `forecast`."""
         scores, bins, misses = None, None, None
-        if task in self.targets:
-            with counting(progress, "score", len(batch.y)):
-                prediction = self.cautious_prediction(batch.x, task)
+        if prediction is not None:
             if isinstance(prediction, RealPrediction):
                 misses = caution.misses(prediction, batch.y, self.profile(task), batch.x)
             scores = scores_beside_baseline(prediction, batch.y)
             bins = drift.calibration(prediction, batch.y)
-            if on_score:
-                on_score(scores)
-            drift.require_score(scores, min_score)
-            drift.warn_of_surprise(bins, self.schema.regression, self.forget)
-            if scores.get("unknown_rows") == len(batch.y) and self._has_settled_classes(task):
-                warnings.warn(
-                    "No row of this batch has a class that the model knows. If its labels are only "
-                    "spelled another way, `pyro-vcl restore` the model, and correct them.",
-                    stacklevel=4,
-                )
         known = self.targets[task].classes if task in self.targets else {}
         return {
             "id": 1 + secrets.randbits(52),  # unique among a model's copies, and fits in a double
@@ -198,8 +241,25 @@ class TableModel:
             "score_before": scores,
             "calibration": bins,
             "misses": misses,
+            "labels": [batch.y.min().item(), batch.y.max().item()]
+            if batch.schema.regression
+            else None,
+            "repeats": 0,
+            "outliers": [],
             **batch.fingerprint.parts,
         }
+
+    def warn_of_surprise(self, update: Update) -> None:
+        if (scores := update["score_before"]) is None:
+            return
+        drift.warn_of_surprise(update["calibration"], self.schema.regression, self.forget)
+        is_unknown = scores.get("unknown_rows") == update["rows"]
+        if is_unknown and self._has_settled_classes(update["task"]):
+            warnings.warn(
+                "No row of this batch has a class that the model knows. If its labels are only "
+                "spelled another way, `pyro-vcl restore` the model, and correct them.",
+                stacklevel=4,
+            )
 
     def updated(self, batch: Batch, update: Update, progress: Progress | None = None) -> Self:
         """The model after learning `batch`, whose record is `update`."""
@@ -222,7 +282,8 @@ class TableModel:
             return feature.with_names(rows, batch.columns[feature.name][1])
 
         schema = replace(batch.schema, features=list(map(named, batch.schema.features)))
-        return type(self)(learner, schema, targets, updates, self.forget, profiles)
+        hashes = repeats.bounded({**self.hashes, str(update["id"]): np.sort(batch.hashes)})
+        return type(self)(learner, schema, targets, updates, self.forget, profiles, hashes)
 
     def warn_of_one_label(self, task: str) -> None:
         classes = self.targets[task].classes
@@ -248,9 +309,8 @@ class TableModel:
         target = self.targets[task]
         posterior = partial(self.learner.predictive, task=task, target=target, refine=refine)
         _, deviation = target.scaling or (0, 1)
-        updates = (update for _, update in standing(self.updates) if update["task"] == task)
         effects = Effects(posterior, self.profile(task), x.schema)
-        return caution.cautious(x, effects, deviation, updates)
+        return caution.cautious(x, effects, deviation, self.updates_of(task))
 
     @property
     def shows_novelty(self) -> bool:
@@ -317,7 +377,7 @@ class TableModel:
 
     def _has_settled_classes(self, task: str) -> bool:
         """Whether later batches have brought no class. Otherwise a batch of new ones is usual."""
-        own = [update for _, update in standing(self.updates) if update["task"] == task]
+        own = self.updates_of(task)
         return len(own) > 1 and not any(update["new_classes"] for update in own[1:])
 
 
@@ -333,7 +393,7 @@ def first_batch(
     config, learner = resolve_for_tables(layers, reading.regression), learner_for(layers)
     cells = Cells(reading.dialect, embedder=reading.embedder)
     regression = reading.regression or config.predicts_numbers
-    target = _new_target(batches.find_label(table, reading.label, images), config)
+    target = _new_target(batches.find_label(table, reading.label, images), config, reading)
     target = replace(target, weight=reading.weight)
     rows = labeller(table, target, cells, regression)
     blank = learner.schema_type([], regression, images=images)

@@ -72,7 +72,7 @@ class Numbers:
             return own
         bins = np.array(own.bins)
         ends, deviations = bins[:, :2], bins[:, :1] - own.centre
-        steps = (np.abs(_steps(deviations, own.scale)) + [-HALF_A_BIN, HALF_A_BIN]).clip(1e-6)
+        steps = np.add(np.abs(_steps(deviations, own.scale)), [-HALF_A_BIN, HALF_A_BIN]).clip(1e-6)
         borders = np.sign(deviations) * own.scale * np.sinh(steps / BINS_IN_A_SCALE)
         borders = own.centre + np.sort(borders)
         if not (ends % 1).any():

@@ -74,6 +74,8 @@ def _events(updates: Numbered, regression: bool) -> Iterator[tuple[int, dict[str
             found["outliers"] = (
                 f"Left out for a wild label: {described_outliers(update['outliers'])}."
             )
+        if update["repeats"]:
+            found["repeats"] = f"Left out as learned before: {update['repeats']:,} rows."
         if "approximate" in update:
             found["merge"] = "Merged approximately."
         if "unlearned" in update:

@@ -75,9 +75,10 @@ def widest(regression):
 def test_unlearning_a_middle_batch_gives_the_posterior_of_never_having_learned_it(regression):
     first, last = widest(regression), customers(2, regression=regression)
     bad = customers(1, regression=regression, flipped=True)
-    model = model_of(first, bad, last).unlearn(bad.sample(frac=1, random_state=0))
+    model = model_of(first).learn(bad, keep_outliers=True).learn(last, keep_outliers=True)
+    model.unlearn(bad.sample(frac=1, random_state=0))
     assert_same_posterior(model, model_of(first, last), regression)
-    assert_holds(model.learn(bad), [first, bad, last])
+    assert_holds(model.learn(bad, keep_outliers=True), [first, bad, last])
 
 
 @KINDS
@@ -181,7 +182,8 @@ def test_a_class_or_a_task_goes_with_its_only_batch():
 def test_labels_in_the_wrong_unit_leave_honest_intervals_behind():
     frames = [customers(n, 200, True) for n in range(3)]
     frames[1]["y"] *= 1000
-    scores = model_of(*frames).unlearn(frames[1]).evaluate(customers(9, 1000, True))
+    model = model_of(frames[0]).learn(frames[1], keep_outliers=True).learn(frames[2])
+    scores = model.unlearn(frames[1]).evaluate(customers(9, 1000, True))
     assert scores["rmse"] < 0.24 and 0.85 < scores["coverage"] < 0.96
 
 

@@ -107,7 +107,7 @@ def test_misses_widen_the_intervals_of_a_rising_label_only(monkeypatch):
 @pytest.mark.filterwarnings("ignore:This batch surprises")
 def test_unlearning_a_batch_takes_back_the_misses_that_it_caused():
     bad, test = vans(1).assign(y=lambda frame: frame.y + 20_000), vans(9)
-    model = model_of(vans(0), bad, vans(2)).unlearn(bad)
+    model = model_of(vans(0)).learn(bad, keep_outliers=True).learn(vans(2)).unlearn(bad)
     assert [update["misses"] for update in model.summary()["updates"]][2] is None
     typical = model._model.effects("default").typical
     assert model._model.cautious_prediction(typical, "default").stretch == 1

@@ -80,9 +80,10 @@ def test_forgetting_follows_a_change_and_the_default_does_not(config, regression
     frames = [customers(n, 200, regression, flipped=n > 2) for n in range(5)]
 
     def loss(forget):
-        scores = model_of(*frames, forget=forget, config=config).evaluate(
-            customers(9, 300, regression, flipped=True)
-        )
+        model = model_of(*frames[:3], forget=forget, config=config)
+        for frame in frames[3:]:
+            model.learn(frame, keep_outliers=not forget)
+        scores = model.evaluate(customers(9, 300, regression, flipped=True))
         return scores["rmse" if regression else "nll"]
 
     assert max(loss("auto"), loss(0.1)) < 0.75 * loss(None)
@@ -122,12 +123,13 @@ def test_a_mixture_counts_its_heads_disagreement_as_uncertainty():
 
 
 @pytest.mark.parametrize("regression", [False, True])
-def test_a_flipped_batch_is_warned_of_scored_alone_or_refused(cli, regression):
+def test_a_flipped_batch_is_refused_or_else_warned_of(cli, regression):
     model_of(customers(0, 200, regression)).save("model")
     customers(1, 200, regression, flipped=True).to_csv("bad.csv", index=False)
     customers(2, 200, regression).to_csv("good.csv", index=False)
     before = Path("model").read_bytes()
-    result = cli("learn model bad.csv --dry-run --json")
+    assert "Before learning" in cli("learn model bad.csv", fails="would wreck the model").stdout
+    result = cli("learn model bad.csv --dry-run --json --keep-outliers")
     assert "surprises the model" in result.stderr and "--forget auto" in result.stderr
     assert json.loads(result.stdout)["score_before"]["rows"] == 200
     cli("learn model bad.csv --min-score 0.7", fails="below --min-score 0.7")

@@ -133,12 +133,6 @@ def test_help_leads_with_the_few_options_that_matter(cli):
     assert rest.index("--add-columns") < rest.index("Network") < rest.index("--epochs")
 
 
-def test_a_wild_label_gets_a_warning(random):
-    frame = line(random, 50)
-    with pytest.warns(UserWarning, match="row 7: the label 1e\\+06 is far from all the rest"):
-        taught([frame.assign(y=frame.y.mask(frame.index == 7, 1e6))], regression=True)
-
-
 @pytest.mark.filterwarnings("ignore:New classes arrive")
 def test_a_network_with_a_coreset_keeps_digits_that_arrive_two_at_a_time():
     accuracies = []

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import pyro_vcl as vcl
 from pyro_vcl.experiments.folder import RunFolder
@@ -92,12 +94,12 @@ def test_an_estimator_keeps_them_apart_or_warns(estimator):
 
 
 @pytest.mark.filterwarnings("ignore:This batch surprises")
-def test_labels_stay_apart_with_a_warning_wherever_they_meet():
+def test_categorical_labels_stay_apart_with_a_warning_wherever_they_meet():
     def batch(seed, name):
         frame = patients(seed, ["aa", "bb"])
         return frame.assign(label=frame.label.mask(frame.age > 60, name))
 
-    base = vcl.Model().learn(patients(0, ["aa", "bb"]))
+    base = vcl.Model(categorical="label").learn(patients(0, ["aa", "bb"]))
     copies = [pickle.loads(pickle.dumps(base)).learn(batch(1, name)) for name in ("old", "Old")]
     warning = "Letter case alone makes 'Old' a separate class"
     with pytest.warns(UserWarning, match=warning):
@@ -109,6 +111,39 @@ def test_labels_stay_apart_with_a_warning_wherever_they_meet():
     with pytest.warns(UserWarning, match="Letter case alone"):
         estimator = vcl.VCLClassifier().fit([[0], [1]], ["old", "Old"])
     assert estimator.classes_.tolist() == ["Old", "old"]
+
+
+@pytest.mark.filterwarnings("ignore:The labels")
+@settings(max_examples=6, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.sampled_from([str.upper, str.title, str.lower]), min_size=2, max_size=3),
+    st.sampled_from(["object", "category", "string[pyarrow]"]),
+    st.integers(30, 90),
+)
+def test_a_label_is_one_class_in_any_letter_case(spellings, dtype, rows):
+    plain, model = vcl.Model(), vcl.Model()
+    for seed, spell in enumerate(spellings):
+        frame = patients(seed, ["aa", "bb"])[:rows]
+        plain.learn(frame)
+        model.learn(
+            frame.assign(
+                label=frame.label.mask(frame.age > 30, frame.label.map(spell)).astype(dtype)
+            )
+        )
+    assert len(model.summary()["tasks"]["default"]["classes"]) == 2
+    assert (
+        model.evaluate(patients(9, ["aa", "bb"]))["nll"]
+        == plain.evaluate(patients(9, ["aa", "bb"]))["nll"]
+    )
+    assert "unlearned" in model.unlearn(frame).summary()["updates"][-1]
+
+
+def test_short_labels_that_differ_in_case_are_asked_about():
+    with pytest.raises(vcl.InputError, match=r"'AA', 'Aa', 'aa' differ.*--categorical genotype"):
+        vcl.Model("genotype").learn(patients(0))
+    with pytest.warns(UserWarning, match="Letter case alone"):
+        model = vcl.Model("genotype", categorical="genotype").learn(patients(0))
+    assert model.summary()["tasks"]["default"]["classes"] == ["AA", "Aa", "aa"]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,7 +1,6 @@
 """One bad cell: among the inputs, or among a regression's labels."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -33,7 +32,7 @@ def test_learning_and_unlearning_wild_values_leaves_the_scores(regression, colum
         value = np.clip(value, -1e11, 1e11) if regression else str(value)
     bad.loc[: rows - 1, column] = value
     before, uncertainty = model.evaluate(test), model.predict(test)[key].mean()
-    after = model.learn(bad).unlearn(bad).evaluate(test)
+    after = model.learn(bad, keep_outliers=True).unlearn(bad).evaluate(test)
     for score in before.keys() & {"accuracy", "nll", "rmse", "coverage"}:
         assert after[score] == pytest.approx(before[score], rel=0.03)
     assert model.predict(test)[key].mean() == pytest.approx(uncertainty, rel=0.05)
@@ -43,7 +42,7 @@ def test_learning_and_unlearning_wild_values_leaves_the_scores(regression, colum
 def test_labels_that_rounded_the_others_away_are_not_unlearned_in_silence():
     bad = customers(1, regression=True).assign(y=lambda frame: 1e20 * frame.y)
     with pytest.raises(vcl.InputError, match="rounding has erased"):
-        model_of(customers(0, regression=True), bad).unlearn(bad)
+        model_of(customers(0, regression=True)).learn(bad, keep_outliers=True).unlearn(bad)
 
 
 def test_an_older_file_whose_sums_hold_a_wild_value_keeps_its_features():
@@ -51,47 +50,13 @@ def test_an_older_file_whose_sums_hold_a_wild_value_keeps_its_features():
     del stored["wild"]
 
     def migrated():
-        head = {"kind": "classes", "basis": dict(stored)}
+        head = {"kind": "classes", "basis": json.loads(json.dumps(stored))}
         migrate_exact_heads([head], {"exact/0/records": torch.zeros(0)})
         return Basis.from_json(head["basis"])
 
     assert migrated().wild == 1000
     stored["ranges"] = dict.fromkeys(stored["ranges"], (-2.0, 1e7))
     assert migrated().wild is None
-
-
-def prices(seed):
-    frame = customers(seed, regression=True)
-    return frame.assign(y=10_000 + 2000 * frame.y)
-
-
-def test_a_wild_label_is_left_out_named_recorded_and_unlearned(cli):
-    typo, test = prices(1), prices(2)
-    typo.loc[11, "y"] = 12_000_000
-    typo.to_csv("typo.csv", index=False)
-    model_of(prices(0)).save("model")
-    with pytest.warns(UserWarning, match=r"row 11 \(12,000,000\).*--keep-outliers"):
-        model = model_of(prices(0), typo)
-    expected = model_of(prices(0), typo.drop(11)).predict(test)
-    pd.testing.assert_frame_equal(model.predict(test), expected, rtol=1e-4)
-    model.report("report.html")
-    assert "row 11 (12,000,000)" in Path("report.html").read_text(encoding="utf-8")
-    with pytest.raises(vcl.InputError, match="same rows"):
-        model.learn(typo, keep_outliers=True)
-    rmse = model.unlearn(typo[::-1]).evaluate(test)["rmse"]
-    assert rmse == pytest.approx(vcl.Model.load("model").evaluate(test)["rmse"], rel=0.01)
-    kept = json.loads(cli("learn model typo.csv --keep-outliers --json").stdout)
-    assert (kept["rows"], kept["outliers"]) == (120, [])
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("kind", ["claims", "drift"])
-def test_heavy_tails_and_a_drifted_batch_lose_no_row(kind):
-    random, batches = np.random.default_rng(0), [prices(seed) for seed in range(6)]
-    for number, batch in enumerate(batches):
-        claims = (random.random(120) < 0.1) * 500 * random.pareto(1.2, 120)
-        batch["y"] = claims if kind == "claims" else batch.y * (1000 if number > 3 else 1)
-    assert [update["rows"] for update in model_of(*batches).summary()["updates"]] == [120] * 6
 
 
 def test_a_rare_counts_interval_holds_its_prediction_and_its_errors_are_scored():

@@ -1,7 +1,7 @@
 """From a labelled table to a batch: its inputs, targets and weights."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from os import PathLike
@@ -72,6 +72,9 @@ class Reading:
         expected = [*expected, self.weight] if self.weight else expected
         return Request(expected, verbatim, _each_name(self.ignore), self.dialect)
 
+    def is_categorical(self, name: str) -> bool:
+        return name_key(name) in map(name_key, _each_name(self.categorical))
+
     def flags_by_column(self, table: Table) -> dict[str, str]:
         """The flag, such as `text`, that names each of some columns, by the columns' keys."""
         flags: dict[str, str] = {}
@@ -115,18 +118,23 @@ class Batch:
         kept = replace(
             self, y=self.y[is_kept], weights=self.weights[is_kept], rows=self.rows[is_kept]
         )
-        vars(kept)["x"] = self.x.take(is_kept)
+        vars(kept).update(x=self.x.take(is_kept), hashes=self.hashes[is_kept])
         return kept
 
-    def without(self, outliers: Sequence[Mapping[str, Any]]) -> "Batch":
-        return (
-            self.take(~np.isin(self.y, [each["label"] for each in outliers])) if outliers else self
-        )
+    def rescaled(self) -> "Batch":
+        """With the labels' scale set by the rows that are left."""
+        batch = replace(self, target=replace(self.target, scaling=None).scaled_to(self.y))
+        vars(batch).update(x=self.x, hashes=self.hashes)
+        return batch
 
     @property
     def photos(self) -> list[Path]:
         """The files that its columns of images name."""
         return [path for f in self.schema.embedded for path in self.columns[f.name].files]
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        return self.fingerprint.of_each_row()
 
     @cached_property
     def x(self) -> Encoded:

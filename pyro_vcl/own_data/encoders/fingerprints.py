@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from .schema import Schema
 # A spreadsheet keeps 15 digits, and some parsers miss the last bit.
 RELATIVE_ERROR = 1e-14
 CHUNK_ROWS = 2**14
+DROPPED_BITS = np.uint64(16)  # which leaves a double 11 digits
 
 
 class Fingerprint:
@@ -37,6 +38,24 @@ class Fingerprint:
         }
         self._columns: list[tuple[Feature, Any]] = [*used.values(), (Feature(""), labels)]
         self._places, self._weights, self._rows = list(used), weights, len(weights)
+        # A late column is left out, so that an export that has gained one still has its old rows.
+        self._founding = [
+            (name_key(f.name), columns[f.name]) for f in schema.features if not f.is_late
+        ]
+        self._founding += [("", labels), ("\nweight", weights)]
+
+    def of_each_row(self) -> np.ndarray:
+        """64 bits, so that no two rows among millions are taken for each other."""
+        hashes = np.zeros(self._rows, np.uint64)
+        for name, values in self._founding:
+            if isinstance(values, tuple):
+                bits = _long_hashes(values[1])[values[0]]
+            else:
+                numbers = np.where(np.isnan(values), np.inf, values.astype(np.float64) + 0)
+                bits = (numbers.view(np.uint64) >> (DROPPED_BITS - np.uint64(1))) + np.uint64(1)
+                bits >>= np.uint64(1)  # rounded to the nearest
+            hashes += _mixed(bits + _long_hashes([name]))
+        return _mixed(hashes)
 
     def matches(self, update: Mapping[str, Any]) -> bool:
         """Whether `update` learned these rows."""
@@ -110,6 +129,11 @@ class Fingerprint:
 def have_same_rows(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     gap = abs(one["residue"] - other["residue"])
     return one["fingerprint"] == other["fingerprint"] and gap <= one["slack"]
+
+
+def _long_hashes(keys: Sequence[str]) -> np.ndarray:
+    digests = (hashlib.blake2b(key.encode(errors="replace"), digest_size=8) for key in keys)
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u8")
 
 
 def _cell_bits(feature: Feature, values: Values) -> np.ndarray:

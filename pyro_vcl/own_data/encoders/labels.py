@@ -1,5 +1,6 @@
 """Reading a table's labels and weights."""
 
+import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from ..readers.numbers import INFINITE
 from ..readers.table import MAX_CLASSES, Table, name_key
 from ..readers.totals import refuse_totals
 from .features import Values, is_nearly_unique
-from .parsing import merged_numbers
+from .parsing import first_clash, merged_numbers
 from .targets import Target
 
 LEAST_WEIGHT = 1e-100  # below it, a square would underflow
+FEW_NUMBERS, FEW_EVEN_NUMBERS = 10, 20  # these are surely classes; the second, if none is rare
+LONGEST_CODE = 2  # in letters. Case may well tell such labels apart, as it does genotypes
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ def labelled(
     # One gap turns a column of whole numbers into floats.
     suffix = "" if isinstance(column, Text) else ".0"
     keys, spellings = [keys[at] for at in used], [spellings[at].removesuffix(suffix) for at in used]
+    if not target.is_categorical:
+        if not target.classes and not table.has_images:
+            _require_no_quantity(table, target, codes, keys)
+        keys = _folded(table, target, keys)
     target = _with_classes(table, target, codes, keys, spellings)
     numbers = {key: number for number, key in enumerate(target.classes)}
     y = np.array([numbers[key] for key in keys])[codes]
@@ -117,6 +124,39 @@ def _weights(table: Table, target: Target, cells: Cells) -> np.ndarray:
     return np.where(weights > LEAST_WEIGHT, weights, 0)
 
 
+def _require_no_quantity(table: Table, target: Target, codes: np.ndarray, keys: list[str]) -> None:
+    if any(_natural(key)[0] or not np.isfinite(float(key)) for key in keys):
+        return
+    counts = np.bincount(pd.factorize(np.array(keys))[0][codes])
+    is_even = len(counts) <= FEW_EVEN_NUMBERS and 4 * counts.min() >= counts.mean() >= 4
+    are_large = any(abs(float(key)) > FEW_EVEN_NUMBERS for key in keys)
+    are_own = are_large and len(counts) > max(len(codes) / 2, 2)  # as a few rows' prices are
+    if are_own or (len(counts) > FEW_NUMBERS and not is_even):
+        raise InputError(
+            f"{table.path}, column {target.label!r}: {len(counts):,} different numbers could be a "
+            f"quantity or classes. For a quantity, add --regression. For classes, add "
+            f"--categorical {shlex.quote(target.label)}."
+        )
+
+
+def _folded(table: Table, target: Target, keys: list[str]) -> list[str]:
+    """Each key, whatever its letter case."""
+    folded = [key.casefold() for key in keys]
+    if clash := first_clash(folded, keys):
+        flag = f"--categorical {shlex.quote(target.label)}"
+        if not target.classes and max(map(len, keys)) <= LONGEST_CODE:
+            raise InputError(
+                f"{table.path}: the labels {listing(clash)} differ only in letter case. If they "
+                f"are one class, spell them alike. If they are not, add {flag}."
+            )
+        warnings.warn(
+            f"The labels {listing(clash)} count as one class, since they differ only in letter "
+            f"case. To keep them apart, start again with {flag}.",
+            stacklevel=2,
+        )
+    return folded
+
+
 def _with_classes(
     table: Table, target: Target, codes: np.ndarray, keys: list[str], spellings: list[str]
 ) -> Target:
@@ -133,12 +173,6 @@ def _with_classes(
         raise table.error(index, target.label, problem)
     if merged := merged_numbers(keys, spellings):
         warnings.warn(f"The labels {listing(merged)} count as one number.", stacklevel=2)
-    if not target.classes and are_numbers and len(new) > max(10, len(table) / 4):
-        warnings.warn(
-            f"{target.label!r} has {len(new)} different numbers, each learned as a class. "
-            "If it is a quantity, start a model with learn --regression.",
-            stacklevel=2,
-        )
     return grown
 
 

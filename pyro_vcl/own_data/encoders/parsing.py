@@ -52,7 +52,7 @@ def _categories(
         return codes, keys
     folded = [key.casefold() for key in keys]
     if len(set(folded)) < len(set(keys)):
-        warn(_first_clash(folded, keys), "category, since they differ only in letter case")
+        warn(first_clash(folded, keys), "category, since they differ only in letter case")
     return codes, folded
 
 
@@ -61,10 +61,10 @@ def merged_numbers(keys: Sequence[str], spellings: Sequence[str]) -> list[str]:
     at_numbers = [at for at, key in enumerate(keys) if re.fullmatch(r"-?[\d.]*\d", key)]
     # 1 and 1.0 are surely the same, so that difference does not count.
     trimmed = [re.sub(r"[.,]0+$", "", spellings[at]) for at in at_numbers]
-    return _first_clash([keys[at] for at in at_numbers], trimmed)
+    return first_clash([keys[at] for at in at_numbers], trimmed)
 
 
-def _first_clash(keys: Sequence[str], spellings: Sequence[str]) -> list[str]:
+def first_clash(keys: Sequence[str], spellings: Sequence[str]) -> list[str]:
     """The spellings of the first key that has several."""
     by_key: dict[str, set[str]] = {}
     for key, spelling in zip(keys, spellings, strict=True):

@@ -23,6 +23,8 @@ class Target:
         scaling: For regression, the offset and scale of the first batch. Only a network uses them.
         is_count: Whether it is a count, which a likelihood needs as it is.
         weight: The column of each row's weight, if there is one.
+        is_categorical: Whether the labels are known to be names. Letter case then tells them apart,
+            and numbers are not suspected of being a quantity.
     """
 
     label: str
@@ -30,6 +32,7 @@ class Target:
     scaling: tuple[float, float] | None = None
     is_count: bool = False
     weight: str | None = None
+    is_categorical: bool = True
 
     @property
     def columns(self) -> list[str]:

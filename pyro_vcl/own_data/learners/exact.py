@@ -166,6 +166,11 @@ class ExactLearner:
         """Any intervals that it knows to hold the standardised numbers learned, by their keys."""
         return self.heads[task].basis.ranges
 
+    def label_range(self, task: str) -> tuple[float, float] | None:
+        """A regression's least and greatest label, if it knows them."""
+        head = self.heads[task]
+        return (head.least, head.greatest) if isinstance(head, QuantityHead) else None
+
     def is_noiseless(self, task: str) -> bool:
         """Whether its intervals have no width, because the label has never varied."""
         head = self.heads[task]

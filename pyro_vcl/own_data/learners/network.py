@@ -162,6 +162,9 @@ class NetworkLearner:
     def ranges(self, task: str) -> Mapping[str, tuple[float, float]]:
         return {}
 
+    def label_range(self, task: str) -> None:
+        return None
+
     def is_noiseless(self, task: str) -> bool:
         return False  # its prior on the noise keeps the intervals open
 
