@@ -173,10 +173,10 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     marks = {"misses": None} | ({"approximate": True} if conflicts else {})
     updates = sorted(({**update, **marks} for *_, update in own), key=lambda update: update["time"])
     profiles = _merged_profiles(base, copies)
-    updates = [*base.updates, *updates]
+    every = [*base.updates, *updates]
     known = {key: own for model in (base, *copies) for key, own in model.hashes.items()}
-    hashes = {key: known[key] for update in updates if (key := str(update["id"])) in known}
-    return TableModel(learner, schema, targets, updates, 1.0, profiles, repeats.bounded(hashes))
+    hashes = {key: known[key] for update in every if (key := str(update["id"])) in known}
+    return TableModel(learner, schema, targets, every, 1.0, profiles, repeats.bounded(hashes))
 
 
 def _require_each_row_once(base: TableModel, named: Sequence[Copy]) -> None:

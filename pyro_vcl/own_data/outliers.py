@@ -28,7 +28,7 @@ TAIL_ROWS, TAIL_NATS = 20, 10
 USUAL_ERROR, GROSS_ERROR = 3, 10  # in the prediction's deviations
 HARM = 3  # times the squared errors of all other rows
 LEAST_FACTOR = 5  # between two units
-SWAPPED_SHARE, SWAPPED_DEVIATIONS = 0.15, 4
+SWAPPED_SHARE, SWAPPED_DEVIATIONS, NEARLY_ALL = 0.15, 4, 0.85
 LEAST_ODDS = 1000  # against a number's setting some rows apart by chance
 
 
@@ -203,7 +203,9 @@ def _swapped(batch: Batch, prediction: ClassPrediction) -> Wreck | None:
         lean = (probs[:, a] / (probs[:, a] + probs[:, b])).nan_to_num(0.5)
         reversal = auroc(*(lean[torch.from_numpy(y == own)] for own in (a, b))) - 0.5
         deviation = math.sqrt((sizes[a] + sizes[b] + 1) / (12 * sizes[a] * sizes[b]))
-        if reversal > SWAPPED_DEVIATIONS * deviation:
+        # A rare class has too few rows for a sure ranking, but its swap turns nearly every row.
+        is_total = crossed[a, b] > NEARLY_ALL * len(y)
+        if reversal > SWAPPED_DEVIATIONS / (2 if is_total else 1) * deviation:
             is_swapped |= np.isin(y, (a, b)) & (guesses == a + b - y)
             pairs.append(f"{names[a]!r} and {names[b]!r}")
     if is_swapped.mean() < SWAPPED_SHARE:

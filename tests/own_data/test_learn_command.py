@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score, confusion_matrix, roc_auc_score
-from streams import line, noisy_classes, parts, taught
+from streams import noisy_classes, parts, taught
 
 import pyro_vcl as vcl
 

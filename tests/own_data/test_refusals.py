@@ -190,6 +190,12 @@ def test_swapped_classes_are_refused_unless_the_model_forgets(classes, rows, as_
     assert rows_of(model_of(batch(0, names), swapped, forget="auto")) == [rows, rows]
 
 
+def test_a_swap_of_a_rare_class_is_refused():
+    first, later = (customers(seed, 300, regression=True) for seed in (0, 1))
+    model = model_of(first.assign(y=first.y > first.y.quantile(0.95)))
+    refused(model, later.assign(y=later.y.rank() <= 297), "swapped")
+
+
 @pytest.mark.parametrize("by", ["shop", "x"])
 def test_large_labels_that_an_input_explains_are_learned(by):
     batch = prices(1)
