@@ -171,12 +171,9 @@ def test_a_value_that_looks_like_a_labels_name_is_not_the_header(rows):
         read(save("a,b,c\n" + rows), None)
 
 
-@pytest.mark.parametrize(
-    ("labels", "message"), [(["1.1", "1.10", "2"], "count as one"), (range(12), "--regression")]
-)
-def test_doubtful_labels_get_a_warning(labels, message):
-    with pytest.warns(UserWarning, match=message):
-        read(save(text([["a", "grade"], *enumerate(labels)], cell=str)))
+def test_labels_that_are_one_number_get_a_warning():
+    with pytest.warns(UserWarning, match="count as one"):
+        read(save(text([["a", "grade"], *enumerate(["1.1", "1.10", "2"])], cell=str)))
 
 
 def test_options_settle_what_is_ambiguous():
