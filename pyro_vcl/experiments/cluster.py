@@ -21,7 +21,7 @@ from ..devices import working_gpus
 from ..errors import InputError, VCLError
 from ..files import write_atomically
 from .benchmarks.tasks import Task
-from .folder import FILES
+from .folder import FILES, data_barriers
 from .processes import Outcomes, error_message
 from .run import train
 from .sweep import Run
@@ -166,6 +166,7 @@ def outcomes(groups: Groups, root: Path, address: str, device: str) -> Outcomes:
                 yield run, files
                 continue
             (root / run.id).mkdir(exist_ok=True)
+            barriers = data_barriers(run.config)
             for name in FILES:
-                write_atomically(root / run.id / name, files[name])
+                write_atomically(root / run.id / name, files[name], barriers)
             yield run, None

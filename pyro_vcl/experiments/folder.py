@@ -32,6 +32,10 @@ FILES = (CONFIG, VERSIONS, MODEL, PLOT, RESULTS)  # results last: they mark a ru
 PACKAGES = ("torch", "pyro-ppl", "numpy", "scikit-learn")
 
 
+def data_barriers(config: RunConfig) -> Barriers:
+    return barriers_of([] if config.tasks in BENCHMARKS else [Path(config.tasks)])
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -102,7 +106,7 @@ class RunFolder:
     ) -> None:
         """Remove any earlier run, and record the settings and the versions of a new one."""
         self.path.mkdir(parents=True, exist_ok=True)
-        barriers = barriers_of([] if config.tasks in BENCHMARKS else [Path(config.tasks)])
+        barriers = data_barriers(config)
         # A folder of its own is closed too, for the sake of the reports that will go there.
         if not any(self.path.glob("[!.]*")) and not self.path.samefile("."):
             make_private(self.path, barriers)

@@ -248,6 +248,17 @@ def test_ctrl_c_leaves_no_process_and_a_killed_worker_costs_one_run(cli, serial)
         assert all_results(folder) == serial
 
 
+def test_a_dask_sweep_of_a_private_file_writes_private_runs(cli):
+    distributed = pytest.importorskip("distributed")
+    Path("mine.csv").write_text("x,label\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(40)))
+    Path("mine.csv").chmod(0o600)
+    Path("study.toml").write_text('tasks = "mine.csv"\nepochs = 1\n[grid]\nseed = [0]')
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, **options) as cluster:
+        cli("sweep study.toml --out out --device cpu --scheduler", cluster.scheduler_address)
+    assert {file.stat().st_mode & 0o077 for file in Path("out/runs").glob("*/[!.]*")} == {0}
+
+
 def test_a_dask_sweep_survives_a_killed_worker(serial, tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     for name in ("theirs", "scratch"):
