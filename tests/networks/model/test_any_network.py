@@ -132,9 +132,9 @@ def test_a_weight_that_would_not_be_the_posteriors_is_refused(function, message)
 def test_an_embeddings_unused_rows_keep_their_prior_and_cost_nothing(monkeypatch):
     shapes, project = [], svi.SVIMethod.projection
 
-    def watched(self, architecture, *arguments):
-        shapes.append(architecture.trunk.sites["trunk.weight"].shape)
-        return project(self, architecture, *arguments)
+    def watched(self, problem):
+        shapes.append(problem.architecture.trunk.sites["trunk.weight"].shape)
+        return project(self, problem)
 
     monkeypatch.setattr(svi.SVIMethod, "projection", watched)
     learner = quick_learner(nn.Embedding(1000, 2), init_epochs=0).observe(IDS, Y, "a")
