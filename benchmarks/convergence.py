@@ -91,6 +91,16 @@ def tenth(seeds: tuple[int, ...]) -> None:
 
 
 @main.command()
+def forty() -> None:
+    """The Kronecker guide on Split MNIST, with two layers and 40 rows a task."""
+    tasks = [first_rows(task, 40) for task in vcl.benchmark("split-mnist")]
+    learners = (vcl.VCL(vcl.mlp(784, 256, 256), guide="kronecker", seed=seed) for seed in SEEDS)
+    results = [vcl.run_tasks(learner, tasks, score_each=False) for learner in learners]
+    for score in ("average_accuracy", "average_calibration_error"):
+        print(score, spread([100 * run[score] for run in results]))
+
+
+@main.command()
 @click.argument("seeds", type=int, nargs=-1)
 def permutations(seeds: tuple[int, ...]) -> None:
     """Twenty permutations of 5,000 rows: each task's accuracy when it has just been learned."""
@@ -108,7 +118,8 @@ def guides() -> None:
     """Each Gaussian guide's default −ELBO on each pair of digits, which is learned alone."""
     rows, names = [], ["normal", "eigen", "diagonal", "low-rank", "full"]
     for task in [*vcl.benchmark("split-digits"), *vcl.benchmark("split-digits", order="3/8")]:
-        learners = [vcl.VCL(vcl.mlp(64, 8), guide=name).observe(*task.train) for name in names]
+        blank = (vcl.VCL(vcl.mlp(64, 8), guide=name, prior="normal") for name in names)
+        learners = [learner.observe(*task.train) for learner in blank]
         # A sampled KL is noisy, so this averages the last records.
         losses = [-fmean(learner.history[0].elbo[-5:]) for learner in learners]
         rows.append([task.name, *(f"{loss:.0f} ({loss / losses[0]:.2f}×)" for loss in losses)])
@@ -125,7 +136,9 @@ def curvatures() -> None:
     tasks, rows = vcl.benchmark("split-mnist", validation=True), []
     for guide, widths in [("normal", [256]), ("eigen", [256, 256])]:
         for name, likelihood in [("observed", vcl.Categorical()), ("Fisher", WithFisher())]:
-            learner = vcl.VCL(vcl.mlp(784, *widths), guide=guide, likelihood=likelihood)
+            learner = vcl.VCL(
+                vcl.mlp(784, *widths), guide=guide, prior="normal", likelihood=likelihood
+            )
             results = vcl.run_tasks(learner, tasks, draws=20, score_each=False)
             accuracy, loss = 100 * results["average_accuracy"], -learner.history[0].elbo[-1]
             rows.append([guide, name, f"{loss:,.0f}", f"{accuracy:.2f}"])

@@ -1,17 +1,15 @@
-"""Split MNIST's hard pairs, read row by row by torch's own GRU and transformer layer."""
-
-from functools import partial
+"""Pairs of MNIST's digits, under torch's own GRU, transformer layer and dense layers."""
 
 import click
 import torch
-from convergence import SEEDS, spread
+from convergence import spread
 from timing import print_table
 from torch import Tensor, nn
 
 import pyro_vcl as vcl
 
 WIDTH = 64
-BASELINES = ("finetune", "ewc", "joint")
+BASELINES = ("frozen", "finetune", "ewc", "joint")
 
 
 class GRU(nn.Module):
@@ -39,38 +37,35 @@ class Transformer(nn.Module):
         return self.block(self.tokens(x.view(-1, 7, 112)) + self.positions).mean(1)
 
 
-NETWORKS = {"gru": GRU, "transformer": Transformer}
+def four_layers() -> nn.Module:
+    layers = [nn.Linear(inputs, 256) for inputs in (784, 256, 256, 256)]
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+
+
+NETWORKS = {"gru": GRU, "transformer": Transformer, "four-layers": four_layers}
 
 
 def new_learner(network: nn.Module, method: str, seed: int) -> vcl.VCL:
-    schedule = vcl.Schedule(epochs=10)
-    if method == "joint":  # each of its fits goes on from the last, over all the rows so far
-        schedule = vcl.Schedule(epochs=5)
-    if method == "ewc":
-        return vcl.baseline(method, network, schedule=schedule, curvature_weight=1e3, seed=seed)
-    if method in BASELINES:
-        return vcl.baseline(method, network, schedule=schedule, seed=seed)
-    if method != "kronecker" or isinstance(network, GRU):
-        return vcl.VCL(network, guide=method, schedule=schedule, seed=seed)
-    return vcl.VCL(
-        network,
-        guide=partial(vcl.AutoKronecker, temperature=5.0),
-        prior=vcl.NamedPrior("normal", 0.25),
-        schedule=vcl.Schedule(epochs=24, kl_weight=0.2),
-        seed=seed,
-    )
+    if method not in BASELINES:
+        return vcl.VCL(network, guide=method, seed=seed)
+    # Each fit of joint training goes on from the last, over all the rows so far.
+    schedule = vcl.Schedule(epochs=5 if method == "joint" else 10)
+    options = {"curvature_weight": 1e3} if method == "ewc" else {}
+    return vcl.baseline(method, network, schedule=schedule, seed=seed, **options)
 
 
 @click.command(help=__doc__)
 @click.argument("network", type=click.Choice(list(NETWORKS)))
 @click.argument("methods", nargs=-1)
 @click.option("--validation", is_flag=True, help="Score on held-out training rows.")
-def main(network: str, methods: tuple[str, ...], validation: bool) -> None:
-    tasks = vcl.benchmark("split-mnist", order="0/8,1/3,2/7,5/9,6/4", validation=validation)
+@click.option("--order", default="0/8,1/3,2/7,5/9,6/4", help="The pairs.")
+@click.option("--seeds", default=3, help="How many to run.")
+def main(network: str, methods: tuple[str, ...], validation: bool, order: str, seeds: int) -> None:
+    tasks = vcl.benchmark("split-mnist", order=order, validation=validation)
     rows = []
     for method in methods or ("kronecker", "eigen", *BASELINES):
         runs = []
-        for seed in SEEDS:
+        for seed in range(seeds):
             torch.manual_seed(seed)
             learner = new_learner(NETWORKS[network](), method, seed)
             runs.append(vcl.run_tasks(learner, tasks, draws=20, score_each=False))

@@ -30,6 +30,7 @@ from .networks.likelihoods.multi_label import MultiLabel as MultiLabel
 from .networks.likelihoods.poisson import Poisson as Poisson
 from .networks.methods.eigen import AutoEigen as AutoEigen
 from .networks.methods.kronecker import AutoKronecker as AutoKronecker
+from .networks.methods.tempered import AutoTempered as AutoTempered
 from .networks.model.images import FlipsAndCrops as FlipsAndCrops
 from .networks.model.images import cnn as cnn
 from .networks.model.images import patches as patches

@@ -44,7 +44,7 @@ class Guide(Entry):
     Attributes:
         options: Its keyword arguments that are settings of the same name.
         uses: The other settings of learning that have an effect on it.
-        defaults: Its own defaults for the optimiser's settings, in place of `Schedule`'s.
+        defaults: Its own defaults for the optimiser's settings, its `options` and the prior.
         departure: How it differs from the exact VCL objective. It may quote `options`.
         dense_network: A function from the settings and the number of inputs to its network,
             for a model that names no other.
@@ -53,6 +53,7 @@ class Guide(Entry):
         labels: Whether it can learn `classes`, `numbers` or both.
         is_mean_field: Whether it is an `AutoNormal`, whose variances can take natural steps.
         is_point: Whether it fits one value for each weight.
+        is_from_curvature: Whether a curvature sets its variances, so that it predicts linearised.
         is_offered: Whether `--guide` takes it.
     """
 
@@ -66,6 +67,7 @@ class Guide(Entry):
     labels: tuple[str, ...] = ("classes", "numbers")
     is_mean_field: bool = False
     is_point: bool = False
+    is_from_curvature: bool = False
     is_offered: bool = True
 
 
@@ -124,6 +126,8 @@ class Benchmark(Entry):
     flips: bool = False
 
 
+_MEANS_ONLY: dict[str, Any] = {"variances": "adam", "init_epochs": 0, "start": "capped"}
+
 GUIDES = {
     "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
     "softplus-normal": Guide(
@@ -133,14 +137,24 @@ GUIDES = {
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
-    "eigen": Guide(".networks.methods.eigen:AutoEigen", is_mean_field=True),
+    "eigen": Guide(
+        ".networks.methods.eigen:AutoEigen", defaults={"prior": "centred"}, is_mean_field=True
+    ),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
+        ("curvature_weight",),
+        uses=SVI_SETTINGS - VARIANCES,
+        defaults=_MEANS_ONLY | {"lr": 3e-3, "curvature_weight": 2.0, "prior": "relative"},
+        departure="variances from a curvature, with λ = {curvature_weight:g}",
+        is_from_curvature=True,
+    ),
+    "tempered": Guide(  # `kronecker` with a `temperature`
+        ".networks.methods.tempered:AutoTempered",
         ("curvature_weight", "temperature"),
-        # Its fit finds only the means. The variances come from the curvature afterwards.
-        defaults={"variances": "adam", "init_epochs": 0, "lr": 4e-3, "start": "capped"},
+        defaults=_MEANS_ONLY | {"lr": 4e-3},
         departure="curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
         is_mean_field=True,
+        is_offered=False,
     ),
     "exact": Guide(
         ".networks.methods.conjugate:Conjugate",
@@ -156,11 +170,13 @@ GUIDES = {
     "ewc": Guide(
         ".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_point=True, is_offered=False
     ),
+    "frozen": Guide(".networks.methods.frozen:AutoFrozenTrunk", is_point=True, is_offered=False),
     "replay": Guide(".networks.methods.replay:Replay", is_point=True, is_offered=False),
 }
 
 BASELINES = {
     "finetune": Baseline("delta", STEPS, {"init_epochs": 0, "lr": 3e-4}),
+    "frozen": Baseline("frozen", STEPS, {"init_epochs": 0, "lr": 1e-2}),
     "ewc": Baseline("ewc", STEPS | OBJECTIVE | PRIOR, {"init_epochs": 0, "curvature_weight": 1e4}),
     "coreset-only": Baseline("replay", STEPS, {"init_epochs": 0}, needs_coreset=True),
     "joint": Baseline("replay", STEPS, {"init_epochs": 0}),
@@ -227,6 +243,10 @@ def guide_factory(guide: Any) -> Any:
     if not isinstance(guide, str) or guide not in GUIDES:
         raise unknown("guide", guide, GUIDES)
     return GUIDES[guide].load()
+
+
+def guide_variant(name: str, temperature: float | None) -> str:
+    return "tempered" if name == "kronecker" and temperature else name
 
 
 def guide_named(name: str) -> Guide:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributions import MultivariateNormal
 
 import pyro_vcl as vcl
+from pyro_vcl.core.bases import Bases
 from pyro_vcl.networks.model.architecture import Architecture
 from pyro_vcl.networks.model.trunk import Trunk
 
@@ -78,3 +80,29 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.005)
     return value
+
+
+def random_bases(shape):
+    return Bases(*(torch.linalg.qr(torch.randn(size, size)).Q for size in shape))
+
+
+def random_posterior(network):
+    """Each layer has two bases."""
+    sites = network.sites(network.heads)
+    scales = {name: 0.2 + torch.rand(site.shape) for name, site in sites.items()}
+    factors = [vcl.Diagonal(name, torch.randn_like(s), s) for name, s in scales.items()]
+    bases = {name: random_bases(site.shape) for name, site in sites.items() if site.is_weight}
+    inputs, outputs = ({name: pair[side] for name, pair in bases.items()} for side in (0, 1))
+    return vcl.Posterior(factors, inputs, output_bases=outputs)
+
+
+def dense_gaussian(mean, scales, bases):
+    """Over a matrix's entries, row by row."""
+    sides = (torch.eye(n) if b is None else b for b, n in zip(bases, mean.shape, strict=True))
+    basis = torch.kron(*(side.contiguous() for side in sides))
+    covariance = basis * scales.flatten() ** 2 @ basis.T
+    return MultivariateNormal(mean.flatten(), (covariance + covariance.T) / 2)
+
+
+def as_dense(posterior, site):
+    return dense_gaussian(posterior.mean(site), posterior[site].scale, posterior.bases_of(site))

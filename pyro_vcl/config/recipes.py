@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, guide_named, scenario_of
+from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, guide_named, guide_variant, scenario_of
 from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 from ..files import user_path
@@ -111,7 +111,8 @@ def _guides_defaults(
 ) -> list[Section]:
     """The optimiser's settings as `VCL` would choose them, for this guide or baseline and loss."""
     (values, sources), method = merged(sections, facts), facts["method"]
-    guide, name, needs_adam = guide_named(facts["guide"]), f"guide {facts['guide']}", False
+    guide = guide_named(guide_variant(facts["guide"], values.get("temperature")))
+    name, needs_adam = f"guide {facts['guide']}", False
     if method in BASELINES:
         guide, name = BASELINES[method].guide_entry, f"method {method}"
     own = {key: values[key] for key in ("guide", "loss") if is_own_code(values.get(key))}

@@ -83,8 +83,8 @@ class RunConfig(ModelConfig):
     outputs_by_task: bool = False
     """In the domain scenario, give each task its own outputs, and add up their probabilities. It
     needs the calibrated likelihood."""
-    method: Literal["vcl", "finetune", "ewc", "coreset-only", "joint"] = "vcl"
-    """The continual learning method: VCL, as by default, or one of four baselines."""
+    method: Literal["vcl", "finetune", "frozen", "ewc", "coreset-only", "joint"] = "vcl"
+    """The continual learning method: VCL, as by default, or one of five baselines."""
 
     score: Literal["each", "end"] = "each"
     """When the tasks so far are scored: after each task, or only at the end."""
@@ -176,7 +176,7 @@ class RunConfig(ModelConfig):
 
     @property
     def guide_name(self) -> str:
-        return BASELINES[self.method].guide if self.method in BASELINES else self.guide
+        return BASELINES[self.method].guide if self.method in BASELINES else super().guide_name
 
     @property
     def uses_prior(self) -> bool:

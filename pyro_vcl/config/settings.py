@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_o
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from ..catalogue import GUIDES, LIKELIHOODS, Guide, guide_named
+from ..catalogue import GUIDES, LIKELIHOODS, Guide, guide_named, guide_variant
 from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 
@@ -35,7 +35,16 @@ if TYPE_CHECKING:
 else:
     CoresetName = Literal["none", "random", "kcenter", "balanced"]
     PriorName = Literal[
-        "normal", "laplace", "student-t", "mixture", "fan-in", "ard", "horseshoe", "pretrained"
+        "normal",
+        "laplace",
+        "student-t",
+        "mixture",
+        "fan-in",
+        "ard",
+        "horseshoe",
+        "pretrained",
+        "centred",
+        "relative",
     ]
     GuideName = Literal[tuple(name for name, entry in GUIDES.items() if entry.is_offered)]
     LikelihoodName = Literal[tuple(name for name, entry in LIKELIHOODS.items() if entry.label)]
@@ -73,8 +82,9 @@ class ModelConfig(BaseModel):
     """The rank of the low-rank guide's covariance factor."""
     curvature_weight: Positive = 100.0
     """The factor λ on the data's curvature, in the Kronecker guide and in EWC."""
-    temperature: Positive = 3.0
-    """The temperature τ that divides the logits when the Kronecker guide measures curvature."""
+    temperature: Positive | None = None
+    """Selects the Kronecker guide's tempered form, which divides the logits by this τ when it
+    measures curvature."""
     prior: PriorName = "normal"
     """The prior of weights that have seen no data."""
     prior_scale: Positive = 1.0
@@ -192,7 +202,7 @@ class ModelConfig(BaseModel):
     @property
     def guide_name(self) -> str:
         """The name in `catalogue.GUIDES` of the guide, or of the baseline in its place."""
-        return self.guide
+        return guide_variant(self.guide, self.temperature)
 
     @property
     def guide_entry(self) -> Guide:

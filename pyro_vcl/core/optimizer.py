@@ -27,6 +27,8 @@ class FusedAdam(PyroOptim):
         self.lr = lr
         self.lr_factors: Mapping[Tensor, float] = {}
         """For the parameters that have a rate of their own, its ratio to `lr`."""
+        self.entry_factors: Mapping[Tensor, Tensor] = {}
+        """For some parameters, what multiplies each entry's step."""
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
@@ -40,8 +42,12 @@ class FusedAdam(PyroOptim):
         for p in params:
             if p.grad is not None:
                 groups[self.lr_factors.get(p, 1.0)][p] = p.grad
+        before = {p: p.detach().clone() for p in self.entry_factors}
         for factor, gradients in groups.items():
             self._update(gradients, self.lr if factor == 1 else self.lr * factor)
+        with torch.no_grad():
+            for p, factors in self.entry_factors.items():
+                torch.lerp(before[p], p, factors, out=p)
 
     def _update(self, gradients: Mapping[Tensor, Tensor], lr: float | Tensor) -> None:
         for p in gradients:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..devices import as_doubles
 from ..errors import InputError
+from .bases import Bases
 from .model import Shape
 
 
@@ -207,8 +208,9 @@ class Posterior:
 
     Args:
         factors: `Diagonal` and `Joint` factors. Each site is in exactly one.
-        bases: For some matrix-valued sites, an orthogonal matrix Q. Such a site's factor
-            describes the rotated value Qᵀw; `mean` and `stddev` rotate it back.
+        bases: For some matrix-valued sites, an orthogonal matrix A. Such a site's factor
+            describes the rotated value Aᵀw; `mean` and `stddev` rotate it back.
+        output_bases: Likewise a matrix G for the columns, so that the factor describes AᵀwG.
         statistics: What is measured beside the posterior, under a site's name or `site/part`. A
             batch norm has the means and variances of its inputs, as two rows. An output layer
             under `CalibratedOneHot` has its calibration.
@@ -221,6 +223,7 @@ class Posterior:
 
     factors: Collection[Factor] = ()
     bases: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    output_bases: Mapping[str, Tensor] = field(default_factory=dict, repr=False, kw_only=True)
     statistics: Mapping[str, Tensor] = field(default_factory=dict, repr=False, kw_only=True)
 
     @cached_property
@@ -237,24 +240,28 @@ class Posterior:
         """The factor that covers `site`."""
         return self._by_site[site]
 
+    def bases_of(self, site: str) -> Bases:
+        """Both bases of `site`, either of which may be `None`."""
+        return Bases(self.bases.get(site), self.output_bases.get(site))
+
     def mean(self, site: str) -> Tensor:
         """The mean of `site`, in unconstrained space."""
         loc, _ = self[site].marginal(site)
-        return self.bases[site] @ loc if site in self.bases else loc.clone()
+        return self.bases_of(site).turn_back(loc.clone())
 
     def stddev(self, site: str) -> Tensor:
         """The standard deviation of each entry of `site`, in unconstrained space."""
-        factor = self[site]
+        factor, bases = self[site], self.bases_of(site)
         _, scale = factor.marginal(site)
         if site not in self.bases:
             return scale.clone()
-        basis = self.bases[site]
         if isinstance(factor, Diagonal):
-            return (basis.square() @ scale.square()).sqrt()
-        rows = factor.factor[factor.span(site)].view(len(basis), -1)
-        variance = (basis @ rows).view(*scale.shape, -1).square().sum(-1)
+            return bases.squared().turn_back(scale.square()).sqrt()
+        directions = factor.factor[factor.span(site)].T.reshape(-1, *scale.shape)
+        variance = bases.turn_back(directions).square().sum(0)
         if factor.scale is not None:
-            variance += basis.square() @ factor.scale[factor.span(site)].view_as(scale).square()
+            own = factor.scale[factor.span(site)].view_as(scale)
+            variance += bases.squared().turn_back(own.square())
         return variance.sqrt()
 
     def covering(self, sites: Iterable[str]) -> "Posterior":
@@ -267,6 +274,7 @@ class Posterior:
         return Posterior(
             (*self.without(newer).factors, *newer.factors),
             {**self.bases, **newer.bases},
+            output_bases={**self.output_bases, **newer.output_bases},
             statistics={**self.statistics, **newer.statistics},
         )
 
@@ -278,13 +286,16 @@ class Posterior:
 
     def _with_only(self, factors: Collection[Factor]) -> "Posterior":
         kept = {site for factor in factors for site in factor.shapes}
-        bases = {site: basis for site, basis in self.bases.items() if site in kept}
+        bases, output_bases = (
+            {site: basis for site, basis in each.items() if site in kept}
+            for each in (self.bases, self.output_bases)
+        )
         statistics = {
             name: tensor
             for name, tensor in self.statistics.items()
             if name in kept or name.rpartition("/")[0] in kept
         }
-        return Posterior(factors, bases, statistics=statistics)
+        return Posterior(factors, bases, output_bases=output_bases, statistics=statistics)
 
     def capped(self, scale: float) -> "Posterior":
         """With no standard deviation above `scale`, and the same correlations."""
@@ -293,7 +304,10 @@ class Posterior:
     def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Posterior":
         """With new, independent columns `loc` and `scale` for `site`, in the site's own basis."""
         factors = [f.widened(site, loc, scale) if site in f.shapes else f for f in self.factors]
-        return replace(self, factors=tuple(factors))
+        output_bases = dict(self.output_bases)
+        if site in output_bases:
+            output_bases[site] = torch.block_diag(output_bases[site], *loc.new_ones(loc.shape[1]))
+        return replace(self, factors=tuple(factors), output_bases=output_bases)
 
     def is_finite(self) -> bool:
         """Whether every number is finite, and every scale positive."""

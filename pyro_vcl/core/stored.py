@@ -9,6 +9,7 @@ from torch import Tensor
 from .history import History
 from .posterior import Diagonal, Factor, Joint, Posterior
 
+BY_SITE = {"bases": "basis", "output_bases": "output_basis", "statistics": "statistics"}
 HISTORY_FACTS = ("converged", "learned", "variances", "precision")
 
 
@@ -18,10 +19,10 @@ def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor
         for key, value in vars(factor).items():
             if isinstance(value, Tensor):
                 tensors[f"{prefix}/{number}/{key}"] = value
-    tensors |= {f"{prefix}/basis/{site}": basis for site, basis in posterior.bases.items()}
-    tensors |= {f"{prefix}/statistics/{site}": rows for site, rows in posterior.statistics.items()}
+    for key, folder in BY_SITE.items():
+        tensors |= {f"{prefix}/{folder}/{site}": t for site, t in getattr(posterior, key).items()}
     factors = [list(factor.shapes.items()) for factor in posterior.factors]
-    return {"factors": factors, "bases": [*posterior.bases], "statistics": [*posterior.statistics]}
+    return {"factors": factors} | {key: list(getattr(posterior, key)) for key in BY_SITE}
 
 
 def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -> Posterior:
@@ -34,9 +35,11 @@ def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -
             factors.append(Joint(shapes, loc, tensors[f"{key}/factor"], tensors.get(scale)))
         else:
             factors.append(Diagonal(sites[0][0], loc, tensors[scale]))
-    bases = {site: tensors[f"{prefix}/basis/{site}"] for site in stored["bases"]}
-    statistics = {s: tensors[f"{prefix}/statistics/{s}"] for s in stored["statistics"]}
-    posterior = Posterior(tuple(factors), bases, statistics=statistics)
+    by_site = {
+        key: {site: tensors[f"{prefix}/{folder}/{site}"] for site in stored[key]}
+        for key, folder in BY_SITE.items()
+    }
+    posterior = Posterior(tuple(factors), **by_site)
     if not posterior.is_finite():
         raise ValueError(f"its {prefix} is not finite")
     return posterior

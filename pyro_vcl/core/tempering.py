@@ -13,7 +13,7 @@ Moments = tuple[Tensor, Tensor]
 
 
 def tempered(posterior: Posterior, prior: Mapping[str, Moments], rate: float) -> Posterior:
-    """Sites that `prior` lacks keep their factors. A rotated site's prior must be isotropic."""
+    """Sites that `prior` lacks keep their factors. `prior` is in the posterior's bases."""
     factors = (
         _tempered(factor, prior, rate) if prior.keys() >= factor.shapes.keys() else factor
         for factor in posterior.factors

@@ -29,7 +29,7 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
     It predicts with its mean network. After `save` and `VCL.load`, pass `draws=0` for that.
 
     Args:
-        name: `"finetune"`, `"ewc"`, `"coreset-only"`, which needs a `coreset`, or `"joint"`.
+        name: `"finetune"`, `"frozen"`, `"ewc"`, `"joint"`, or `"coreset-only"` with a `coreset`.
         network: As for `VCL`.
         arguments: Any other argument of `VCL` but `guide`, and EWC's `curvature_weight`. What a
             `schedule` leaves out takes the baseline's default.

@@ -13,9 +13,9 @@ from . import require_format
 if TYPE_CHECKING:
     from ..config.sections import Section
 
-FORMAT = 4
+FORMAT = 5
 # A saved config lists every setting, so it has all of these. Nobody writes them all by hand.
-IN_EVERY_SAVED_CONFIG = {"objective", "kl_weight", "rank", "temperature", "draws", "seed"}
+IN_EVERY_SAVED_CONFIG = {"objective", "kl_weight", "rank", "curvature_weight", "draws", "seed"}
 
 
 @cache
@@ -60,7 +60,7 @@ def without_ignored_weights(saved: dict[str, Any]) -> dict[str, Any]:
 def frozen_recipe(name: str, version: int) -> dict[str, Any] | None:
     """A shipped recipe as that format had it, or `None` if today's file stands."""
     recipe = _frozen(f"format_{max(version, 3)}").get(name) if version < FORMAT else None
-    if recipe is None or name != "default":
+    if recipe is None or name != "default" or version > 3:
         return recipe
     return {k: value for k, value in FIRST_MODEL_SETTINGS.items() if value is not None} | recipe
 
@@ -71,7 +71,7 @@ def migrate_sections(unfold: Callable[[int], list["Section"]]) -> list["Section"
     oldest = min(section.source.format for section in sections)
     if oldest == 3:
         return _with_format_3_variances(_without_tuned_recipes(unfold(3)))
-    return sections
+    return sections if oldest == FORMAT else unfold(oldest)
 
 
 def _without_tuned_recipes(sections: list["Section"]) -> list["Section"]:

@@ -24,7 +24,7 @@ def migrate_model(source: object, document: Document, tensors: dict[str, Any]) -
         _migrate_network(document, tensors, found)
     elif document["kind"] == "Continual":
         document["settings"].setdefault("local_guide", None)
-        document["posterior"].setdefault("statistics", [])
+        _migrate_posterior(document["posterior"], "posterior", tensors)
         _complete_history(document, document.pop("batches"))
     else:
         migrate_exact_heads(document["heads"], tensors)
@@ -48,6 +48,8 @@ def _migrate_network(document: Document, tensors: dict[str, Any], found: int) ->
     document |= absent | document
     settings = document["settings"]
     settings |= {"loss": None, "optim": None, "augment": None, "terms": []} | settings
+    if isinstance(settings["guide"], dict) and settings["guide"]["name"] == "kronecker":
+        settings["guide"]["name"] = "tempered"
     likelihood = settings["likelihood"]
     if isinstance(likelihood, dict) and likelihood["kind"] == "calibrated":
         likelihood.setdefault("classes_per_task", None)
@@ -57,9 +59,9 @@ def _migrate_network(document: Document, tensors: dict[str, Any], found: int) ->
         if found < 3 or (found < 6 and schedule["objective"] != "elbo"):
             schedule["variances"] = "adam"
     _complete_history(document, len(document["tasks"]))
-    _name_sharpnesses(document["posterior"], "posterior", tensors)
+    _migrate_posterior(document["posterior"], "posterior", tensors)
     for number, (_, refined) in enumerate(document["refined"]):
-        _name_sharpnesses(refined, f"refined/{number}", tensors)
+        _migrate_posterior(refined, f"refined/{number}", tensors)
 
 
 def _complete_history(document: Document, fits: int) -> None:
@@ -67,8 +69,9 @@ def _complete_history(document: Document, fits: int) -> None:
     document["history"] = [UNCHECKED_FIT | fit for fit in history]
 
 
-def _name_sharpnesses(posterior: Document, prefix: str, tensors: dict[str, Any]) -> None:
-    """Format 5 kept an output layer's calibration, a sharpness, under the layer's own name."""
+def _migrate_posterior(posterior: Document, prefix: str, tensors: dict[str, Any]) -> None:
+    posterior["output_bases"] = []
+    # Format 5 kept an output layer's calibration, a sharpness, under the layer's own name.
     names = posterior.setdefault("statistics", [])
     for at, name in enumerate(names):
         if name.endswith(".weight"):

@@ -20,7 +20,9 @@ def migrate_index(source: object, index: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_run_config(saved: dict[str, Any]) -> dict[str, Any]:
-    return saved | {k: v for k, v in configs.FIRST_RUN_SETTINGS.items() if k not in saved}
+    """Every format up to 4 saved a temperature, so one that is missing was not set."""
+    first = configs.FIRST_RUN_SETTINGS | {"temperature": None}
+    return saved | {key: value for key, value in first.items() if key not in saved}
 
 
 def migrate_results(source: object, results: dict[str, Any]) -> dict[str, Any]:

@@ -11,15 +11,14 @@ import torch.nn.functional as F
 from ..errors import EarlyStopWarning, FitWarning, InputError
 from ..predictions import ClassPrediction, LabelsPrediction, RealPrediction
 from .coresets import TaskRows
-from .model.predictive import predictive
-from .model.sampling import Sampled
-from .state import State
+from .model.predictive import Pushforward, predictive
+from .state import Spec, State
 
 ROWS, DRAWS = 500, 10
 LEAST_EXPLAINED = 0.1
 
 
-def with_diagnosis(state: State, task: TaskRows, name: str, is_point: bool) -> State:
+def with_diagnosis(spec: Spec, state: State, task: TaskRows, name: str) -> State:
     """`state`, whose last fit was to `task`, with a verdict on whether it learned that.
 
     A point estimate is judged by its mean network, since its variances are only a penalty's.
@@ -32,7 +31,8 @@ def with_diagnosis(state: State, task: TaskRows, name: str, is_point: bool) -> S
             EarlyStopWarning,
             stacklevel=3,
         )
-    explained = _explained_variance(state, task, 0 if is_point else DRAWS)
+    draws = 0 if spec.method.is_point else DRAWS
+    explained = _explained_variance(state, task, spec.pushforward(draws)(draws, seed=0))
     if explained is not None and explained < LEAST_EXPLAINED:
         warnings.warn(
             f"{name} has not been learned: on its own rows, the model explains "
@@ -45,13 +45,12 @@ def with_diagnosis(state: State, task: TaskRows, name: str, is_point: bool) -> S
     return replace(state, history=(*earlier, replace(history, learned=learned)))
 
 
-def _explained_variance(state: State, task: TaskRows, draws: int) -> float | None:
+def _explained_variance(state: State, task: TaskRows, push: Pushforward) -> float | None:
     """R² on some of the task's rows, which for classes is the Brier skill score."""
     rows = torch.randperm(len(task.y), device="cpu")[:ROWS].to(task.y.device)
     prediction, y = None, task.y[rows]
     with suppress(InputError):  # a likelihood whose distribution has no mean
-        x, push = task.x[rows], Sampled(draws, seed=0)
-        prediction = predictive(state.architecture, state.posterior, x, task.head, push)
+        prediction = predictive(state.architecture, state.posterior, task.x[rows], task.head, push)
     if isinstance(prediction, ClassPrediction):
         classes = prediction.probs.shape[1]  # under `classes_per_task`, the labels run past these
         expected, y = prediction.probs, F.one_hot(y % classes, classes)

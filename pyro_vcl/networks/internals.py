@@ -54,10 +54,11 @@ def with_forgetting(learner: VCL, rate: float, head: str) -> VCL:
     sites = architecture.sites([head] if head in architecture.heads else [])
     with learner._isolated("forget"):
         latents = TypicalLatents(learner.device, state.posterior)
-        first_prior = {
-            name: moments(architecture.initial_prior(name, site, latents), name)
-            for name, site in sites.items()
-        }
+        first_prior = {}
+        for name, site in sites.items():
+            mean, variance = moments(architecture.initial_prior(name, site, latents), name)
+            bases = state.posterior.bases_of(name)
+            first_prior[name] = bases.turn(mean), bases.squared().turn(variance)
     posterior = tempered(state.posterior, first_prior, rate)
     return learner._with_state(replace(state, posterior=posterior))
 

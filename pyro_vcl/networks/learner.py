@@ -42,7 +42,6 @@ from .model.multi_head import MultiHead
 from .model.network import Network
 from .model.predictive import predictive
 from .model.priors import Prior
-from .model.sampling import Sampled
 from .model.terms import Term
 from .parts import as_given
 from .recursion import Progress
@@ -68,7 +67,8 @@ class VCL:
     Args:
         network: A `Network`, such as `mlp(784, 256, 256)`, or an `nn.Module` as the trunk.
         prior: For weights that have seen no data: a Pyro distribution, a prior's name, a
-            function `(site, shape) -> distribution`, or a dict of those by site pattern.
+            function `(site, shape) -> distribution`, or a dict of those by site pattern. By
+            default `normal`, but `centred` under `eigen` and `relative` under `kronecker`.
         guide: An autoguide class, any function from the model to a guide, or a guide's name.
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
@@ -78,7 +78,7 @@ class VCL:
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
             least 300 steps if tasks share the head, or 100 passes with `variances="adam"`.
         init_epochs: Passes of maximum likelihood that find the first task's starting means.
-            By default none, but 3 with `variances="adam"` under any guide but the Kronecker.
+            By default none, but 3 with `variances="adam"` under any guide but the Kronecker ones.
         centre_prior: Centre the trunk's first prior on those means, with the starting variance.
         point_scale: The standard deviation of the Normal that a point estimate becomes.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. By default `Trace_ELBO()`.
@@ -111,7 +111,7 @@ class VCL:
         self,
         network: Network | nn.Module,
         *,
-        prior: Prior = "normal",
+        prior: Prior | None = None,
         guide: GuideFactory | str = AutoMeanField,
         likelihood: Likelihood | Function | None = None,
         coreset: Coreset | None = None,
@@ -211,7 +211,7 @@ class VCL:
                     after = recursion.observe(
                         self._spec, state, task, outputs, progress or _silent, watch
                     )
-                    after = with_diagnosis(after, task, name, self._spec.method.is_point)
+                    after = with_diagnosis(self._spec, after, task, name)
             except DivergenceError as error:
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:
@@ -249,6 +249,7 @@ class VCL:
         draws: int = 100,
         refine: bool = True,
         keep_outputs: bool = False,
+        linearised: bool | None = None,
     ) -> Any:
         """Average the likelihood over networks drawn from the posterior.
 
@@ -259,6 +260,8 @@ class VCL:
             refine: Whether to draw from the posterior as refined on the head's coreset.
             keep_outputs: Also return each network's `outputs`, such as logits, with the shape
                 (draws, rows, outputs).
+            linearised: Push the draws through the network's tangent at the posterior's mean, and
+                not through the network itself. By default only the Kronecker guide does.
 
         Returns:
             For classes or labels, an object with `labels`, `probs`, `entropy` and
@@ -272,7 +275,8 @@ class VCL:
             x = with_columns_ordered(x, self._state.columns)
             x = architecture.checked(x)
             posterior = self.refine(head) if refine else self.posterior
-            push = Sampled(draws, derive_seed(self.seed, "predict"), whole_networks=keep_outputs)
+            seed = derive_seed(self.seed, "predict")
+            push = self._spec.pushforward(draws, linearised)(draws, seed, keep_outputs)
             return predictive(architecture, posterior, x, head, push, keep_outputs)
 
     def as_pyro(
@@ -324,7 +328,8 @@ class VCL:
 
         Args:
             head: Its name, which may be left out if there is only one.
-            seed: Take one draw of the weights with this seed, in place of their means.
+            seed: Take one draw of the weights with this seed, in place of their means. It is not
+                linearised, so under the Kronecker guide it is noisier than a draw of `predict`.
             refine: Whether to use the posterior as refined on the head's coreset.
 
         Example:

@@ -14,6 +14,7 @@ from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.projection import Loss
 from ..core.schedule import Fits, Schedule, resolve_fits
+from ..devices import derive_seed, seeded
 from ..errors import InputError, require_count, require_positive
 from .coresets import Coreset, TaskRows
 from .likelihoods.base import as_likelihood
@@ -21,8 +22,10 @@ from .methods.base import Method
 from .methods.projection import needs_adam
 from .methods.svi import SVIMethod
 from .model.architecture import Architecture
+from .model.linearised import Linearised
 from .model.network import Network
-from .model.priors import NamedPrior, Prior, pretrained_deviation
+from .model.priors import NamedPrior, starting_weights
+from .model.sampling import Sampled
 from .model.terms import Term
 from .model.trunk import Trunk
 
@@ -39,7 +42,7 @@ class Spec:
     """The arguments of `VCL`, which describes them. `fits` has what follows from them."""
 
     network: Network
-    prior: Prior
+    prior: Any
     guide: GuideFactory | str
     likelihood: Any
     coreset: Coreset | None
@@ -66,8 +69,10 @@ class Spec:
         if self.centre_prior and self.init_epochs == 0:
             raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
         default = self.method.default_likelihood
+        usual_prior = guide_entry(self.guide).defaults.get("prior", "normal")
+        prior = usual_prior if self.prior is None else self.prior
         normalised = {
-            "prior": NamedPrior(self.prior) if isinstance(self.prior, str) else self.prior,
+            "prior": NamedPrior(prior) if isinstance(prior, str) else prior,
             "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
             "terms": tuple(self.terms),
             "seed": int(self.seed),
@@ -84,6 +89,12 @@ class Spec:
             self.centre_prior,
             needs_adam(self.loss, self.optim),
         )
+
+    def pushforward(self, draws: int, linearised: bool | None = None) -> type[Sampled | Linearised]:
+        """With no draws, the two are the same."""
+        if linearised is None:
+            linearised = guide_entry(self.guide).is_from_curvature
+        return Linearised if linearised and draws else Sampled
 
     def resolved(self) -> Self:
         """With nothing left out, so that a saved learner keeps its settings when defaults move."""
@@ -117,19 +128,10 @@ class State:
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
         trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
-        pretrained = {
-            name: deviation
-            for name, site in trunk.sites.items()
-            if (deviation := pretrained_deviation(spec.prior, name, site.initial))
-        }
+        with seeded(derive_seed(spec.seed, "start"), device), device:
+            trunk = replace(trunk, sites=trunk.sites | starting_weights(spec.prior, trunk.sites))
         architecture = Architecture(
-            trunk,
-            widths,
-            spec.prior,
-            spec.likelihood,
-            device,
-            augment=spec.augment,
-            pretrained=pretrained,
+            trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
         )
         architecture.require_room(heads=(), batch_rows=0)
         return cls(architecture)

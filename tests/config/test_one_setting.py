@@ -28,6 +28,7 @@ from pyro_vcl.experiments.setup import checked_learner, load_tasks, scoring_of
 OPTIMISER = {"epochs", "init_epochs", "batch_size", "lr", "variances", "start"}
 OPTIMISER |= {"start_log_variance", "refine_epochs", "refine_lr", "curvature_weight", "draws"}
 DECLARING = ("method", "guide", "loss", "variances", "network")
+OWN_PRIOR = {"eigen", "kronecker"}
 LIVE = ("progress", "callback")
 # Each pair is one choice, which can be said in two ways.
 SAME_CHOICE = [{"scenario", "heads"}, {"coreset", "size", "budget"}]
@@ -106,11 +107,6 @@ def tasks():
 """
 
 
-def is_kronecker_cnn(config):
-    """The one pair that has its own prior and KL weight, as the manual says."""
-    return config.guide == "kronecker" and config.network not in ("mlp", "patches")
-
-
 def test_every_setting_has_a_value_to_try():
     assert VALUES.keys() == RunConfig.model_fields.keys()
 
@@ -130,8 +126,8 @@ def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe,
             continue
         allowed = {key}.union(*(choice for choice in SAME_CHOICE if key in choice))
         allowed |= OPTIMISER if key in DECLARING else set()
-        if key in ("network", "guide") and is_kronecker_cnn(before) != is_kronecker_cnn(after):
-            allowed |= {"prior_scale", "kl_weight"}
+        if key in ("guide", "temperature") and {before.guide, after.guide} & OWN_PRIOR:
+            allowed |= {"prior", *OPTIMISER}
         assert {name for name, old in before if getattr(after, name) != old} <= allowed, key
         assert getattr(after, key) == value
         tried += 1
@@ -139,10 +135,14 @@ def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe,
 
 
 def test_the_defaults_that_follow_a_method_a_guide_or_a_network_are_the_optimisers():
-    declared = [entry.defaults for entry in (*GUIDES.values(), *BASELINES.values())]
+    declared = [
+        entry.defaults for name, entry in (GUIDES | BASELINES).items() if name not in OWN_PRIOR
+    ]
     for settings, _, conditions in unfolded(documents.read("default"), documents.read):
-        is_the_exception = conditions == (("network", "cnn"), ("guide", "kronecker"))
-        if any(key in DECLARING for key, _ in conditions) and not is_the_exception:
+        if (
+            any(key in DECLARING for key, _ in conditions)
+            and ("guide", "kronecker") not in conditions
+        ):
             declared.append(settings)
     assert set().union(*declared) <= OPTIMISER
 
@@ -313,7 +313,8 @@ def test_python_has_the_command_lines_defaults(guide, given, digits):
         ({}, "natural"),
         ({"loss": Trace_ELBO(num_particles=2)}, "natural"),
         ({"guide": lambda model: vcl.AutoMeanField(model)}, "natural"),
-        ({"guide": "kronecker"}, "natural"),
+        ({"guide": "tempered"}, "natural"),
+        ({"guide": "kronecker"}, "adam"),
         ({"guide": "full"}, "separate"),
         ({"guide": lambda model: AutoDiagonalNormal(model)}, "separate"),
         ({"loss": RenyiELBO()}, "adam"),

@@ -274,3 +274,11 @@ def test_a_reports_latex_compiles_whatever_its_labels(tasks):
     assert Path("out/report.tex").read_bytes().isascii()
     log = compile_latex("out/report.tex")
     assert "Missing character" not in log and "Overfull \\vbox" not in log
+
+
+def test_the_frozen_baseline_learns_its_heads_and_never_moves_the_trunk(digits):
+    trunk = nn.Sequential(nn.Linear(64, 50), nn.ReLU())
+    learner = vcl.baseline("frozen", trunk, schedule=vcl.Schedule(epochs=30))
+    results = vcl.run_tasks(learner, digits[:2])
+    assert results["average_accuracy"] > 0.9 and results["forgetting"] == 0
+    assert learner.posterior.mean("trunk.0.weight")[:-1].equal(trunk[0].weight.detach().T)

@@ -213,7 +213,7 @@ def test_a_config_that_is_not_text(cli):
 def test_recipes_resolve_and_survive_a_round_trip(recipe, tasks):
     config = recipes.resolve([documents.read(recipe), {"tasks": tasks}], RunConfig)
     stored = tomllib.loads(documents.to_toml(config))
-    assert stored.pop("format") == 4
+    assert stored.pop("format") == 5
     assert recipes.resolve([stored], RunConfig) == config
     assert (config.departures() == []) == (recipe in ("default", "early-stop", "paper", "improved"))
 

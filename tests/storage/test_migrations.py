@@ -9,6 +9,8 @@ import pytest
 from safetensors import safe_open
 
 import pyro_vcl as vcl
+from pyro_vcl.config.documents import read
+from pyro_vcl.config.recipes import resolve
 from pyro_vcl.config.run import RunConfig
 from pyro_vcl.experiments.sweep import Run, plan
 from pyro_vcl.migrations.configs import FIRST_RUN_SETTINGS
@@ -92,3 +94,21 @@ def test_an_old_runs_results_have_every_key_of_a_new_ones(cli):
 def test_a_model_whose_scores_have_no_baseline_gets_its_report():
     vcl.Model.load(FIXTURES / "format-3/two-batches.safetensors").report("report.html")
     assert "Batches learned: 2" in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ('guide = "eigen"', ("eigen", "normal", 1.0, 100.0, 5e-3)),
+        ('guide = "kronecker"', ("tempered", "normal", 1.0, 100.0, 4e-3)),
+        ('guide = "kronecker"\nnetwork = "cnn"', ("tempered", "normal", 0.1, 100.0, 4e-3)),
+        ('recipe = "best"\ntasks = "permuted-mnist"', ("tempered", "normal", 0.173, 30.0, 4e-3)),
+    ],
+)
+def test_a_config_of_format_4_keeps_its_guide_and_its_prior(settings, expected):
+    Path("old.toml").write_text(f"format = 4\n{settings}")
+    c = resolve([read("old.toml")], RunConfig)
+    assert (c.guide_name, c.prior, c.prior_scale, c.curvature_weight, c.lr) == expected
+    Path("new.toml").write_text(settings)
+    new = resolve([read("new.toml")], RunConfig)
+    assert (new.guide_name, new.prior) in {("eigen", "centred"), ("kronecker", "relative")}

@@ -13,6 +13,8 @@ from pyro.nn import PyroModule
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
+from ...core.bases import IDENTITY, Bases
+
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
 
@@ -64,7 +66,11 @@ def rotation(x: Tensor, basis: Tensor) -> Tensor:
 
 
 class Layer(PyroModule):
-    """A map that is linear in `weight`, a `PyroSample` that the model sets when it is built."""
+    """A map that is linear in `weight`, a `PyroSample` that the model sets when it is built.
+
+    Under bases, the site holds the rotated weights. A layer that a row meets many times rotates
+    those back, once in a pass, which costs far less than rotating the inputs of each use.
+    """
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
@@ -73,27 +79,51 @@ class Layer(PyroModule):
         self.is_reused = False  # whether one row meets these weights several times
         self.initial: Tensor | None = None  # the weights of the module that this replaced
         self.origin: Origin | None = None
-        self.basis: Tensor | None = None
+        self.weight_bases = IDENTITY
+        self.turned: dict[Tensor, Tensor] = {}  # the model empties it before each pass
 
     @property
     def site(self) -> str:
         return f"{self._pyro_name}.weight"
 
-    def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
-        """With a `basis` Q, the site holds the rotated weights Qᵀw."""
-        self.basis = basis
+    def rotate(self, bases: Bases, by_caller: bool = False) -> None:
+        self.weight_bases = bases
+
+    def turned_back(self, weight: Tensor) -> Tensor:
+        if self.weight_bases.inputs is None:
+            return weight
+        if weight not in self.turned:
+            self.turned.clear()
+            self.turned[weight] = self.weight_bases.turn_back(weight)
+        return self.turned[weight]
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def as_rows(self, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
-        """Each use of the weights as a row: its inputs, its outputs' gradients, and which outputs.
+    def as_rows(
+        self, x: Tensor, gradient: Tensor, most: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each use of the weights as a row: its inputs with the bias's 1, and its `gradient`.
 
-        The inputs are in the layer's basis, with the bias's 1.
+        Both are in the bases of the site. More than `most` uses are thinned to a sample, whose
+        squared gradients have the same expected sums. A use's chance is in proportion to those, so
+        the few that matter are not missed.
         """
-        by_use = self.output_rows(gradient)
-        for inputs, columns in self.input_rows(x):
-            yield inputs, by_use[:, columns], columns
+        by_use, chosen = self.output_rows(gradient), None
+        if most and len(by_use) > max(most, len(x)):
+            sizes = by_use.square().sum(1).clamp_min_(torch.finfo(by_use.dtype).tiny)
+            ends = sizes.cumsum(0)
+            spacing = ends[-1] / most
+            points = torch.arange(most, device=x.device) + torch.rand((), device=x.device)
+            chosen = torch.searchsorted(ends, points * spacing).clamp_max_(len(ends) - 1)
+            by_use = by_use[chosen] / sizes[chosen, None].sqrt() * spacing.sqrt()
+        inputs, outputs = self.weight_bases
+        for a, columns in self.input_rows(x, chosen):
+            g = by_use
+            if columns != slice(None):  # a group of channels, which feeds only some outputs
+                g = torch.zeros_like(by_use)
+                g[:, columns] = by_use[:, columns]
+            yield a if inputs is None else a @ inputs, g if outputs is None else g @ outputs
 
     def output_rows(self, output: Tensor) -> Tensor:
         """An output, or its gradient, with a row for each use of the weights."""
@@ -114,20 +144,22 @@ class Layer(PyroModule):
 
 
 class Dense(Layer):
-    """Under a basis it rotates its inputs, so that local reparameterization still applies."""
+    """If a row meets it once, it rotates inputs and outputs, so that it can still draw those."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)
         self.in_features, self.out_features = inputs, outputs
-        self.rotate(None)
+        self.rotate(IDENTITY)
 
-    def rotate(self, basis: Tensor | None, by_caller: bool = False) -> None:
+    def rotate(self, bases: Bases, by_caller: bool = False) -> None:
         """With `by_caller`, inputs will arrive already rotated, the bias's 1 included."""
-        self.basis = None if by_caller else basis
-        self.width = self.shape[0] if by_caller and basis is not None else self.inputs
+        turns_weights = self.is_reused and not by_caller
+        self.weight_bases, own = (bases, IDENTITY) if turns_weights else (IDENTITY, bases)
+        self.row_bases = Bases(None, own.outputs) if by_caller else own
+        self.width = self.shape[0] if by_caller and bases.inputs is not None else self.inputs
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
-        return affine(x, weight)
+        return affine(x, self.turned_back(weight))
 
     def output_rows(self, output: Tensor) -> Tensor:
         return output.flatten(0, -2)
@@ -140,12 +172,12 @@ class Dense(Layer):
         # One input too many would pass for the 1 of the bias.
         if x.shape[-1] != self.width:
             raise RuntimeError(f"{self.site} takes {self.width} inputs, not {x.shape[-1]}")
-        return super().forward(x if self.basis is None else rotation(x, self.basis))
+        inputs, outputs = self.row_bases
+        y = super().forward(x if inputs is None else rotation(x, inputs))
+        return y if outputs is None else y @ outputs.T
 
 
 class Conv(Layer):
-    """Under a basis it rotates its weights back, which costs far less than rotating each patch."""
-
     def __init__(self, source: Convolution) -> None:
         self.kernel_shape = source.weight.shape
         super().__init__(source.weight[0].numel(), source.out_channels, source.bias is not None)
@@ -156,7 +188,7 @@ class Conv(Layer):
         self.margins = source._reversed_padding_repeated_twice  # noqa: SLF001 (torch has no other)
 
     def linear_map(self, x: Tensor, weight: Tensor) -> Tensor:
-        weight = weight if self.basis is None else self.basis @ weight
+        weight = self.turned_back(weight)
         kernel = weight[: self.inputs].T.reshape(self.kernel_shape)
         bias = weight[-1] if len(weight) > self.inputs else None
         padding: object = self.padding
@@ -182,8 +214,7 @@ class Conv(Layer):
             x = x[tuple(uses // sizes[at + 1 :].numel() % size for at, size in enumerate(sizes))]
         patches, outputs = x.reshape(-1, self.groups, self.inputs), self.shape[1] // self.groups
         for group, rows in enumerate(map(self._with_one, patches.unbind(1))):
-            own = slice(group * outputs, (group + 1) * outputs)
-            yield rows if self.basis is None else rows @ self.basis, own
+            yield rows, slice(group * outputs, (group + 1) * outputs)
 
 
 def _starting_at(layer: AnyLayer, source: nn.Module, origin: Origin) -> AnyLayer:

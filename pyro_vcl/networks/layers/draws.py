@@ -25,8 +25,8 @@ class NoisyAffine(Function):
     """A dense layer's output, drawn from N(x·mean, x²·variance) independently for each row.
 
     An `estimate` changes the gradient of the weights' variances, and no other. If the variances
-    have a basis of their own, they meet `rotated`, the inputs in that basis. The products have the
-    type of `mean`, and the output has that of `x`.
+    have bases of their own, they meet `rotated`, the inputs in theirs, and the noise is turned back
+    from the outputs' `basis`. The products have the type of `mean`, and the output that of `x`.
     """
 
     @staticmethod
@@ -37,6 +37,7 @@ class NoisyAffine(Function):
         variance: Tensor,
         estimate: VarianceGradient | None = None,
         rotated: Tensor | None = None,
+        basis: Tensor | None = None,
     ) -> Tensor:
         inputs = x.to(mean.dtype)
         noisy = inputs if rotated is None else rotated
@@ -44,19 +45,24 @@ class NoisyAffine(Function):
         output = affine(inputs, mean).to(x.dtype)
         stddev = affine(squares, variance).to(x.dtype).clamp_min_(MIN_VARIANCE).sqrt_()
         noise = torch.randn_like(stddev)
-        output.addcmul_(stddev, noise)
+        if basis is None:
+            output.addcmul_(stddev, noise)
+        else:
+            output.add_((stddev * noise).to(basis.dtype) @ basis.T)
         ctx.estimate = estimate
-        ctx.save_for_backward(inputs, rotated, squares, mean, variance, noise, stddev)
+        ctx.save_for_backward(inputs, rotated, basis, squares, mean, variance, noise, stddev)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
-        inputs, rotated, squares, mean, variance, noise, stddev = ctx.saved_tensors
+        inputs, rotated, basis, squares, mean, variance, noise, stddev = ctx.saved_tensors
         needs_x, _, needs_variance, *_ = ctx.needs_input_grad
         d_output = F.hardshrink(d_output, LEAST_GRADIENT)
         d_means = d_output.to(mean.dtype)
         d_x = d_variance = d_rotated = None
+        if basis is not None and (needs_x or needs_variance):
+            d_output = (d_means @ basis).to(d_output.dtype)
         if needs_x or (needs_variance and not ctx.estimate):
             doubled = (d_output * noise).div_(stddev).to(mean.dtype)  # the variances' gradient × 2
         if needs_x:
@@ -69,7 +75,7 @@ class NoisyAffine(Function):
         if needs_variance:
             d_variances = ctx.estimate(d_output).to(mean.dtype) if ctx.estimate else doubled / 2
             d_variance = _matrix_gradient(squares, d_variances, like=variance)
-        return d_x, _matrix_gradient(inputs, d_means, like=mean), d_variance, None, d_rotated
+        return d_x, _matrix_gradient(inputs, d_means, like=mean), d_variance, None, d_rotated, None
 
 
 def _matrix_gradient(x: Tensor, d_output: Tensor, like: Tensor) -> Tensor:
@@ -79,22 +85,3 @@ def _matrix_gradient(x: Tensor, d_output: Tensor, like: Tensor) -> Tensor:
     if len(gradient) > width:
         torch.sum(d_output, 0, out=gradient[width])
     return gradient
-
-
-class NormalDraw(Function):
-    """A draw from N(mean, variance). It overwrites both, which must be fresh tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, mean: Tensor, variance: Tensor) -> Tensor:
-        stddev, noise = variance.clamp_min_(MIN_VARIANCE).sqrt_(), torch.empty_like(variance)
-        # Filled in memory's order: torch is ten times slower on a tensor with its channels last.
-        noise.as_strided((noise.numel(),), (1,)).normal_()
-        mean.addcmul_(stddev, noise)
-        ctx.mark_dirty(mean)
-        ctx.save_for_backward(noise.div_(stddev).mul_(0.5))
-        return mean
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
-        return d_output, d_output * ctx.saved_tensors[0]

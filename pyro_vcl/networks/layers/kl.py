@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from ...core.bases import IDENTITY, Bases
+
 
 class NormalPrior:
     """The terms of KL(q ‖ N(loc, scale²)) that do not change during a fit."""
@@ -17,14 +19,12 @@ class NormalPrior:
         self.loc = loc.contiguous()
         self.precision = scale.pow(-2).contiguous()
         self.constant = scale.log().sum() - scale.numel() / 2
-        self._rotated: tuple[Tensor | None, Tensor] = None, self.precision
+        self._rotated = IDENTITY, self.precision
 
-    def precision_along(self, rotation: Tensor | None) -> Tensor:
-        """The precision along each column of `rotation`. It is kept while that stays the same."""
-        if rotation is None:
-            return self.precision
+    def precision_along(self, rotation: Bases) -> Tensor:
+        """The precision along the directions of `rotation`, kept while that stays the same."""
         if self._rotated[0] is not rotation:
-            self._rotated = rotation, rotation.T.square() @ self.precision
+            self._rotated = rotation, rotation.squared().turn(self.precision)
         return self._rotated[1]
 
 
@@ -32,12 +32,12 @@ class Variances:
     """A layer's variances in the type `dtype`, and their part of −KL.
 
     That is Σ log_scale − ½ F variance − constant, where F is the prior's precision along the
-    variances' directions, the columns of `rotation`.
+    variances' directions, which `rotation` gives.
     """
 
     @torch.no_grad()
     def __init__(
-        self, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None, dtype: torch.dtype
+        self, log_scale: Tensor, prior: NormalPrior, rotation: Bases, dtype: torch.dtype
     ) -> None:
         self.exact, self.precision = (2 * log_scale).exp_(), prior.precision_along(rotation)
         self.values, entropy = self.exact.to(dtype), log_scale.sum() - prior.constant
@@ -84,7 +84,7 @@ class MeanAndKL(Function):
         return d_loc, d_minus_kl, None, None
 
 
-def minus_kl(loc: Tensor, log_scale: Tensor, prior: NormalPrior, rotation: Tensor | None) -> Tensor:
+def minus_kl(loc: Tensor, log_scale: Tensor, prior: NormalPrior, rotation: Bases) -> Tensor:
     """The same −KL through autograd, for a prior whose own parameters need gradients."""
     spread = (2 * log_scale).exp() * prior.precision_along(rotation)
     shift = (loc - prior.loc).square() * prior.precision

@@ -9,27 +9,18 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from ...core.bases import IDENTITY, Bases
 from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
 from ...core.priors import normal_parameters
-from .affine import Conv, Dense, Layer, affine
-from .draws import NoisyAffine, NormalDraw, VarianceGradient
+from .affine import Dense, Layer, affine
+from .draws import NoisyAffine, VarianceGradient
 from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances, minus_kl
 
 
 class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
-
-
-def draw_preactivation(layer: Layer, x: Tensor, moments: Moments) -> Tensor:
-    """Local reparameterization (Kingma, Salimans and Welling, 2015), for any layer.
-
-    Under independent Normal weights each output is Normal, with these two moments. Where one
-    weight serves several positions, as in a convolution, their correlation is dropped.
-    """
-    loc, variance = moments
-    return NormalDraw.apply(layer.linear_map(x, loc), layer.linear_map(x * x, variance))
 
 
 def _loc_and_log_scale(guide: dist.Distribution) -> tuple[Tensor, Tensor] | None:
@@ -62,13 +53,14 @@ class KnownDensity(dist.TorchDistribution):
 
 
 class LocalReparameterization(Messenger):
-    """Draw layers' outputs in place of their weights, and use the KL's closed form.
+    """Draw layers' outputs in place of their weights (Kingma, Salimans and Welling, 2015).
 
     Wrap it around `SVI.step`, so that it sees the guide and then the model. It acts on each
     site of `priors`, whose guide must be independent Normals or a `RotatedNormal`, on which no
     other site depends. With a Normal prior the weight is never drawn: the site holds its mean, and
-    scores −KL. Any other prior, or `None` for part of a joint factor, keeps a draw for the KL.
-    The prior of a `hierarchical` site depends on other sites, so its KL waits for the model's run.
+    scores −KL in closed form. Any other prior, or `None` for part of a joint factor, keeps a draw
+    for the KL. The prior of a `hierarchical` site depends on other sites, so its KL waits for the
+    model's run.
     """
 
     def __init__(
@@ -83,14 +75,12 @@ class LocalReparameterization(Messenger):
         """Layers whose variances get no gradient in this step, which saves a product."""
         self.drawn_sites: Collection[str] = ()
         """Sites that are no layer's matrix, so must hold a draw."""
-        self.draws_convolutions = False
-        """Whether their weights are drawn, which halves their cost."""
         self.dtypes: Mapping[str, torch.dtype] = {}
         """The type of a dense layer's matrix products, if it is not that of its weights."""
         self.rotated_inputs: dict[str, Tensor] = {}
         """This batch's inputs of a layer, in the basis of its variances, if they are known."""
         self.moments: dict[str, Moments] = {}
-        self.rotations: dict[str, Tensor | None] = {}
+        self.rotations: dict[str, Bases] = {}
         self._minus_kl: dict[str, Tensor] = {}
         self._awaiting_prior: dict[str, tuple[Tensor, Tensor]] = {}
         self._drawn: dict[str, Tensor] = {}
@@ -100,7 +90,7 @@ class LocalReparameterization(Messenger):
         """Multiply in that type, at those of these dense layers that the handler acts on."""
         self.dtypes = {site: torch.bfloat16 for site in sites if site in self.sites}
 
-    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
+    def variance_gradient(self, layer: Layer) -> VarianceGradient | None:
         """A subclass's estimate for this run of a layer, in place of the sampled gradient."""
         return None
 
@@ -115,7 +105,7 @@ class LocalReparameterization(Messenger):
         elif guide := _loc_and_log_scale(msg["fn"]):
             loc, log_scale = guide
             self._drawn.pop(name, None)
-            self.rotations[name] = getattr(msg["fn"], "rotation", None)
+            self.rotations[name] = getattr(msg["fn"], "rotation", IDENTITY)
             dtype = self.dtypes.get(name, loc.dtype)
             if prior := self.normal_priors.get(name):
                 variance, of_variances = self._variance_and_kl(name, log_scale, dtype)
@@ -153,19 +143,19 @@ class LocalReparameterization(Messenger):
         layer, x, _ = msg["args"]
         if (moments := self.moments.get(layer.site)) is None:
             return
-        # A reused layer must see the same weights each time, so they are drawn after all. So are
-        # those of a rotated convolution, which are not independent.
-        draws_convolution = self.draws_convolutions or layer.basis is not None
-        if layer.is_reused or (isinstance(layer, Conv) and draws_convolution):
+        # Every use of a layer in one row must see the same weights, so then they are drawn.
+        if layer.is_reused or not isinstance(layer, Dense):
             msg["value"] = self.from_drawn_weights(layer, x)
-        elif isinstance(layer, Dense):
-            rotation, rotated = self.rotations[layer.site], self.rotated_inputs.get(layer.site)
-            if rotation is not None and rotated is None:
-                rotated = affine(x.to(moments.mean), rotation.to(moments.mean))
-            estimate = self.variance_gradient(layer, x)
-            msg["value"] = NoisyAffine.apply(x, *moments, estimate, rotated)
-        else:
-            msg["value"] = draw_preactivation(layer, x, moments)
+            return
+        inputs, outputs = self._rotation_as(layer.site, moments.mean.dtype)
+        rotated = self.rotated_inputs.get(layer.site)
+        if inputs is not None and rotated is None:
+            rotated = affine(x.to(inputs), inputs)
+        estimate = self.variance_gradient(layer)
+        msg["value"] = NoisyAffine.apply(x, *moments, estimate, rotated, outputs)
+
+    def _rotation_as(self, site: str, dtype: torch.dtype) -> Bases:
+        return Bases(*(None if each is None else each.to(dtype) for each in self.rotations[site]))
 
     def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
         return layer.linear_map(x, self.drawn_weights(layer.site, *self.moments[layer.site]))
@@ -173,6 +163,6 @@ class LocalReparameterization(Messenger):
     def drawn_weights(self, site: str, mean: Tensor, variance: Tensor) -> Tensor:
         """One draw for the whole step."""
         if site not in self._drawn:
-            noise, rotation = variance.sqrt() * torch.randn_like(mean), self.rotations[site]
-            self._drawn[site] = mean + (noise if rotation is None else rotation @ noise)
+            noise = variance.sqrt() * torch.randn_like(mean)
+            self._drawn[site] = mean + self.rotations[site].turn_back(noise)
         return self._drawn[site]

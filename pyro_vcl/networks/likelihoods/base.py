@@ -104,6 +104,26 @@ class Likelihood(ABC):
             log_density = distribution.log_prob(draw().detach()).sum()
             return torch.autograd.grad(log_density, outputs)[0]
 
+    def curvature_root(self, outputs: Tensor, log_noise: Tensor | None, y: Tensor) -> Tensor:
+        """Likewise, for a quadratic that stands in for the loss of targets `y` around `outputs`.
+
+        By default that is the Fisher information, given `log_noise`.
+        """
+        return self.fisher_root(outputs, log_noise, 1.0)
+
+
+def logistic_bound(margins: Tensor) -> Tensor:
+    """The curvature of a quadratic above the logistic loss (Jaakkola and Jordan, 2000).
+
+    A confident row has almost no Fisher information, though its loss rises a few logits away.
+    """
+    margins = margins.abs().clamp_min(1e-3)
+    return (margins / 2).tanh() / (2 * margins)
+
+
+def random_signs(like: Tensor) -> Tensor:
+    return torch.randint_like(like, 2) * 2 - 1
+
 
 def class_numbers(y: Tensor) -> tuple[Tensor, int]:
     y = y if y.is_floating_point() else y.long()

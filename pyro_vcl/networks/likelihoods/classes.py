@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...errors import InputError, require_count, require_positive
 from ...predictions import ClassPrediction
-from .base import Likelihood
+from .base import Likelihood, logistic_bound, random_signs
 from .gaussian import Gaussian
 
 
@@ -59,6 +59,16 @@ class Categorical(Likelihood):
             return torch.stack([root, -root], -1)
         return probs - F.one_hot(torch.multinomial(probs, 1)[:, 0], probs.shape[1])
 
+    def curvature_root(self, outputs: Tensor, log_noise: Tensor | None, y: Tensor) -> Tensor:
+        """The bound on each margin from a row's own class, averaged over the other classes.
+
+        That class is `y`. One whose logit in `outputs` is −∞ does not count, nor does `log_noise`.
+        """
+        own, others = y[:, None], outputs.isfinite().sum(1, keepdim=True) - 1
+        curvature = logistic_bound(outputs.gather(1, own) - outputs) / others.clamp_min(1)
+        root = (curvature.sqrt() * random_signs(outputs)).scatter(1, own, 0.0)
+        return root.scatter(1, own, -root.sum(1, keepdim=True))
+
 
 class NoisyOneHot(_Softmax):
     """Scores a class as a regression on its one-hot vector, and draws one from `logits`."""
@@ -94,6 +104,8 @@ class OneHot(Categorical):
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         return Gaussian(self.noise).fisher_root(outputs, None, temperature)
+
+    curvature_root = Likelihood.curvature_root
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 
 from ...errors import require_positive
-from .base import Likelihood
+from .base import Likelihood, random_signs
 
 
 @dataclass(frozen=True)
@@ -44,5 +43,4 @@ class Gaussian(Likelihood):
         return dist.Normal(outputs, scale, validate_args=False).to_event(1)
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
-        signs = torch.randint_like(outputs, 2) * 2 - 1
-        return signs / self._scale(outputs, log_noise)
+        return random_signs(outputs) / self._scale(outputs, log_noise)

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 
 from ...predictions import LabelsPrediction
-from .base import Likelihood
+from .base import Likelihood, logistic_bound, random_signs
 
 
 @dataclass(frozen=True)
@@ -25,4 +24,7 @@ class MultiLabel(Likelihood):
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         probs = (outputs / temperature).sigmoid()
-        return (probs * (1 - probs)).sqrt() * (torch.randint_like(outputs, 2) * 2 - 1)
+        return (probs * (1 - probs)).sqrt() * random_signs(outputs)
+
+    def curvature_root(self, outputs: Tensor, log_noise: Tensor | None, y: Tensor) -> Tensor:
+        return logistic_bound(outputs).sqrt() * random_signs(outputs)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...core.bases import Bases
 from ...core.history import History
 from ...core.posterior import Posterior
 from ...core.priors import moments
@@ -88,8 +89,8 @@ class Method(ABC):
         """
         site = architecture.output_site(head)
         loc, variance = new_columns(architecture, posterior, head)
-        if (basis := posterior.bases.get(site)) is not None:
-            loc, variance = basis.T @ loc, basis.square().T @ variance
+        bases = Bases(posterior.bases.get(site))
+        loc, variance = bases.turn(loc), bases.squared().turn(variance)
         start = posterior.widened(site, loc, torch.full_like(loc, start_scale))
         return posterior.widened(site, loc, variance.sqrt()), start
 

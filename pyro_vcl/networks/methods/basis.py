@@ -1,4 +1,4 @@
-"""The basis of each layer's inputs, which the eigenbasis and Kronecker guides share."""
+"""The bases of each layer's inputs and outputs, which the eigenbasis and Kronecker guides share."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...core.bases import Bases
 from ...core.posterior import Diagonal, Posterior
 from ...core.priors import moments
 from ...devices import as_doubles, require_memory
@@ -20,9 +21,23 @@ def rotatable_sites(model: MultiHead, guide: str) -> list[str]:
     sites = weight_sites(model, guide)
     for site in sites:
         moments(model.priors[site], site)
-    floats = EIGH_FLOATS * sum(model.active[site].shape[0] ** 2 for site in sites)
+    floats = EIGH_FLOATS * sum(size**2 for site in sites for size in model.active[site].shape)
     require_memory(floats, model.device, f"The {guide} guide", "Use narrower layers.")
     return sites
+
+
+class Moments:
+    """Σₙ Jₙ Jₙᵀ and Σₙ Jₙᵀ Jₙ over a layer's gradients Jₙ = aₙ gₙᵀ, added to the prior's."""
+
+    def __init__(self, precision: Tensor) -> None:
+        self.inputs, self.outputs = precision.sum(1).diag(), precision.sum(0).diag()
+
+    def add(self, a: Tensor, g: Tensor, weight: float) -> None:
+        self.inputs.addmm_(a.T, a * g.square().sum(1, keepdim=True), alpha=weight)
+        self.outputs.addmm_(g.T, g * a.square().sum(1, keepdim=True), alpha=weight)
+
+    def bases(self) -> Bases:
+        return Bases(eigenvectors(self.inputs), eigenvectors(self.outputs))
 
 
 def eigenvectors(matrix: Tensor) -> Tensor:
@@ -35,16 +50,19 @@ def eigenvectors(matrix: Tensor) -> Tensor:
 def in_new_bases(
     fitted: Posterior,
     prior: Posterior,
-    rotations: Mapping[str, Tensor],
+    rotations: Mapping[str, Bases],
     scales: Mapping[str, Tensor],
 ) -> Posterior:
     """`fitted`, whose means are in the prior's bases, with each of those turned by its rotation.
 
     The `scales` are in the new bases already.
     """
-    factors, bases = [], {}
+    factors, inputs, outputs = [], {}, {}
     for site, rotation in rotations.items():
-        factors.append(Diagonal(site, rotation.T @ fitted[site].loc, scales[site]))
-        is_rotated = site in prior.bases
-        bases[site] = prior.bases[site] @ rotation if is_rotated else rotation.contiguous()
-    return fitted.updated(Posterior(factors, bases))
+        factors.append(Diagonal(site, rotation.turn(fitted[site].loc), scales[site]))
+        inputs[site], outputs[site] = prior.bases_of(site).then(rotation)
+    bases, output_bases = (
+        {site: basis.contiguous() for site, basis in each.items() if basis is not None}
+        for each in (inputs, outputs)
+    )
+    return fitted.updated(Posterior(factors, bases, output_bases=output_bases))

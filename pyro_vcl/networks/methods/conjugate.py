@@ -81,7 +81,8 @@ def _updated_head(
     """The posterior of one head's output layer, after `rows` that each have this `weight`."""
     model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
     normal = None if model.hierarchical else normal_parameters(model.priors[site])
-    if normal is None or (normal[1] != normal[1][:, :1]).any() or site in model.correlated:
+    is_tied = site in model.correlated or site in prior.output_bases
+    if normal is None or (normal[1] != normal[1][:, :1]).any() or is_tied:
         raise InputError(
             "The exact guide needs a Normal prior with a fixed scale, the same for every output."
         )

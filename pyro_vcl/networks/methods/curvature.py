@@ -1,42 +1,21 @@
 """What the data says about each layer's precision: its inputs and output gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from ...core.bases import IDENTITY, Bases
 from ...core.guides import Fit
 from ...core.posterior import Posterior
 from ...errors import InputError
-from ..layers.affine import Dense, Layer
-from ..layers.draws import NoisyAffine
 from ..layers.latents import TypicalLatents
-from ..layers.substitute import Substitute
+from ..layers.substitute import Record, Recorder
 from ..model.multi_head import MultiHead
 from ..rows.batches import chunks
 
-
-class _Recorder(Substitute):
-    def __init__(self, posterior: Posterior, noisy: bool) -> None:
-        marginals = {name: posterior[name].marginal(name) for name in posterior}
-        super().__init__({name: loc for name, (loc, _) in marginals.items()})
-        self.moments = {name: (loc, scale**2) for name, (loc, scale) in marginals.items()}
-        self.posterior, self.noisy = posterior, noisy
-        self.records: list[tuple[Layer, Tensor, Tensor]] = []
-
-    def _pyro_preactivation(self, msg: Message) -> None:
-        layer, x, loc = msg["args"]
-        if not self.noisy:
-            output = layer.linear_map(x, loc)
-        elif isinstance(layer, Dense):
-            output = NoisyAffine.apply(x.reshape(-1, x.shape[-1]), *self.moments[layer.site])
-            output = output.view(*x.shape[:-1], -1)
-        else:
-            output = layer.linear_map(x, self.posterior[layer.site].draw()[layer.site])
-        self.records.append((layer, x.detach(), output.requires_grad_()))
-        # A copy, because an in-place ReLU would turn the recorded output into its result.
-        msg["value"] = output.clone()
+Root = Callable[[str, Tensor, Tensor | None, Tensor], Tensor]
+"""From a head, its outputs, `log_noise` and targets: each row's g, where E[g gᵀ] is a curvature."""
 
 
 def weight_sites(model: object, guide: str) -> list[str]:
@@ -48,24 +27,50 @@ def weight_sites(model: object, guide: str) -> list[str]:
     return [name for name, site in model.active.items() if site.is_weight]
 
 
-def layer_statistics(
-    fit: Fit, posterior: Posterior, temperature: float, noisy: bool = True
-) -> Iterator[tuple[str, Tensor, Tensor, slice]]:
-    """For each chunk of the data and each layer: its site, its inputs a, g², and g's outputs.
+def at_means(posterior: Posterior) -> Recorder:
+    return Recorder({name: posterior[name].marginal(name)[0] for name in posterior})
 
-    The inputs include the bias's 1, in the basis of the fit. The expectation of a² g²ᵀ is the
-    diagonal of the weights' Fisher information, at a draw from `posterior` or at its mean. Where a
-    row uses the weights several times, as in a convolution, the uses count as independent.
+
+def backpropagated(
+    model: MultiHead,
+    posterior: Posterior,
+    batches: Iterable[tuple[str, Tensor, Tensor]],
+    root: Root,
+    recorder: Recorder | None = None,
+) -> Iterator[tuple[Record, Tensor]]:
+    """Each run of a layer on each batch, and the part g of the `root` that reaches its outputs.
+
+    For its inputs a, the expectation of a² g²ᵀ is the diagonal of its weights' curvature. By
+    default that is at the means of `posterior`.
     """
-    model, recorder = fit.model, _Recorder(posterior, noisy)
-    for head, x, _ in chunks(fit.data, model.architecture.chunk_rows):
+    recorder = recorder or at_means(posterior)
+    for head, x, y in batches:
         recorder.records = []
         with recorder, torch.enable_grad():
             outputs, log_noise = model.head_outputs(head, model.encode(head, x))
         with TypicalLatents(model.device, posterior):
-            root = model.likelihood.fisher_root(outputs.detach(), log_noise, temperature)
-        recorded = [output for _, _, output in recorder.records]
-        gradients = torch.autograd.grad(outputs, recorded, root, materialize_grads=True)
-        for (layer, inputs, _), gradient in zip(recorder.records, gradients, strict=True):
-            for a, g, columns in layer.as_rows(inputs, gradient):
-                yield layer.site, a, g.square(), columns
+            g = root(head, outputs.detach(), log_noise, y)
+        recorded = [record.output for record in recorder.records]
+        gradients = torch.autograd.grad(outputs, recorded, g, materialize_grads=True)
+        yield from zip(recorder.records, gradients, strict=True)
+
+
+def fisher_rows(
+    fit: Fit, posterior: Posterior, temperature: float = 1.0, recorder: Recorder | None = None
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each layer's site, a and g for the Fisher information, with each use of it as a row."""
+    model = fit.model
+
+    def root(_head: str, outputs: Tensor, log_noise: Tensor | None, _y: Tensor) -> Tensor:
+        return model.likelihood.fisher_root(outputs, log_noise, temperature)
+
+    batches = chunks(fit.data, model.architecture.chunk_rows)
+    for (layer, x, _), gradient in backpropagated(model, posterior, batches, root, recorder):
+        yield from ((layer.site, a, g) for a, g in layer.as_rows(x, gradient))
+
+
+def squared_gradients(a: Tensor, g: Tensor, bases: Bases = IDENTITY) -> Tensor:
+    """Σₙ (Aᵀ aₙ gₙᵀ G)², over the rows of a and g."""
+    a = a if bases.inputs is None else a @ bases.inputs
+    g = g if bases.outputs is None else g @ bases.outputs
+    return a.square().T @ g.square()

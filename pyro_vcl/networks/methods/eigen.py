@@ -1,4 +1,4 @@
-"""The eigenbasis guide: exact VCL, with variances in the eigenbasis of each layer's inputs."""
+"""The eigenbasis guide: exact VCL, with variances in the eigenbases of each layer's two sides."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -8,47 +8,25 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ...core.elbo import DeviceELBO
+from ...core.bases import IDENTITY, Bases
 from ...core.guides import Fit, gaussian_factors, site_means
 from ...core.mean_field import AutoMeanField
 from ...core.optimizer import FusedAdam
 from ...core.posterior import Posterior
-from ..layers.affine import Layer, affine
-from ..layers.draws import VarianceGradient
+from ..layers.affine import affine
 from ..layers.rotated import RotatedNormal
 from ..model.multi_head import MultiHead
 from ..model.stem import for_every_row
 from ..rows.batches import Data, count_rows
-from .basis import eigenvectors, in_new_bases, rotatable_sites
-from .natural import SquaredGradients, curvature_rows
+from .basis import Moments, in_new_bases, rotatable_sites
+from .curvature import backpropagated
+from .natural import MOST_USES
 from .projection import NetworkProjection
 from .rates import RatesByInputs
 
 BASIS_BATCHES = 16
 SECOND_CHOICE = 0.4  # the share of a fit after which the bases are chosen again
 STEPS_BETWEEN_RATES = 40
-
-
-class InputCurvature(SquaredGradients):
-    """Also sums Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ over each layer's inputs a, scaled as the loss is."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.draws_convolutions = True
-        self.sums: dict[str, Tensor] = {}
-
-    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
-        probes: list[Tensor] = []
-
-        def estimate(d_output: Tensor) -> Tensor:
-            d_variance = self._estimate(probes, d_output)
-            if not self._is_probing:
-                for inputs, halves, _ in curvature_rows(layer, x.detach(), d_variance):
-                    outer = inputs.T @ (inputs * (2 * halves.sum(1, keepdim=True)))
-                    self.sums[layer.site] = outer.add_(self.sums.get(layer.site, 0))
-            return d_variance
-
-        return estimate
 
 
 class EigenProjection(NetworkProjection):
@@ -88,7 +66,7 @@ class EigenProjection(NetworkProjection):
     def before_epoch(self, done: int, passes: int) -> None:
         if done in (0, round(SECOND_CHOICE * passes)):
             try:
-                self.guide.rotate({s: eigenvectors(A) for s, A in self._curvatures().items()})
+                self.guide.rotate(self._bases())
             except torch.linalg.LinAlgError as error:
                 raise self._diverged(done * self.schedule.batches(self.rows)) from error
             self.rotated_inputs = {}  # to free the old ones first
@@ -96,25 +74,22 @@ class EigenProjection(NetworkProjection):
             if self.graphs:
                 self.graphs.clear()
 
-    def _curvatures(self) -> dict[str, Tensor]:
-        """For each layer, the precision that its units need in all, over its inputs."""
-        model, sites = self.fit.model, self.guide.weight_sites
+    def _bases(self) -> dict[str, Bases]:
+        """For each layer, the eigenvectors of its precision, summed over either of its sides."""
         self.follow_latents()
-        priors, row_weight = self.independent_priors(sites), self.rows / self.batch_size
-        handler = InputCurvature(priors, sites, row_weight, model.hierarchical)
-        rows = 0
+        model, means = self.fit.model, Posterior(gaussian_factors(self.guide, self.fit))
+        moments = {s: Moments(1 / self.fit.prior_variance(s)) for s in self.guide.weight_sites}
+        sample = list(islice(self.shuffled(self.fit.data), BASIS_BATCHES))
+        weight = self.rows / sum(map(count_rows, sample)) / (self.weights[1] or 1)
+        batches = ((head, x, y) for batch in sample for head, (x, y) in batch.items())
 
-        def differentiate(*arguments: Any) -> Tensor:
-            return DeviceELBO().loss_and_grads(model, self.guide, *arguments).loss
+        def root(_head: str, *arguments: Any) -> Tensor:
+            return model.likelihood.curvature_root(*arguments)
 
-        for batch in islice(self.shuffled(self.fit.data), BASIS_BATCHES):
-            with model.in_training():
-                super().loss_of(differentiate, batch, handler)
-            rows += count_rows(batch)
-        self.guide.zero_grad()
-        weight = self.batch_size / rows / (self.weights[1] or 1)
-        prior = {site: self.fit.prior_variance(site).reciprocal().sum(1).diag() for site in sites}
-        return {site: prior[site] + weight * handler.sums.get(site, 0) for site in sites}
+        for (layer, x, _), gradient in backpropagated(model, means, batches, root):
+            for a, g in layer.as_rows(x, gradient, MOST_USES):
+                moments[layer.site].add(a, g, weight)
+        return {site: each.bases() for site, each in moments.items()}
 
     def _rotate_inputs(self) -> dict[str, Tensor]:
         model, data = self.fit.model, self.fit.data
@@ -124,7 +99,8 @@ class EigenProjection(NetworkProjection):
             return {}
         if site not in self.reparameterize.sites or model.terms:
             return {}
-        rotation = self.guide.rotations[site].to(self.reparameterize.dtypes.get(site))
+        basis: Any = self.guide.rotations[site].inputs
+        rotation = basis.to(self.reparameterize.dtypes.get(site))
 
         def rotated(x: Tensor) -> Tensor:
             return affine(model.stem(x).to(rotation), rotation)
@@ -132,9 +108,8 @@ class EigenProjection(NetworkProjection):
         return for_every_row(rotated, data, architecture.chunk_rows) or {}
 
     def batches(self) -> Iterator[Data]:
-        """With the rows' numbers in place of their targets, to find their rotated inputs by."""
-        data = self.fit.data.items()
-        return self.shuffled({h: (x, torch.arange(len(y), device=y.device)) for h, (x, y) in data})
+        """Their numbers find the rows' rotated inputs."""
+        return self.numbered_batches()
 
     def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:
         if self.rotated_inputs:
@@ -146,21 +121,22 @@ class EigenProjection(NetworkProjection):
 
 
 class AutoEigen(AutoMeanField):
-    """`AutoNormal` whose variances are diagonal in the eigenbasis of each layer's inputs.
+    """`AutoNormal` whose variances are diagonal in eigenbases of each layer's inputs and outputs.
 
-    A layer's inputs are correlated, so a mean-field posterior cannot hold the directions that old
-    tasks use and leave the rest free. This one can, and so deep networks forget far less. SVI fits
-    it with the exact KL, and the fitted guide is the next prior.
+    A layer's inputs are correlated, and so are its units. A mean-field posterior therefore cannot
+    hold the directions that old tasks use and leave the rest free. This one can, and so deep
+    networks forget far less. SVI fits it with the exact KL, and the fitted guide is the next prior.
 
-    The means m stay in the prior's basis, where the prior has means m₀ and precisions P₀. The
-    precisions P are diagonal in that basis turned by U. With squares taken entry by entry:
+    The means m stay in the prior's bases, where the prior has means m₀ and precisions P₀. The
+    precisions P are diagonal in those bases turned by U and V. With squares taken entry by entry:
 
-        outputs ~ N(aᵀ m, (Uᵀa)²ᵀ (1 / P))                  for inputs a
-        KL = ½ Σ [P₀ (m − m₀)² + (U²ᵀ P₀) / P − 1 + log P − log P₀]
-        U = the eigenvectors of diag(Σⱼ P₀[:, j]) + Σₙ (Σⱼ gₙⱼ²) aₙ aₙᵀ
+        outputs = aᵀm + (√((Uᵀa)²ᵀ (1 / P)) ∘ ε) Vᵀ            for inputs a
+        KL = ½ Σ [P₀ (m − m₀)² + (U²ᵀ P₀ V²) / P − 1 + log P − log P₀]
+        U = the eigenvectors of diag(Σⱼ P₀[:, j]) + Σₙ |gₙ|² aₙ aₙᵀ
+        V = the eigenvectors of diag(Σᵢ P₀[i, :]) + Σₙ |aₙ|² gₙ gₙᵀ
 
-    Here gₙ is the gradient of a row's log-likelihood in the layer's outputs. A layer that runs at
-    several positions draws its weights, and each position counts as a row of its curvature.
+    Here gₙ is a root of a row's curvature in the layer's outputs. A layer that runs at several
+    positions draws its weights, and each position counts as a row of its curvature.
 
     Args:
         model: The network, which `VCL` passes in.
@@ -171,13 +147,12 @@ class AutoEigen(AutoMeanField):
         tensor([0, 1])
     """
 
-    draws_convolutions = True
     _projection = EigenProjection
 
     def __init__(self, model: MultiHead) -> None:
         super().__init__(model)
         self.weight_sites = rotatable_sites(model, "eigenbasis")
-        self.rotations: dict[str, Tensor] = {}
+        self.rotations: dict[str, Bases] = {}
 
     def _distribution(self, site: str, loc: Tensor, log_scale: Tensor) -> dist.Distribution:
         if site in self.rotations:
@@ -185,12 +160,12 @@ class AutoEigen(AutoMeanField):
         return super()._distribution(site, loc, log_scale)
 
     @torch.no_grad()
-    def rotate(self, rotations: Mapping[str, Tensor]) -> None:
-        """Take `rotations` as the sites' U. Each new direction keeps the precision it had."""
+    def rotate(self, rotations: Mapping[str, Bases]) -> None:
+        """Take `rotations` as the sites' U and V. Each new direction keeps the precision it had."""
         for site, new in rotations.items():
             _, log_scale = self._site_parameters[site]
-            turn = new.T @ self.rotations[site] if site in self.rotations else new.T
-            log_scale.copy_((turn.square() @ (-2 * log_scale).exp()).log() / -2)
+            turn = self.rotations.get(site, IDENTITY).undone().then(new)
+            log_scale.copy_(turn.squared().turn((-2 * log_scale).exp()).log() / -2)
             self.rotations[site] = new
 
     def to_posterior(self, fit: Fit) -> Posterior:

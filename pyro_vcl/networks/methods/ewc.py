@@ -5,7 +5,7 @@ from pyro.infer.autoguide import AutoDelta, init_to_feasible
 from ...core.guides import Fit, gaussian_factors
 from ...core.posterior import Diagonal, Posterior
 from ..model.multi_head import MultiHead
-from .curvature import layer_statistics, weight_sites
+from .curvature import fisher_rows, squared_gradients, weight_sites
 
 
 class AutoEWC(AutoDelta):
@@ -22,7 +22,7 @@ class AutoEWC(AutoDelta):
     def to_posterior(self, fit: Fit) -> Posterior:
         point = Posterior(gaussian_factors(self, fit))
         precisions = {site: 1 / fit.prior_variance(site) for site in self.weight_sites}
-        for site, a, g2, columns in layer_statistics(fit, point, temperature=1.0, noisy=False):
-            precisions[site][:, columns].addmm_(a.square().T, g2, alpha=self.curvature_weight)
+        for site, a, g in fisher_rows(fit, point):
+            precisions[site].add_(squared_gradients(a, g), alpha=self.curvature_weight)
         factors = [Diagonal(s, point[s].loc, p.rsqrt()) for s, p in precisions.items()]
         return point.updated(Posterior(factors))

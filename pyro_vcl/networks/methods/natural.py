@@ -10,7 +10,7 @@ Here a is the weight's input, and g the gradient of a row's log-likelihood in th
 `NaturalAdam` then takes P ← P (1 + ρ · gradient). `Schedule.natural_rate_at` gives ρ.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,11 +22,13 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 from torch.distributions import ExpTransform, Transform
 
+from ...core.bases import Bases
 from ...core.optimizer import FusedAdam
 from ...core.schedule import Schedule
 from ..layers.affine import Layer
 from ..layers.draws import VarianceGradient
 from ..layers.reparam import LocalReparameterization
+from .curvature import squared_gradients
 
 MOST_USES = 512  # in one batch; rotating every patch of an image would cost several steps' work
 
@@ -99,28 +101,31 @@ class SquaredGradients(LocalReparameterization):
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
 
-    def variance_gradient(self, layer: Layer, x: Tensor) -> VarianceGradient | None:
-        probes: list[Tensor] = []  # of this run of the layer: one for each head, on its own rows
-        return partial(self._estimate, probes) if layer.site in self.natural_sites else None
+    def variance_gradient(self, layer: Layer) -> VarianceGradient | None:
+        if layer.site not in self.natural_sites:
+            return None
+        root = partial(self._root, [])
+        return lambda d_output: root(d_output).square_()
 
     def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
-        site, estimate = layer.site, self.variance_gradient(layer, x)
-        mean, variance = self.moments[site]
-        if estimate is None:
+        site = layer.site
+        if site not in self.natural_sites:
             return super().from_drawn_weights(layer, x)
+        mean, variance = self.moments[site]
         output = layer.linear_map(x, self.drawn_weights(site, mean, variance.detach()))
         if site in self.frozen_variances:
             return output
-        rotation = self.rotations[site]
-        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, estimate)
+        root, rotation = partial(self._root, []), self.rotations[site]
+        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, root)
 
-    def _estimate(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
+    def _root(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
+        """g / √2, weighted. One run of a layer has a probe for each head, on that head's rows."""
         if self._is_probing:
-            probes.append(d_output.square())
-            return d_output  # any will do, as this pass's result is dropped
+            probes.append(d_output)
+            return d_output.clone()  # any will do, as this pass's result is dropped
         if probes:
-            return sum(probes[1:], probes[0]) * (self.row_weight / 2)
-        return d_output.square().mul_(0.5 / self.row_weight)
+            return sum(probes[1:], probes[0]) * (self.row_weight / 2) ** 0.5
+        return d_output * (0.5 / self.row_weight) ** 0.5
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
@@ -141,25 +146,6 @@ class SquaredGradients(LocalReparameterization):
         self._is_probing = False
 
 
-def curvature_rows(
-    layer: Layer, x: Tensor, curvature: Tensor
-) -> Iterator[tuple[Tensor, Tensor, slice]]:
-    """As `layer.as_rows`, but many positions are thinned to a sample with the same expected sums.
-
-    A position's chance is in proportion to its curvature, so the few that matter are not missed.
-    """
-    by_use, chosen = layer.output_rows(curvature), None
-    if len(by_use) > max(MOST_USES, len(x)):
-        sizes = by_use.sum(1).clamp_min_(torch.finfo(by_use.dtype).tiny)
-        ends = sizes.cumsum(0)
-        spacing = ends[-1] / MOST_USES
-        points = torch.arange(MOST_USES, device=x.device) + torch.rand((), device=x.device)
-        chosen = torch.searchsorted(ends, points * spacing).clamp_max_(len(ends) - 1)
-        by_use = by_use[chosen] / sizes[chosen, None] * spacing
-    for inputs, columns in layer.input_rows(x, chosen):
-        yield inputs, by_use[:, columns], columns
-
-
 class CurvatureByUse(Function):
     """Passes on the `output` of drawn weights, and gives their variances a gradient.
 
@@ -173,20 +159,17 @@ class CurvatureByUse(Function):
         variance: Tensor,
         layer: Layer,
         x: Tensor,
-        rotation: Tensor | None,
-        estimate: VarianceGradient,
+        rotation: Bases,
+        root: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        ctx.layer, ctx.estimate = layer, estimate
-        ctx.save_for_backward(x, rotation)
+        ctx.layer, ctx.rotation, ctx.root = layer, rotation, root
+        ctx.save_for_backward(x)
         ctx.mark_dirty(output)  # so that an in-place ReLU may follow, with no copy
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
-        x, rotation = ctx.saved_tensors
-        d_variance = x.new_empty(ctx.layer.shape)
-        for inputs, gradient, columns in curvature_rows(ctx.layer, x, ctx.estimate(d_output)):
-            inputs = inputs if rotation is None else inputs @ rotation
-            d_variance[:, columns] = inputs.square().T @ gradient
+        rows = ctx.layer.as_rows(*ctx.saved_tensors, ctx.root(d_output), MOST_USES)
+        d_variance = sum(squared_gradients(a, g, ctx.rotation) for a, g in rows)
         return d_output, d_variance, None, None, None, None

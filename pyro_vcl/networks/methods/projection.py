@@ -13,6 +13,7 @@ import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 from torch import Tensor
 
+from ...core.bases import IDENTITY
 from ...core.elbo import DeviceELBO
 from ...core.guides import Fit, flat_scales, mean_field_scales, site_means, start_at
 from ...core.history import History, extended, recorded_epochs
@@ -36,6 +37,7 @@ from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
 PLAIN_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO)
+HELD_SHARE = 0.2  # of a fit, for which a prior's new scales stay at their start
 TRIAL_BATCHES = 8  # in the check of convergence, since a few hard rows can sway one batch
 
 
@@ -50,6 +52,8 @@ def network_fit(model: MultiHead, data: Data, prior: Posterior, inference: Infer
 
 class NetworkProjection(Projection):
     """A step takes one minibatch of `data`, and returns the loss for each row."""
+
+    handler = SquaredGradients
 
     def __init__(
         self,
@@ -81,11 +85,10 @@ class NetworkProjection(Projection):
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
         row_weight = self.rows / self.batch_size / self.particles
-        self.reparameterize = SquaredGradients(
+        self.reparameterize = self.handler(
             self.independent_priors(local), natural, row_weight, model.hierarchical
         )
         self.reparameterize.drawn_sites = parameters.keys()
-        self.reparameterize.draws_convolutions = getattr(self.guide, "draws_convolutions", False)
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
         if schedule.variances == "separate" and not local:
@@ -193,6 +196,15 @@ class NetworkProjection(Projection):
             precision="bfloat16" if self.reparameterize.dtypes else "full",
         )
 
+    def _hold_new_scales(self, are_held: bool) -> None:
+        """Or a hierarchical prior would shrink around weights that have not learned yet."""
+        model, optimizer = self.fit.model, self.svi.optim
+        of_priors = model.latent_sites.keys() - model.architecture.likelihood_sites.keys()
+        new = latent_rates(self.guide, [site for site in of_priors if site not in self.fit.prior])
+        if new and isinstance(optimizer, FusedAdam):
+            self.usual_rates |= dict.fromkeys(new, 0.0) if are_held else new
+            optimizer.lr_factors = self.usual_rates
+
     def before_epoch(self, done: int, passes: int) -> None:
         """A subclass's work once `done` of the fit's `passes` are over."""
 
@@ -203,6 +215,7 @@ class NetworkProjection(Projection):
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
         recorded, last = recorded_epochs(passes), 0
         for epoch in range(1, passes + 1):
+            self._hold_new_scales(epoch - 1 < HELD_SHARE * passes)
             self.before_epoch(epoch - 1, passes)
             if epoch in (1, passes // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
@@ -220,6 +233,11 @@ class NetworkProjection(Projection):
     def batches(self) -> Iterator[Data]:
         """One epoch's batches, as `step` and `loss_of` take them."""
         return self.shuffled(self.fit.data)
+
+    def numbered_batches(self) -> Iterator[Data]:
+        """With the rows' numbers in place of their targets."""
+        data = self.fit.data.items()
+        return self.shuffled({h: (x, torch.arange(len(y), device=y.device)) for h, (x, y) in data})
 
     def shuffled(self, data: Data) -> Iterator[Data]:
         # Among many heads, each would have too few rows of a mixed batch to normalise by.
@@ -258,6 +276,6 @@ class NetworkProjection(Projection):
         """A Normal prior's standard deviations, along those of the guide. Otherwise no limit."""
         model = self.fit.model
         if prior := normal_parameters(model.priors[site]):
-            rotation = self.reparameterize.rotations.get(site)
+            rotation = self.reparameterize.rotations.get(site, IDENTITY)
             return NormalPrior(*prior).precision_along(rotation).rsqrt()
         return torch.full(model.active[site].shape, math.inf, device=model.device)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Collection
 
 import torch
-from torch import Tensor
 
 from ...core.posterior import Diagonal, Posterior
 from ...core.schedule import Schedule
 from ..model.multi_head import MultiHead
-from ..model.trunk import NetworkSite
+from ..model.trunk import first_means
 
 RANDOM_START_SCALE = 0.1
 
@@ -32,12 +31,3 @@ def starting_point(
             # Under the prior's wide variances, noise would drown what an unused unit could learn.
             new.append(Diagonal(name, *start[name].marginal(name)).capped(schedule.start_scale))
     return start.updated(Posterior(new))
-
-
-def first_means(site: NetworkSite, device: torch.device) -> Tensor:
-    """The user's own weights where there are some, else He's random initialisation."""
-    if site.initial is not None:
-        return site.initial.to(device, torch.get_default_dtype())
-    if not site.is_weight:
-        return torch.zeros(site.shape, device=device)
-    return torch.randn(site.shape, device=device) * (2 / site.shape[0]) ** 0.5

@@ -19,10 +19,9 @@ from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
-from ..model.trunk import holder_of
+from ..model.trunk import first_means, holder_of
 from ..rows.batches import Data, chunks
 from .base import OnRecord, Problem
-from .start import first_means
 
 
 class UsedRows:

@@ -16,7 +16,7 @@ from ..layers.latents import Latents, TypicalLatents, require_same_shape
 from ..likelihoods.base import Likelihood
 from ..parts import RowShape
 from ..rows.arrays import checked_inputs, finite_inputs
-from .priors import Prior, layer_prior
+from .priors import Prior, centred_deviation, layer_prior
 from .probe import TrunkTraits, probe
 from .trunk import NetworkSite, Trunk
 
@@ -36,7 +36,7 @@ class Architecture:
         heads: Each head's number of outputs.
         traits: What the trunk does with a row. It is empty until the first task.
         augment: Perturbs the inputs of each step.
-        pretrained: The first prior's deviation, at each site where that prior is `pretrained`.
+        pretrained: The first prior's deviation, at each site where it centres on the weights.
         likelihood_sites: The latent variables of the likelihood, which all heads share.
     """
 
@@ -74,7 +74,12 @@ class Architecture:
         """Knowing what the trunk does with rows like the user's `x`, if it did not yet."""
         if self.input_shape is not None:
             return self
-        return replace(self, traits=probe(self.trunk, finite_inputs(x), self.device))
+        traits = probe(self.trunk, finite_inputs(x), self.device)
+        deviations = {
+            name: centred_deviation(self.first_prior, name, s.initial, name in traits.first_layers)
+            for name, s in self.trunk.sites.items()
+        }
+        return replace(self, traits=traits, pretrained={n: d for n, d in deviations.items() if d})
 
     def checked(self, x: Any, first_row: int = 0) -> Any:
         """A user's inputs as the network takes them."""
@@ -131,7 +136,9 @@ class Architecture:
         self, name: str, site: NetworkSite, latents: Latents | None = None
     ) -> dist.Distribution:
         prior = self.first_prior if site.is_weight or site.places else "normal"
-        return layer_prior(prior, name, site.shape, self.device, site.initial, latents)
+        if name in self.pretrained:
+            prior = dist.Normal(site.initial, self.pretrained[name])
+        return layer_prior(prior, name, site.shape, self.device, latents)
 
     def require_room(self, heads: Collection[str], batch_rows: float) -> None:
         weights = sum(math.prod(site.shape) for site in self.sites(heads).values())

@@ -38,9 +38,9 @@ def _values(posterior: Posterior, seed: int | None, device: torch.device) -> dic
     if seed is None:
         return {site: posterior.mean(site) for site in posterior}
     require_count("seed", seed, least=0)
-    generator, bases = torch.Generator(device).manual_seed(int(seed)), posterior.bases
+    generator = torch.Generator(device).manual_seed(int(seed))
     drawn = (item for factor in posterior.factors for item in factor.draw(generator).items())
-    return {site: bases[site] @ value if site in bases else value for site, value in drawn}
+    return {site: posterior.bases_of(site).turn_back(value) for site, value in drawn}
 
 
 def _write(matrix: Tensor, origin: Origin, module: nn.Module) -> None:

@@ -96,7 +96,8 @@ class MultiHead(PyroModule):
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
-        self._bases, self._weights = prior.bases, self._set_priors(prior.bases)
+        self._prior, self._layers = prior, layers_by_site(self)
+        self._weights = self._set_priors()
         self._ties = [
             [holder_of(self.trunk, place) for place in site.places]
             for site in trunk.parameter_sites.values()
@@ -104,7 +105,6 @@ class MultiHead(PyroModule):
         ]
         self._norms = norms_of(self.trunk)
         self._training_modules = [*map(self.trunk.get_submodule, traits.training_modules)]
-        self._prior_statistics = prior.statistics
         self.statistics = {
             site: Statistics.of(prior.statistics.get(site), norm)
             for head in heads
@@ -112,9 +112,9 @@ class MultiHead(PyroModule):
             if norm.has_statistics and site in self.active
         }
 
-    def _set_priors(self, bases: Mapping[str, Tensor]) -> dict[str, tuple[PyroModule, str]]:
+    def _set_priors(self) -> dict[str, tuple[PyroModule, str]]:
         """Make each active site a `PyroSample`, and return its module and attribute."""
-        architecture, layers = self.architecture, layers_by_site(self)
+        architecture, layers = self.architecture, self._layers
         holders = {}
         for name, prior in self.priors.items():
             if name in self.latent_sites:
@@ -127,7 +127,7 @@ class MultiHead(PyroModule):
             PyroModule.__setattr__(owner, attribute, PyroSample(prior))
             if isinstance(owner, Layer):
                 owner.is_reused |= name in architecture.traits.reused
-                owner.rotate(bases.get(name), by_caller=name == architecture.trunk.first_site)
+                owner.rotate(self._prior.bases_of(name), name == architecture.trunk.first_site)
             holders[name] = owner, attribute
         return holders
 
@@ -166,8 +166,7 @@ class MultiHead(PyroModule):
         """The present call's value of `site`, turned back from its basis."""
         if site not in self._weights:
             raise unknown("site", site, self._weights)
-        value = getattr(*self._weights[site])
-        return self._bases[site] @ value if site in self._bases else value
+        return self._prior.bases_of(site).turn_back(getattr(*self._weights[site]))
 
     @pyro.nn.pyro_method
     def one_head(self, head: str, x: Tensor, y: Tensor | None) -> Tensor:
@@ -201,6 +200,8 @@ class MultiHead(PyroModule):
     @pyro.nn.pyro_method
     def features(self, head: str, stemmed: Any, rows: int) -> Tensor:
         """The rest of the trunk, with the norms of `head`."""
+        for layer in self._layers.values():
+            layer.turned.clear()
         if self._norms:
             for site, norm in zip(self.architecture.norm_sites(head), self._norms, strict=True):
                 offsets = self._head_of[head].latent(site.rpartition(".")[2])
@@ -228,7 +229,7 @@ class MultiHead(PyroModule):
         if not isinstance(self.likelihood, CalibratedOneHot):
             return self.likelihood
         site = self.architecture.output_site(head)
-        return calibrated(self.likelihood, self._prior_statistics, site)
+        return calibrated(self.likelihood, self._prior.statistics, site)
 
     def measures_statistics(self, head: str) -> bool:
         own = map(self.statistics.get, self.architecture.norm_sites(head))
@@ -236,9 +237,10 @@ class MultiHead(PyroModule):
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
-        module = self._head_of[head]
-        outputs = module(features)
-        return outputs, module.latent("log_noise") if self.likelihood.learns_noise else None
+        return self._head_of[head](features), self.log_noise(head)
+
+    def log_noise(self, head: str) -> Tensor | None:
+        return self._head_of[head].latent("log_noise") if self.likelihood.learns_noise else None
 
     def fixed_tensors(self) -> dict[str, Tensor]:
         return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())

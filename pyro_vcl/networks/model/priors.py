@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from ...core.model import Shape
 from ...core.priors import is_real, moved
 from ...errors import InputError, require_positive, unknown
 from ..layers.latents import Latents, TypicalLatents
+from .trunk import NetworkSite, first_means
 
 
 class RealMixture(dist.MixtureSameFamily):
@@ -59,9 +60,11 @@ FAMILIES: dict[str, Callable[[float, int], dist.Distribution]] = {
     "mixture": _scale_mixture,
     "fan-in": lambda scale, fan_in: dist.Normal(0.0, scale * (2 / fan_in) ** 0.5),
 }
-PRETRAINED = "pretrained"
-PRETRAINED_SHARE = 0.1  # of the size of a layer's weights, that is their deviation at scale 1
-NAMES = (*FAMILIES, *HIERARCHIES, PRETRAINED)
+PRETRAINED, CENTRED, RELATIVE = "pretrained", "centred", "relative"
+# For the priors around a layer's own weights: the deviation at scale 1, over those weights' size.
+SHARES = {PRETRAINED: 0.1, CENTRED: 0.2, RELATIVE: 4.0}
+FIRST_LAYER_SHARE, RELATIVE_VECTOR, RELATIVE_HEAD = 10.0, 0.1, 10.0
+NAMES = (*FAMILIES, *HIERARCHIES, *SHARES)
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,13 @@ class NamedPrior:
 
     Args:
         name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`, or the hierarchical `ard`
-            or `horseshoe`. Or `pretrained`: a Normal around the trunk's present weights, and
-            N(0, 1) for heads.
-        scale: Its scale. For `normal` that is the standard deviation. For `pretrained`, 1 gives a
-            deviation of a tenth of the root mean square of each layer's weights.
+            or `horseshoe`. Or a Normal around the trunk's starting weights, as wide as a multiple
+            of their root mean square. For `pretrained` that is 0.1. For `centred` it is 0.2, but
+            10 in a layer that nothing learned feeds, up to a deviation of 1. Both give heads
+            N(0, 1). For `relative` it is 4, while a vector has the deviation 0.1, and a head's
+            layer 10 over the root of its inputs.
+        scale: Its scale. For `normal` that is the standard deviation. For the last three, it
+            multiplies the trunk's deviations.
     """
 
     name: str
@@ -86,13 +92,14 @@ class NamedPrior:
 
     def __call__(self, site: str, shape: Shape) -> dist.Distribution:
         """The prior of a site that has no present weights."""
-        if self.name == PRETRAINED:
-            if site.startswith("trunk."):
-                raise InputError(
-                    f"The pretrained prior centres on a layer's weights, and {site} has none yet. "
-                    "Pass a network of your own, or choose another prior."
-                )
-            return NamedPrior("normal")(site, shape)
+        if self.name == PRETRAINED and site.startswith("trunk."):
+            raise InputError(
+                f"The pretrained prior centres on a layer's weights, and {site} has none yet. "
+                "Pass a network of your own, or choose another prior."
+            )
+        if self.name in SHARES:
+            deviation = RELATIVE_HEAD / shape[0] ** 0.5 if self.name == RELATIVE else 1.0
+            return NamedPrior("normal", deviation)(site, shape)
         with torch.device("cpu"):
             if self.name in HIERARCHIES:
                 return HIERARCHIES[self.name](float(self.scale), site, shape)
@@ -113,14 +120,42 @@ def _chosen(prior: Prior, site: str) -> Any:
     return NamedPrior(prior) if isinstance(prior, str) else prior
 
 
-def pretrained_deviation(prior: Prior, site: str, weights: Tensor | None) -> float | None:
-    """The deviation around a site's present `weights`, if its prior is `pretrained`."""
+def _name_at(prior: Prior, site: str) -> str | None:
     choice = _chosen(prior, site)
-    if weights is None or not isinstance(choice, NamedPrior) or choice.name != PRETRAINED:
+    return choice.name if isinstance(choice, NamedPrior) else None
+
+
+def starting_weights(prior: Prior, sites: Mapping[str, NetworkSite]) -> dict[str, NetworkSite]:
+    """Our own layers have no weights, and some priors need them to centre on.
+
+    A later square layer is held tight under `centred`, so it starts by passing its inputs on.
+    """
+    started = {}
+    for depth, (name, site) in enumerate(sites.items()):
+        kind = _name_at(prior, name)
+        if site.initial is None and kind in (CENTRED, RELATIVE):
+            weights = first_means(site, torch.get_default_device())
+            if kind == CENTRED and depth and site.shape[0] == site.shape[1] + 1:
+                weights = torch.eye(*site.shape)
+            started[name] = replace(site, initial=weights)
+    return started
+
+
+def centred_deviation(
+    prior: Prior, site: str, weights: Tensor | None, is_first: bool
+) -> float | None:
+    """The deviation around a site's starting `weights`, if its prior centres on them."""
+    name = _name_at(prior, site)
+    if weights is None or name not in SHARES:
         return None
     # Weights that start at zero, as half of a LoRA adapter does, take a random start's size.
     size = float(weights.square().mean().sqrt()) or (len(weights) if weights.ndim else 1) ** -0.5
-    return choice.scale * PRETRAINED_SHARE * size
+    deviation = SHARES[name] * size
+    if name == CENTRED and is_first:
+        deviation = min(FIRST_LAYER_SHARE * size, 1.0)
+    elif name == RELATIVE and weights.ndim < 2:
+        deviation = RELATIVE_VECTOR
+    return _chosen(prior, site).scale * deviation
 
 
 def layer_prior(
@@ -128,10 +163,9 @@ def layer_prior(
     site: str,
     shape: Shape,
     device: torch.device,
-    weights: Tensor | None = None,
     latents: Latents | None = None,
 ) -> dist.Distribution:
-    """The distribution of a site's whole matrix, on `device`. `weights` are its present values.
+    """The distribution of a site's whole matrix, on `device`.
 
     It is conditional on any latent variables that the prior has, which `latents` gives values.
     """
@@ -139,8 +173,6 @@ def layer_prior(
     choice = _chosen(prior, site)
     if choice is None and isinstance(prior, Mapping):
         raise InputError(f"No key of the prior matches {site!r}. Add it, or a last key '*'.")
-    if deviation := pretrained_deviation(choice, site, weights):
-        choice = dist.Normal(weights, deviation)
     if callable(choice) and not isinstance(choice, torch.distributions.Distribution):
         with latents.of(site):
             choice = choice(site, shape)

@@ -1,7 +1,7 @@
 """Running two rows through a user's trunk, to see how it behaves."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,6 +46,7 @@ class TrunkTraits:
         stem_gives_tensor: Whether the stem's output is one tensor, and not a tuple or a dict.
         training_modules: Its modules that are in training mode during a step.
         tables: The sites that it reads only by looking up an embedding's rows.
+        first_layers: The sites of the layers and embeddings that nothing learned feeds.
     """
 
     input_shape: RowShape | None = None
@@ -59,6 +60,7 @@ class TrunkTraits:
     stem_gives_tensor: bool = True
     training_modules: Sequence[str] = ()
     tables: Sequence[str] = ()
+    first_layers: Sequence[str] = ()
 
 
 def probe(trunk: Trunk, x: Tensor | Parts, device: torch.device) -> TrunkTraits:
@@ -87,11 +89,20 @@ class _UnsuitedError(Exception):
 
 
 class _DetachedLayers(Substitute):
-    """A gradient then reaches a site only if the network reads it outside its layer."""
+    """A gradient then reaches a site only if the network reads it outside its layer.
+
+    It reaches the `mark` from whatever a layer feeds.
+    """
+
+    def __init__(self, values: Mapping[str, Tensor], mark: Tensor) -> None:
+        super().__init__(values)
+        self.mark = mark
+        self.fed: set[str] = set()
 
     def _pyro_preactivation(self, msg: Message) -> None:
         layer, x, weight = msg["args"]
-        msg["value"] = layer.linear_map(x, weight.detach())
+        self.fed.update([layer.site] if x.requires_grad else ())
+        msg["value"] = layer.linear_map(x, weight.detach() + self.mark)
 
 
 class _Probe:
@@ -101,6 +112,7 @@ class _Probe:
         self.trunk, self.device, self.root = trunk, device, PyroModule()
         self.root.trunk = module = trunk.new_module()
         zero = torch.zeros((), device=device)
+        self.mark = zero.clone().requires_grad_()
         self.values = {
             name: (zero.expand(site.shape) if site.initial is None else site.initial)
             .detach()
@@ -142,7 +154,8 @@ class _Probe:
             except _UnsuitedError as failure:
                 failures.append((x, failure.__cause__))
                 continue
-            traits = replace(traits, tables=self._tables(output, is_strict))
+            tables = self._tables(output, is_strict)
+            traits = replace(traits, tables=tables, first_layers=[*traits.first_layers, *tables])
             if self.trunk.training_modules:
                 traits = replace(traits, training_modules=self._training_modules(x))
             with suppress(_UnsuitedError):
@@ -165,7 +178,7 @@ class _Probe:
     def _tables(self, output: Tensor, is_strict: bool) -> list[str]:
         """Also refuse a network that would use some weight as other than the posterior's draw."""
         names = {value: name for name, value in self.values.items()}
-        read = {names.get(leaf) for leaf in _leaves(output)}
+        read = {names.get(leaf) for leaf in _leaves(output) if leaf is not self.mark}
         if is_strict and None in read:
             raise InputError(
                 "The network uses a trainable parameter that is not one of its own. Make its "
@@ -205,7 +218,7 @@ class _Probe:
                 uses[module.site] += len(output) if is_plain and not module.is_reused else 2 * rows
             if isinstance(module, EMBEDDINGS):
                 self.lookups += inputs[:1]
-            return output.detach() if isinstance(module, Embedding) else None
+            return output.detach() + self.mark if isinstance(module, Embedding) else None
 
         hooks = [
             part.register_forward_hook(partial(record, sizes))
@@ -213,7 +226,7 @@ class _Probe:
             for part in module.modules()
         ]
         try:
-            with _DetachedLayers(self.values), torch.enable_grad():
+            with _DetachedLayers(self.values, self.mark) as layers, torch.enable_grad():
                 x_edits, stemmed = _edits(x), called(stem, x)
                 stemmed_edits, output = _edits(stemmed), called(trunk, stemmed)
             _require_features(output, rows)
@@ -233,6 +246,7 @@ class _Probe:
             reused=[site for site, count in uses.items() if count > rows],
             takes_ids=x.dtype == torch.long,
             stem_gives_tensor=isinstance(stemmed, Tensor),
+            first_layers=[site for site in self.layers if site not in layers.fed],
         )
         return traits, output
 

@@ -40,6 +40,15 @@ class NetworkSite(Site):
     places: tuple[str, ...] = ()
 
 
+def first_means(site: NetworkSite, device: torch.device) -> Tensor:
+    """The user's own weights where there are some, else He's random initialisation."""
+    if site.initial is not None:
+        return site.initial.to(device, torch.get_default_dtype())
+    if not site.is_weight:
+        return torch.zeros(site.shape, device=device)
+    return torch.randn(site.shape, device=device) * (2 / site.shape[0]) ** 0.5
+
+
 @dataclass(frozen=True)
 class Trunk:
     """The shared layers. In the stem and the template, whatever is fixed is a buffer.

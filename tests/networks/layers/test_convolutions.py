@@ -1,7 +1,5 @@
 """The curvature of convolutions, and the networks for images."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,7 +75,7 @@ def test_a_convolutions_rows_give_its_weights_gradient(data):
     source(x).backward(gradient := torch.randn_like(source(x)))
     expected = [source.weight.grad.flatten(1).T]
     expected += [] if source.bias is None else [source.bias.grad[None]]
-    found = torch.cat([a.T @ g for a, g, _ in Conv(source).as_rows(x, gradient)], 1)
+    found = sum(a.T @ g for a, g in Conv(source).as_rows(x, gradient))
     torch.testing.assert_close(found, torch.cat(expected), rtol=1e-4, atol=1e-3)
 
 
@@ -97,13 +95,9 @@ def test_a_new_basis_leaves_the_mean_network_as_it_was(digits):
 def test_the_cnn_keeps_its_tasks_and_comes_back_from_its_file(digits):
     learner = vcl.VCL(
         vcl.cnn(SHAPE, 4, 16),
-        guide=partial(vcl.AutoKronecker, temperature=2.0),
-        prior=vcl.NamedPrior("normal", 0.1),
-        schedule=vcl.Schedule(
-            epochs=10, batch_size=64, lr=1e-2, kl_weight=0.1, start="capped", variances="adam"
-        ),
+        guide="kronecker",
+        schedule=vcl.Schedule(epochs=10, batch_size=64),
         augment=vcl.FlipsAndCrops(SHAPE, flips=False),
-        init_epochs=0,
     )
     assert vcl.run_tasks(learner, digits[:2], draws=5)["average_accuracy"] > 0.9
     learner.save("cnn")

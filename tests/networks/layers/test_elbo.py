@@ -14,14 +14,15 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_vcl as vcl
+from pyro_vcl.core.bases import IDENTITY
 from pyro_vcl.core.guides import start_at
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.optimizer import FusedAdam
 from pyro_vcl.core.projection import Inference
-from pyro_vcl.networks.layers.affine import Dense, as_bayesian
+from pyro_vcl.networks.layers.affine import Dense, as_bayesian, preactivation
 from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
-from pyro_vcl.networks.layers.reparam import LocalReparameterization, draw_preactivation
+from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.methods.projection import NetworkProjection
 from pyro_vcl.networks.model.multi_head import MultiHead
 from pyro_vcl.networks.rows.batches import count_rows, shuffled_batches
@@ -202,21 +203,25 @@ def test_default_training_is_svi_steps_with_trace_elbo_and_autonormal(digits, mo
     )  # nothing else trains
 
 
-@pytest.mark.parametrize("kind", ["dense", "convolution"])
-def test_local_reparameterization_has_the_moments_of_weight_sampling(kind):
-    source = nn.Linear(3, 2) if kind == "dense" else nn.Conv1d(1, 2, 2)
-    layer = as_bayesian(source)
-    x = torch.randn(1, 3) if kind == "dense" else torch.randn(1, 1, 3)
+def test_local_reparameterization_has_the_moments_of_weight_sampling():
+    layer, x = Dense(3, 2), torch.randn(1, 3)
     loc, scale = torch.randn(layer.shape), torch.rand(layer.shape) + 0.2
-    copies = x.expand(20_000, *x.shape[1:])
-    if kind == "dense":
-        local = NoisyAffine.apply(copies, loc, scale**2)
-    else:
-        local = draw_preactivation(layer, copies, torch.stack([loc, scale**2]))
+    local = NoisyAffine.apply(x.expand(20_000, 3), loc, scale**2)
     weights = loc + scale * torch.randn(20_000, *layer.shape)
     sampled = torch.vmap(lambda weight: layer.linear_map(x, weight))(weights)[:, 0]
     torch.testing.assert_close(local.mean(0), sampled.mean(0), atol=0.08, rtol=0)
     torch.testing.assert_close(local.std(0), sampled.std(0), atol=0, rtol=0.03)
+
+
+def test_a_convolutions_positions_share_one_draw_of_its_weights():
+    """Or the ELBO would not be the true one. Here every position has the same inputs."""
+    layer = as_bayesian(nn.Conv1d(1, 2, 2))
+    layer._pyro_name, handler = "layer", LocalReparameterization({"layer.weight": None})
+    with handler:
+        pyro.sample(layer.site, dist.Normal(torch.zeros(layer.shape), 1.0).to_event())
+        outputs = preactivation(layer, torch.ones(1, 1, 5), torch.zeros(layer.shape))
+    assert outputs.abs().min() > 0
+    torch.testing.assert_close(outputs, outputs[..., :1].expand(1, 2, 4))
 
 
 def test_in_training_equal_rows_get_different_noise():
@@ -239,17 +244,12 @@ def plain_draw(layer, x, moments):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("kind", ["dense", "convolution", "channels last"])
-def test_the_fused_layer_equals_autograd(kind, bias):
-    layer = Dense(4, 3, bias) if kind == "dense" else as_bayesian(nn.Conv2d(2, 3, 2, bias=bias))
-    x = torch.randn(6, 4) if kind == "dense" else torch.randn(6, 2, 3, 3)
+def test_the_fused_layer_equals_autograd(bias):
+    layer, x = Dense(4, 3, bias), torch.randn(6, 4)
     x[-1] = 0  # with no bias, that row has no variance
-    if kind == "channels last":
-        x = x.contiguous(memory_format=torch.channels_last)
     inputs = [t.requires_grad_() for t in (x, torch.rand(2, *layer.shape))]
-    fused = fused_draw if kind == "dense" else partial(draw_preactivation, layer)
     results = []
-    for function in (fused, partial(plain_draw, layer)):
+    for function in (fused_draw, partial(plain_draw, layer)):
         torch.manual_seed(1)
         output = function(*inputs)
         results.append((output, torch.autograd.grad(output.sin().sum(), inputs)))
@@ -263,7 +263,7 @@ def test_the_fused_kl_equals_torchs_and_its_gradient_equals_finite_differences()
     expected = torch.distributions.kl_divergence(dist.Normal(loc, log_scale.exp()), prior).sum()
 
     def fused(loc, log_scale):
-        variances = Variances(log_scale, terms, None, loc.dtype)
+        variances = Variances(log_scale, terms, IDENTITY, loc.dtype)
         variance, of_variances = VarianceAndKL.apply(log_scale, variances)
         mean, minus_kl = MeanAndKL.apply(loc, of_variances, terms, loc.dtype)
         return mean, variance, -minus_kl

@@ -193,7 +193,8 @@ def test_early_stop_and_older_configs_keep_the_first_releases_schedule(tmp_path)
     (tmp_path / "old.toml").write_text("format = 1")
     flags = {"tasks": "split-mnist"}
     config = resolve([read("early-stop"), flags], RunConfig)
-    assert config == resolve([read(tmp_path / "old.toml"), flags], RunConfig)
+    old = resolve([read(tmp_path / "old.toml"), flags], RunConfig)
+    assert config == old.model_copy(update={"temperature": None})
     assert (config.shared_layers, config.width, config.init_epochs) == (2, 256, 3)
     learner = build_learner(config, 5, "cpu")
     assert learner.schedule == vcl.Schedule(
@@ -215,8 +216,8 @@ def test_adam_and_other_optimizers_keep_the_first_releases_defaults(parts):
     assert (learner.refinement.lr, learner.refinement.epochs) == (1e-3, 100)
 
 
-def test_the_kronecker_guide_brings_its_own_optimiser_where_a_schedule_is_silent():
-    learner = vcl.VCL(vcl.mlp(5), guide="kronecker", schedule=vcl.Schedule(epochs=3))
+def test_a_guide_brings_its_own_optimiser_where_a_schedule_is_silent():
+    learner = vcl.VCL(vcl.mlp(5), guide="tempered", schedule=vcl.Schedule(epochs=3))
     assert learner.schedule == vcl.Schedule(epochs=3, lr=4e-3, start="capped", variances="adam")
     learner.schedule = vcl.Schedule(lr=5e-3, variances="natural")
     assert (learner.schedule.lr, learner.schedule.variances) == (5e-3, "natural")

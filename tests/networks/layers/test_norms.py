@@ -131,7 +131,7 @@ def test_a_row_that_is_doubled_for_a_squeeze_is_not_measured_as_a_batch(digits):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "tempered"])
 def test_a_norm_before_the_first_layer_is_drawn_anew_for_each_network(guide, digits):
     trunk = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 6), nn.ReLU())
     schedule = vcl.Schedule(epochs=3, lr=1e-2, start_log_variance=-2, variances="adam")

@@ -5,12 +5,13 @@ import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import architecture, snapshot
+from helpers import architecture, as_dense, dense_gaussian, random_bases, random_posterior, snapshot
 from pyro.infer import Trace_ELBO
 from torch import nn
 from torch.distributions import kl_divergence
 
 import pyro_vcl as vcl
+from pyro_vcl.core.bases import IDENTITY
 from pyro_vcl.core.guides import start_at
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.core.projection import fitting
@@ -18,7 +19,6 @@ from pyro_vcl.networks.layers.affine import Dense, as_bayesian
 from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.layers.rotated import RotatedNormal
-from pyro_vcl.networks.methods import natural
 from pyro_vcl.networks.methods.base import Problem
 from pyro_vcl.networks.methods.eigen import EigenProjection
 from pyro_vcl.networks.methods.projection import network_fit
@@ -26,27 +26,6 @@ from pyro_vcl.networks.methods.svi import SVIMethod
 from pyro_vcl.networks.model.multi_head import MultiHead
 
 HEAD = "heads.0.0.weight"
-
-
-def orthogonal(size):
-    return torch.linalg.qr(torch.randn(size, size)).Q
-
-
-def random_posterior(network):
-    sites = network.sites(network.heads).items()
-    scales = {name: 0.2 + torch.rand(site.shape) for name, site in sites}
-    factors = [vcl.Diagonal(name, torch.randn_like(s), s) for name, s in scales.items()]
-    return vcl.Posterior(factors, {name: orthogonal(len(s)) for name, s in scales.items()})
-
-
-def dense_gaussians(means, scales, basis):
-    """One for each unit's weights."""
-    covariances = basis @ torch.diag_embed(scales.T**2) @ basis.T
-    return dist.MultivariateNormal(means.T, covariances)
-
-
-def as_dense(posterior, site):
-    return dense_gaussians(posterior.mean(site), posterior[site].scale, posterior.bases[site])
 
 
 def test_the_kl_its_gradients_and_the_next_prior_are_those_of_dense_gaussians(doubles):
@@ -57,7 +36,7 @@ def test_the_kl_its_gradients_and_the_next_prior_are_those_of_dense_gaussians(do
         guide = vcl.AutoEigen(model)
         guide(data, 5)
         start_at(guide, random_posterior(network))
-        guide.rotate({site: orthogonal(len(basis)) for site, basis in prior.bases.items()})
+        guide.rotate({site: random_bases(prior[site].loc.shape) for site in prior})
         with WeighTerms(0, 1), LocalReparameterization(model.priors):
             kl = Trace_ELBO().differentiable_loss(model, guide, data, 5)
         frozen = guide.to_posterior(
@@ -66,8 +45,8 @@ def test_the_kl_its_gradients_and_the_next_prior_are_those_of_dense_gaussians(do
 
     expected = 0
     for site, (loc, log_scale) in guide._site_parameters.items():
-        basis = prior.bases[site]
-        q = dense_gaussians(basis @ loc, log_scale.exp(), basis @ guide.rotations[site])
+        (a, g), (u, v) = prior.bases_of(site), guide.rotations[site]
+        q = dense_gaussian(a @ loc @ g.T, log_scale.exp(), (a @ u, g @ v))
         expected += kl_divergence(q, as_dense(prior, site)).sum()
         assert kl_divergence(q, as_dense(frozen, site)).abs().max() < 1e-10
     parameters = list(guide.parameters())
@@ -76,25 +55,26 @@ def test_the_kl_its_gradients_and_the_next_prior_are_those_of_dense_gaussians(do
 
 
 def test_a_rotated_normal_has_the_density_and_the_draws_of_a_dense_one(doubles):
-    loc, scale, rotation = torch.randn(3, 2), torch.rand(3, 2) + 0.1, orthogonal(3)
-    ours, dense = RotatedNormal(loc, scale.log(), rotation), dense_gaussians(loc, scale, rotation)
+    loc, scale, rotation = torch.randn(3, 2), torch.rand(3, 2) + 0.1, random_bases((3, 2))
+    ours, dense = RotatedNormal(loc, scale.log(), rotation), dense_gaussian(loc, scale, rotation)
     draws = ours.rsample((40_000,))
-    torch.testing.assert_close(ours.log_prob(draws), dense.log_prob(draws.mT).sum(1))
-    torch.testing.assert_close(draws[..., 1].T.cov(), dense.covariance_matrix[1], atol=0.02, rtol=0)
+    torch.testing.assert_close(ours.log_prob(draws), dense.log_prob(draws.flatten(1)))
+    torch.testing.assert_close(draws.flatten(1).T.cov(), dense.covariance_matrix, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_outputs_have_the_moments_and_gradients_of_the_dense_gaussian(bias, doubles):
-    rotation, x = orthogonal(4), torch.randn(6, 3 if bias else 4, requires_grad=True)
+    (u, v), x = random_bases((4, 2)), torch.randn(6, 3 if bias else 4, requires_grad=True)
     mean, variance = (torch.rand(4, 2, requires_grad=True) for _ in range(2))
     a = F.pad(x, (0, 1), value=1.0) if bias else x
     torch.manual_seed(1)
-    ours = NoisyAffine.apply(x, mean, variance, None, a @ rotation)
-    covariances = dense_gaussians(mean, variance.sqrt(), rotation).covariance_matrix
+    ours = NoisyAffine.apply(x, mean, variance, None, a @ u, v)
+    covariance = dense_gaussian(mean, variance.sqrt(), (u, v)).covariance_matrix.view(4, 2, 4, 2)
+    of_outputs = v.T @ torch.einsum("ni,ijkl,nk->njl", a, covariance, a) @ v
+    deviations = of_outputs.diagonal(0, 1, 2).sqrt()
+    torch.testing.assert_close(of_outputs, deviations.square().diag_embed())
     torch.manual_seed(1)
-    expected = a @ mean + torch.einsum("ni,jik,nk->nj", a, covariances, a).sqrt() * torch.randn(
-        6, 2
-    )
+    expected = a @ mean + deviations * torch.randn(6, 2) @ v.T
     found, wanted = (
         (output, torch.autograd.grad(output.sin().sum(), (x, mean, variance), retain_graph=True))
         for output in (ours, expected)
@@ -118,10 +98,10 @@ def test_linear_regression_with_correlated_inputs_reaches_the_closed_form_over_t
             learner.observe(x, y)
     found = as_dense(learners["eigen"].posterior, HEAD)
     exact = dist.MultivariateNormal(precision.inverse() @ shift, precision_matrix=precision)
-    torch.testing.assert_close(found.precision_matrix[0], precision, rtol=1e-3, atol=0.5)
+    torch.testing.assert_close(found.precision_matrix, precision, rtol=1e-3, atol=0.5)
     assert kl_divergence(found, exact) < 0.05
     posterior = learners["normal"].posterior
-    mean_field = dense_gaussians(posterior.mean(HEAD), posterior.stddev(HEAD), torch.eye(5))
+    mean_field = dense_gaussian(posterior.mean(HEAD), posterior.stddev(HEAD), IDENTITY)
     assert kl_divergence(mean_field, exact) > 0.5
 
 
@@ -136,7 +116,7 @@ class AtEachPosition(nn.Module):
 
 @pytest.mark.parametrize("kind", ["positions", "convolution"])
 def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
-    """P ← (1 − ρ) P + ρ (U²ᵀ P₀ + ((a Q U)²)ᵀ g²), with the patches cut out by hand."""
+    """P ← (1 − ρ) P + ρ (U²ᵀ P₀ V² + ((a A U)²)ᵀ (g G V)²), with the patches cut out by hand."""
     convolution = nn.Sequential(
         nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 3, 2, stride=2), nn.ReLU(True)
     )
@@ -153,7 +133,7 @@ def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
         method = SVIMethod(vcl.AutoEigen, point_scale=0.02)
         projection = method.projection(Problem(network, prior, {"a": (x, y)}, schedule))
         projection.before_epoch(0, 1)
-        before, rotation = projection.posterior(), projection.guide.rotations[site]
+        before, (u, v) = projection.posterior(), projection.guide.rotations[site]
         projection.fit.model.get_submodule(site.removesuffix(".weight")).register_forward_hook(
             watch
         )
@@ -163,8 +143,10 @@ def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
 
     a = F.pad(x.view(14, 2), (0, 1), value=1.0) @ after.bases[site]
     g = (gradients[0].mT if kind == "convolution" else gradients[0]).reshape(14, 3)
-    target = rotation.T**2 @ prior[site].scale ** -2 + (a**2).T @ g**2
-    assert (rotation.abs() > 0.1).sum() > 3
+    target = (
+        u.T**2 @ prior[site].scale ** -2 @ v**2 + (a**2).T @ (g @ after.output_bases[site]) ** 2
+    )
+    assert (u.abs() > 0.1).sum() > 3 and (v.abs() > 0.1).sum() > 3
     torch.testing.assert_close(
         after[site].scale ** -2, 0.9 * before[site].scale ** -2 + 0.1 * target
     )
@@ -177,17 +159,16 @@ def test_a_natural_step_counts_each_position_as_a_row(kind, doubles):
         (as_bayesian(nn.Conv2d(4, 4, 2, padding=1, groups=2)), (3, 4, 2, 3)),
     ],
 )
-def test_a_sample_of_the_positions_has_the_sums_of_them_all(layer, shape, monkeypatch):
+def test_a_sample_of_the_positions_has_the_sums_of_them_all(layer, shape):
     x = torch.randn(shape)
-    curvature = torch.rand_like(layer.linear_map(x, torch.zeros(layer.shape))) ** 4
+    curvature = torch.rand_like(layer.linear_map(x, torch.zeros(layer.shape))) ** 2
 
     def sums(rows):
-        return torch.cat([inputs.square().T @ each for inputs, each, _ in rows], 1)
+        return sum(a.square().T @ g.square() for a, g in rows)
 
     expected = sums(layer.as_rows(x, curvature))
-    monkeypatch.setattr(natural, "MOST_USES", 12)
-    assert len(next(natural.curvature_rows(layer, x, curvature))[0]) == 12
-    found = sum(sums(natural.curvature_rows(layer, x, curvature)) for _ in range(500)) / 500
+    assert len(next(layer.as_rows(x, curvature, 12))[0]) == 12
+    found = sum(sums(layer.as_rows(x, curvature, 12)) for _ in range(500)) / 500
     torch.testing.assert_close(found, expected, rtol=0.1, atol=0.02)
 
 

@@ -85,8 +85,8 @@ def test_mean_field_follows_its_own_recursion(batches, guide):
     assert kl_divergence(gaussian(fit(batches, guide).posterior), expected) < 0.1
 
 
-def test_the_untempered_kronecker_guide_is_exact_for_one_linear_output(batches):
-    guide = partial(vcl.AutoKronecker, curvature_weight=1.0, temperature=1.0)
+def test_the_tempered_guide_at_one_is_exact_for_one_linear_output(batches):
+    guide = partial(vcl.AutoTempered, curvature_weight=1.0, temperature=1.0)
     ours, exact = gaussian(fit(batches, guide).posterior), batch_posterior(batches)
     torch.testing.assert_close(ours.covariance_matrix, exact.covariance_matrix)
     assert kl_divergence(ours, exact) < 0.05
@@ -137,7 +137,7 @@ def test_a_new_class_has_the_initial_priors_mean_and_variance(is_rotated):
     """Under the KL alone, the optimum is the prior."""
     x, y = torch.randn(30, 2), torch.arange(30) % 2
     loc, scale = torch.tensor([[1.0], [-0.5], [0.0]]), torch.tensor([[0.2], [0.5], [1.5]])
-    guide = "kronecker" if is_rotated else "normal"
+    guide = "tempered" if is_rotated else "normal"
     schedule = vcl.Schedule(epochs=5)
     learner = vcl.VCL(vcl.mlp(2), guide=guide, prior=dist.Normal(loc, scale), schedule=schedule)
     basis = learner.observe(x, y).posterior.bases.get(SITE, torch.eye(3))
@@ -187,7 +187,7 @@ def fisher_by_brute_force(x, first, second, temperature):
 
 @pytest.mark.parametrize(
     ("guide", "temperature"),
-    [(partial(vcl.AutoKronecker, temperature=2.0), 2.0), (AutoEWC, 1.0)],
+    [(partial(vcl.AutoTempered, temperature=2.0), 2.0), (AutoEWC, 1.0)],
 )
 def test_curvature_equals_the_fisher_information_by_brute_force(guide, temperature):
     x, y = torch.randn(20, 3), torch.arange(20) % 2
@@ -205,12 +205,12 @@ def test_curvature_equals_the_fisher_information_by_brute_force(guide, temperatu
         torch.testing.assert_close(total, total.diag().diag(), atol=1e-5, rtol=0)
 
 
-def test_kronecker_curvature_is_taken_at_a_draw_and_not_at_the_mean():
+def test_tempered_curvature_is_taken_at_a_draw_and_not_at_the_mean():
     x, y = torch.ones(20_000, 1), torch.arange(20_000) % 2
     schedule = vcl.Schedule(
         variances="adam", epochs=1, batch_size=None, lr=1e-12, start_log_variance=3
     )
-    guide = partial(vcl.AutoKronecker, curvature_weight=1.0, temperature=1.0)
+    guide = partial(vcl.AutoTempered, curvature_weight=1.0, temperature=1.0)
     q = vcl.VCL(vcl.mlp(1), guide=guide, schedule=schedule).observe(x, y).posterior
     logits = q.mean(SITE).sum(0)  # of the inputs (1, 1), so each has the variance 2e³
     drawn = logits + (2 * torch.e**3) ** 0.5 * torch.randn(200_000, 2)
@@ -227,10 +227,10 @@ def test_a_drawn_fisher_root_has_the_softmax_covariance():
     torch.testing.assert_close(roots.T @ roots / 50_000, p.diag() - p.outer(p), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker", "low-rank"])
+@pytest.mark.parametrize("guide", ["normal", "tempered", "low-rank"])
 def test_fast_predictions_equal_drawing_every_weight(guide):
     x, y = torch.randn(30, 3), torch.arange(30) % 3
-    guide = partial(vcl.AutoKronecker, curvature_weight=1.0) if guide == "kronecker" else guide
+    guide = partial(vcl.AutoTempered, curvature_weight=1.0) if guide == "tempered" else guide
     schedule = vcl.Schedule(epochs=5, start_log_variance=-1, variances="adam")
     learner = vcl.VCL(vcl.mlp(3, 4, 4), guide=guide, schedule=schedule).observe(x, y)
     q, draws = learner.posterior, []
@@ -252,7 +252,7 @@ def test_fast_predictions_equal_drawing_every_weight(guide):
     torch.testing.assert_close(actual, expected, atol=0.04, rtol=0)
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize("guide", ["normal", "tempered"])
 def test_computing_the_stem_once_changes_no_result(guide, monkeypatch):
     network = vcl.Network(nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 4)), frozen=["0"])
     x, y = torch.randn(20, 3), torch.arange(20) % 2

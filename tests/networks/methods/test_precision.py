@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from helpers import assert_same, snapshot
+from helpers import assert_same, random_bases, snapshot
 
 import pyro_vcl as vcl
+from pyro_vcl.core.bases import IDENTITY
 from pyro_vcl.networks.layers.draws import NoisyAffine
 from pyro_vcl.networks.layers.kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances
 from pyro_vcl.networks.methods import precision
@@ -59,15 +60,18 @@ def test_the_kl_is_unchanged_and_the_rest_is_right_to_two_digits(is_rotated):
     x, loc, log_scale = torch.rand(30, 40), torch.randn(41, 20) / 6, -3 - torch.rand(41, 20)
     inputs = [tensor.requires_grad_() for tensor in (x, loc, log_scale)]
     prior = NormalPrior(torch.randn(41, 20), torch.rand(41, 20) + 0.5)
-    rotation = torch.linalg.qr(torch.randn(41, 41)).Q if is_rotated else None
+    rotation = random_bases((41, 20)) if is_rotated else IDENTITY
+    u, v = rotation
 
     def results(dtype):
         torch.manual_seed(1)
         variances = Variances(log_scale, prior, rotation, dtype)
         variance, of_variances = VarianceAndKL.apply(log_scale, variances)
         mean, minus_kl = MeanAndKL.apply(loc, of_variances, prior, dtype)
-        rotated = (x @ rotation[:-1] + rotation[-1]).to(dtype) if is_rotated else None
-        output = NoisyAffine.apply(x, mean, variance, None, rotated)
+        rotated = (x @ u[:-1] + u[-1]).to(dtype) if is_rotated else None
+        output = NoisyAffine.apply(
+            x, mean, variance, None, rotated, v.to(dtype) if is_rotated else None
+        )
         return minus_kl, output, *torch.autograd.grad(output.sin().sum(), inputs)
 
     (kl, *low), (full_kl, *full) = results(torch.bfloat16), results(torch.float32)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 import pyro_vcl as vcl
+from pyro_vcl.core.bases import Bases
 from pyro_vcl.core.objective import WeighTerms
 from pyro_vcl.networks.layers.reparam import LocalReparameterization
 from pyro_vcl.networks.layers.rotated import RotatedNormal
@@ -33,7 +34,7 @@ def test_the_kl_and_its_gradients_are_exact_given_the_drawn_scales():
 
     def guide(*_):
         pyro.sample("heads.shared.0.weight_scale", dist.Delta(log_prior, event_dim=1))
-        pyro.sample(HEAD, RotatedNormal(loc, log_scale, rotation))
+        pyro.sample(HEAD, RotatedNormal(loc, log_scale, Bases(rotation)))
 
     handler = LocalReparameterization({HEAD: model.priors[HEAD]}, model.hierarchical)
     with WeighTerms(likelihood=0.0, kl=1.0), handler:
@@ -88,6 +89,14 @@ def test_ard_finds_two_useful_inputs_among_forty_and_predicts_better():
     scales = learner.posterior.mean("trunk.0.weight_scale")[:-1].exp().sort(descending=True)
     assert set(scales.indices[:2].tolist()) == {3, 17} and scales.values[1] > 3 * scales.values[2]
     assert nll["ard"] < nll["normal"] - 0.2
+
+
+@pytest.mark.parametrize("prior", ["ard", "horseshoe"])
+def test_new_scales_wait_until_the_weights_have_learned_a_product(prior):
+    x = torch.randn(1400, 40)
+    y = x[:, 3] * x[:, 17] > 0
+    learner = vcl.VCL(vcl.mlp(40, 32), prior=prior).observe(x[:400], y[:400])
+    assert (learner.predict(x[400:], draws=20).labels == y[400:]).float().mean() > 0.8
 
 
 def noisy(outputs):

@@ -8,7 +8,7 @@ from networks import FLOATS, Y
 from torch import nn
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.model.priors import layer_prior
+from pyro_vcl.networks.model.priors import centred_deviation, layer_prior
 
 
 def matrix(linear):
@@ -37,8 +37,8 @@ def test_two_tasks_reach_the_closed_form_posterior():
 
 def test_zeros_take_the_size_of_a_random_start_and_heads_the_standard_normal():
     prior = vcl.NamedPrior("pretrained", 2.0)
-    adapter = layer_prior(prior, "trunk.lora_B.weight", (4, 9), "cpu", torch.zeros(4, 9))
-    assert adapter.stddev.unique() == pytest.approx(2 * 0.1 / 4**0.5)
+    adapter = centred_deviation(prior, "trunk.lora_B.weight", torch.zeros(4, 9), is_first=False)
+    assert adapter == pytest.approx(2 * 0.1 / 4**0.5)
     assert layer_prior(prior, "heads.0.0.weight", (4, 9), "cpu").stddev.unique() == 1
 
 

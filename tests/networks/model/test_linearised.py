@@ -1,0 +1,79 @@
+"""Predictions through the network's tangent, against an explicit Jacobian."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import as_dense, random_posterior
+from torch import nn
+
+import pyro_vcl as vcl
+
+
+def with_one(x):
+    return F.pad(x, (0, 1), value=1.0)
+
+
+class AtEachPosition(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 3)
+
+    def forward(self, x):
+        return self.layer(x.view(-1, 2, 2)).tanh().flatten(1)
+
+
+@pytest.mark.parametrize("whole_networks", [False, True])
+@pytest.mark.parametrize("positions", [1, 2])
+def test_outputs_have_the_covariance_of_the_jacobian(positions, whole_networks, doubles):
+    trunk = AtEachPosition() if positions == 2 else nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+    learner = vcl.VCL(trunk, likelihood=vcl.Gaussian(0.5), schedule=vcl.Schedule(epochs=1))
+    x = torch.randn(3, 4)
+    learner.observe(x, torch.randn(3, 2))
+    q = random_posterior(learner._state.architecture)
+    learner._state = replace(learner._state, posterior=q)
+
+    def network(first, head):
+        features = (with_one(x.view(3, positions, -1)) @ first).tanh().flatten(1)
+        return (with_one(features) @ head).flatten()
+
+    means = tuple(map(q.mean, q))
+    jacobians = [each.flatten(1) for each in torch.autograd.functional.jacobian(network, means)]
+    covariance = sum(
+        j @ as_dense(q, site).covariance_matrix @ j.T for j, site in zip(jacobians, q, strict=True)
+    )
+    found = learner.predict(x, draws=2000, linearised=True, keep_outputs=whole_networks)
+    deviations = covariance.diag().sqrt()
+    torch.testing.assert_close(found.epistemic_stddev.flatten(), deviations, rtol=0.06, atol=0)
+    assert ((found.mean.flatten() - network(*means)).abs() < 0.08 * deviations).all()
+    if whole_networks:  # which keep the correlations between rows
+        correlations = covariance / deviations.outer(deviations)
+        torch.testing.assert_close(
+            found.outputs.flatten(1).T.corrcoef(), correlations, atol=0.08, rtol=0
+        )
+    sampled = learner.predict(x, draws=2000).epistemic_stddev.flatten()
+    assert not torch.allclose(sampled, deviations, rtol=0.06)
+
+
+def test_a_layer_with_no_forward_mode_has_the_tangent_of_its_plain_twin():
+    class Plain(nn.Embedding):
+        def forward(self, ids):
+            return self.weight[ids].mean(1)
+
+    ids, found = torch.randint(6, (12, 3)), []
+    for kind in (nn.EmbeddingBag, Plain):
+        torch.manual_seed(0)
+        trunk = nn.Sequential(kind(6, 4), nn.Tanh())
+        learner = vcl.VCL(trunk, guide="kronecker", schedule=vcl.Schedule(epochs=2))
+        found.append(learner.observe(ids, ids[:, 0] > 2).predict(ids, draws=5).probs)
+    torch.testing.assert_close(*found, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(("guide", "default"), [("kronecker", True), ("eigen", False)])
+def test_only_a_posterior_from_a_curvature_is_linearised_by_default(guide, default):
+    x = torch.randn(20, 3)
+    learner = vcl.VCL(vcl.mlp(3, 4), guide=guide, schedule=vcl.Schedule(epochs=2))
+    usual = learner.observe(x, x[:, 0] > 0).predict(x).probs
+    assert usual.equal(learner.predict(x, linearised=default).probs)
+    assert not usual.equal(learner.predict(x, linearised=not default).probs)
