@@ -51,6 +51,7 @@ def test_notebook_2_follows_the_true_posterior_with_the_eigenbasis_guide():
     truth, found = names["exact"] @ names["shift"], names["posterior"].mean(names["site"])[:, 0]
     torch.testing.assert_close(found, truth, atol=0.1, rtol=0)
     assert min(each["average_accuracy"] for each in names["guides"].values()) > 0.7
+    assert (names["correlations"] - torch.eye(16)).abs().max() > 0.05
 
 
 def test_notebook_3_is_unsure_of_unseen_digits_and_fits_the_curve(monkeypatch):
