@@ -203,7 +203,8 @@ def test_a_layer_whose_inputs_have_grown_takes_smaller_steps(gain, factor):
     trunk = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 2, bias=False))
     trunk[0].weight.data = gain * torch.eye(3)
     schedule = vcl.Schedule(epochs=1, lr=0.01)
-    learner = vcl.VCL(trunk, guide="eigen", schedule=schedule).observe(x, x[:, 0] > 0)
+    learner = vcl.VCL(trunk, guide="eigen", prior="normal", schedule=schedule)
+    learner.observe(x, x[:, 0] > 0)
     for site, layer, rate in zip(learner.sites(), trunk, [0.01, 0.01 * factor], strict=True):
         moves = (learner.posterior.mean(site) - layer.weight.detach().T).abs()
         torch.testing.assert_close(moves, torch.full_like(moves, rate), rtol=0.01, atol=0)
