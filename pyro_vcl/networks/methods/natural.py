@@ -105,7 +105,12 @@ class SquaredGradients(LocalReparameterization):
         if layer.site not in self.natural_sites:
             return None
         root = partial(self._root, [])
-        return lambda d_output: root(d_output).square_()
+
+        def estimate(d_output: Tensor) -> Tensor:
+            g, weight = root(d_output)
+            return g.square().mul_(weight)
+
+        return estimate
 
     def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
         site = layer.site
@@ -118,14 +123,14 @@ class SquaredGradients(LocalReparameterization):
         root, rotation = partial(self._root, []), self.rotations[site]
         return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, root)
 
-    def _root(self, probes: list[Tensor], d_output: Tensor) -> Tensor:
-        """g / √2, weighted. One run of a layer has a probe for each head, on that head's rows."""
+    def _root(self, probes: list[Tensor], d_output: Tensor) -> tuple[Tensor, float]:
+        """g, and the weight of its square. A run of a layer has a probe for each head's rows."""
         if self._is_probing:
             probes.append(d_output)
-            return d_output.clone()  # any will do, as this pass's result is dropped
+            return d_output, 1.0  # any will do, as this pass's result is dropped
         if probes:
-            return sum(probes[1:], probes[0]) * (self.row_weight / 2) ** 0.5
-        return d_output * (0.5 / self.row_weight) ** 0.5
+            return sum(probes[1:], probes[0]), self.row_weight / 2
+        return d_output, 0.5 / self.row_weight
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
@@ -160,7 +165,7 @@ class CurvatureByUse(Function):
         layer: Layer,
         x: Tensor,
         rotation: Bases,
-        root: Callable[[Tensor], Tensor],
+        root: Callable[[Tensor], tuple[Tensor, float]],
     ) -> Tensor:
         ctx.layer, ctx.rotation, ctx.root = layer, rotation, root
         ctx.save_for_backward(x)
@@ -170,6 +175,7 @@ class CurvatureByUse(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
-        rows = ctx.layer.as_rows(*ctx.saved_tensors, ctx.root(d_output), MOST_USES)
-        d_variance = sum(squared_gradients(a, g, ctx.rotation) for a, g in rows)
+        root, weight = ctx.root(d_output)
+        rows = ctx.layer.as_rows(*ctx.saved_tensors, root, MOST_USES)
+        d_variance = weight * sum(squared_gradients(a, g, ctx.rotation) for a, g in rows)
         return d_output, d_variance, None, None, None, None
