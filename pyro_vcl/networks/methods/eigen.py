@@ -132,8 +132,8 @@ class AutoEigen(AutoMeanField):
 
         outputs = aᵀm + (√((Uᵀa)²ᵀ (1 / P)) ∘ ε) Vᵀ            for inputs a
         KL = ½ Σ [P₀ (m − m₀)² + (U²ᵀ P₀ V²) / P − 1 + log P − log P₀]
-        U = the eigenvectors of diag(Σⱼ P₀[:, j]) + Σₙ |gₙ|² aₙ aₙᵀ
-        V = the eigenvectors of diag(Σᵢ P₀[i, :]) + Σₙ |aₙ|² gₙ gₙᵀ
+        U = the eigenvectors of diag(Σⱼ P₀[:, j]) + Σₙ ‖gₙ‖² aₙ aₙᵀ
+        V = the eigenvectors of diag(Σᵢ P₀[i, :]) + Σₙ ‖aₙ‖² gₙ gₙᵀ
 
     Here gₙ is a root of a row's curvature in the layer's outputs. A layer that runs at several
     positions draws its weights, and each position counts as a row of its curvature.
