@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MAX_RECORDS = 50
+CURVES_KEPT = 100  # of the newest fits, so that a stream's learner hardly grows
 
 Progress = Callable[[str, int, int, float], None]
 """Called with the phase (`start`, `fit` or `refine`), steps done, steps in all, and loss a row."""
@@ -16,7 +17,8 @@ class History:
     """One fit's learning curve, in nats for the whole task, whatever weights the objective had.
 
     There is a record after each epoch, or at most 50 even ones in a longer fit. An update that
-    takes no steps has none.
+    takes no steps has none. Once a learner has made 100 more fits, it keeps only the last record,
+    with the whole KL under `"other"`.
 
     Args:
         epochs: The epoch of each record, from 1.
@@ -52,6 +54,19 @@ class History:
 def extended(history: History, epoch: int, fit: float, kl: Mapping[str, float]) -> History:
     by_layer = {site: (*history.kl_by_layer.get(site, ()), nats) for site, nats in kl.items()}
     return History((*history.epochs, epoch), (*history.log_likelihood, fit), by_layer)
+
+
+def with_newest(fits: tuple[History, ...], newest: History) -> tuple[History, ...]:
+    if len(fits) < CURVES_KEPT:
+        return *fits, newest
+    old = len(fits) - CURVES_KEPT
+    return fits[:old] + (last_record(fits[old]), *fits[old + 1 :], newest)  # noqa: RUF005 (faster)
+
+
+def last_record(fit: History) -> History:
+    epochs, likelihood, kl = fit.epochs[-1:], fit.log_likelihood[-1:], fit.kl[-1:]
+    by_layer = {"other": kl} if kl else {}
+    return replace(fit, epochs=epochs, log_likelihood=likelihood, kl_by_layer=by_layer)
 
 
 def recorded_epochs(passes: int) -> set[int]:

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .history import History
+from .history import CURVES_KEPT, History
 from .posterior import Diagonal, Factor, Joint, Posterior
 
 BY_SITE = {"bases": "basis", "output_bases": "output_basis", "statistics": "statistics"}
-HISTORY_FACTS = ("converged", "learned", "variances", "precision")
+HISTORY_FACTS: dict[str, tuple[Any, ...]] = {  # an old fit's are stored by their places here
+    "converged": (None, False, True),
+    "learned": (None, False, True),
+    "variances": (None, "natural", "separate", "adam"),
+    "precision": ("full", "bfloat16"),
+}
 
 
 def store_posterior(posterior: Posterior, prefix: str, tensors: dict[str, Tensor]) -> Any:
@@ -47,7 +52,9 @@ def restore_posterior(stored: Any, prefix: str, tensors: Mapping[str, Tensor]) -
 
 def store_history(fits: Sequence[History], tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
     stored = []
-    for number, fit in enumerate(fits):
+    if old := fits[:-CURVES_KEPT]:
+        tensors |= _as_tables(old)
+    for number, fit in enumerate(fits[-CURVES_KEPT:]):
         if fit.epochs:
             curves = [fit.epochs, fit.log_likelihood, *fit.kl_by_layer.values()]
             tensors[f"history/{number}"] = torch.tensor(curves, dtype=torch.float64, device="cpu")
@@ -57,7 +64,7 @@ def store_history(fits: Sequence[History], tensors: dict[str, Tensor]) -> list[d
 
 
 def restore_history(stored: Any, tensors: Mapping[str, Tensor]) -> tuple[History, ...]:
-    fits = []
+    fits = _from_tables(tensors) if "history/old/records" in tensors else []
     for number, fit in enumerate(stored):
         curves = tensors.get(f"history/{number}")
         epochs, likelihood, *kl = map(tuple, [[], []] if curves is None else curves.tolist())
@@ -65,3 +72,25 @@ def restore_history(stored: Any, tensors: Mapping[str, Tensor]) -> tuple[History
         facts = {name: fit[name] for name in HISTORY_FACTS}
         fits.append(History(tuple(map(int, epochs)), likelihood, by_layer, **facts))
     return tuple(fits)
+
+
+def _as_tables(fits: Sequence[History]) -> dict[str, Tensor]:
+    """A row for each fit. One with no records has the epoch 0."""
+    records = [
+        (f.epochs[-1], f.log_likelihood[-1], f.kl[-1]) if f.epochs else (0, 0, 0) for f in fits
+    ]
+    facts = [[known.index(getattr(f, name)) for name, known in HISTORY_FACTS.items()] for f in fits]
+    return {
+        "history/old/records": torch.tensor(records, dtype=torch.float64, device="cpu"),
+        "history/old/facts": torch.tensor(facts, dtype=torch.uint8, device="cpu"),
+    }
+
+
+def _from_tables(tensors: Mapping[str, Tensor]) -> list[History]:
+    fits = []
+    rows = tensors["history/old/records"].tolist(), tensors["history/old/facts"].tolist()
+    for (epoch, likelihood, kl), places in zip(*rows, strict=True):
+        curves: Any = ((int(epoch),), (likelihood,), {"other": (kl,)}) if epoch else ()
+        named = zip(HISTORY_FACTS.items(), places, strict=True)
+        fits.append(History(*curves, **{name: known[place] for (name, known), place in named}))
+    return fits

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..core.history import History, Progress
+from ..core.history import History, Progress, with_newest
 from ..core.posterior import Posterior
 from ..core.schedule import Schedule, refinement_for_rows
 from .codecs import has_own_code
@@ -40,7 +40,8 @@ def observe(
 
     # 3. Project: qₜ = proj(qₜ₋₁ · p(Dₜ ∪ Cₜ₋₁ \ Cₜ | θ)).
     def after(posterior: Posterior, history: History) -> State:
-        return State(network, posterior, tuple(memory), (*state.history, history), state.columns)
+        fits = with_newest(state.history, history)
+        return State(network, posterior, tuple(memory), fits, state.columns)
 
     def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
         return watch(history, lambda: after(posterior(), history))
