@@ -16,7 +16,7 @@ Scenario = Literal["task", "domain", "class"]
 the class's place in its task, which is not given; or the class among all."""
 SCENARIOS = get_args(Scenario)
 NETWORKS = ("mlp", "cnn", "patches")
-DEFAULT_HEAD = "default"
+DEFAULT_HEAD, DEFAULT_PRIOR = "default", "centred"
 
 # The settings that say how a model learns, in the groups that guides and methods declare.
 STEPS = frozenset({"epochs", "init_epochs", "batch_size", "lr", "lr_decay", "start", "loss"})
@@ -94,7 +94,7 @@ class Baseline:
     @property
     def guide_entry(self) -> Guide:
         """Its guide, with this baseline's defaults."""
-        return replace(GUIDES[self.guide], defaults=self.defaults)
+        return replace(GUIDES[self.guide], defaults={**_AROUND_ZERO, **self.defaults})
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,7 @@ class Benchmark(Entry):
 
 
 _MEANS_ONLY: dict[str, Any] = {"variances": "adam", "init_epochs": 0, "start": "capped"}
+_AROUND_ZERO: dict[str, Any] = {"prior": "normal"}
 
 GUIDES = {
     "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
@@ -137,9 +138,7 @@ GUIDES = {
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
-    "eigen": Guide(
-        ".networks.methods.eigen:AutoEigen", defaults={"prior": "centred"}, is_mean_field=True
-    ),
+    "eigen": Guide(".networks.methods.eigen:AutoEigen", is_mean_field=True),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight",),
@@ -151,7 +150,7 @@ GUIDES = {
     "tempered": Guide(  # `kronecker` with a `temperature`
         ".networks.methods.tempered:AutoTempered",
         ("curvature_weight", "temperature"),
-        defaults=_MEANS_ONLY | {"lr": 4e-3},
+        defaults=_MEANS_ONLY | _AROUND_ZERO | {"lr": 4e-3},
         departure="curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
         is_mean_field=True,
         is_offered=False,
@@ -159,6 +158,7 @@ GUIDES = {
     "exact": Guide(
         ".networks.methods.conjugate:Conjugate",
         uses=OBJECTIVE | {"prior", "prior_scale", "refine_kl_weight", "draws"},
+        defaults=_AROUND_ZERO,
         departure="exact linear regression on one-hot targets, over fixed features",
         dense_network=Entry(".config.build:random_layer"),
         requires={"shared_layers": 1, "head_layers": 1},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_o
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from ..catalogue import GUIDES, LIKELIHOODS, Guide, guide_named, guide_variant
+from ..catalogue import DEFAULT_PRIOR, GUIDES, LIKELIHOODS, Guide, guide_named, guide_variant
 from ..core.schedule import Schedule, resolve_fits
 from ..errors import InputError, unknown
 
@@ -85,7 +85,7 @@ class ModelConfig(BaseModel):
     temperature: Positive | None = None
     """Selects the Kronecker guide's tempered form, which divides the logits by this τ when it
     measures curvature."""
-    prior: PriorName = "normal"
+    prior: PriorName = DEFAULT_PRIOR
     """The prior of weights that have seen no data."""
     prior_scale: Positive = 1.0
     """The scale of the prior of weights that have seen no data."""

@@ -61,6 +61,7 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
         schedule = replace(schedule, objective="likelihood")
     options = {key: arguments.get(key, guide.defaults[key]) for key in guide.options}
     arguments.pop("curvature_weight", None)
+    arguments["prior"] = arguments.get("prior") or guide.defaults["prior"]
     factory: Any = partial(guide.load(), **options) if options else entry.guide
     learner = BaselineLearner(network, guide=factory, schedule=schedule, **arguments)
     learner.method = name

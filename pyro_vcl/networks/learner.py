@@ -68,7 +68,7 @@ class VCL:
         network: A `Network`, such as `mlp(784, 256, 256)`, or an `nn.Module` as the trunk.
         prior: For weights that have seen no data: a Pyro distribution, a prior's name, a
             function `(site, shape) -> distribution`, or a dict of those by site pattern. By
-            default `normal`, but `centred` under `eigen` and `relative` under `kronecker`.
+            default `centred`, but `relative` under `kronecker` and `normal` under `exact`.
         guide: An autoguide class, any function from the model to a guide, or a guide's name.
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.

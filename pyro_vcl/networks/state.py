@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from pyro.optim import PyroOptim
 
-from ..catalogue import guide_entry, guide_factory
+from ..catalogue import DEFAULT_PRIOR, guide_entry, guide_factory
 from ..core.guides import GuideFactory
 from ..core.history import History
 from ..core.posterior import Posterior
@@ -69,7 +69,7 @@ class Spec:
         if self.centre_prior and self.init_epochs == 0:
             raise InputError("A centred prior needs a start to centre on. Set init_epochs above 0.")
         default = self.method.default_likelihood
-        usual_prior = guide_entry(self.guide).defaults.get("prior", "normal")
+        usual_prior = guide_entry(self.guide).defaults.get("prior", DEFAULT_PRIOR)
         prior = usual_prior if self.prior is None else self.prior
         normalised = {
             "prior": NamedPrior(prior) if isinstance(prior, str) else prior,

@@ -32,7 +32,7 @@ from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
 from .natural import NaturalAdam, SquaredGradients
-from .rates import latent_rates, pretrained_rates, separate_rates
+from .rates import latent_rates, pretrained_rates, separate_rates, unit_rates
 from .start import starting_point
 
 # Losses that only average log-densities, so that the KL's expectation may replace its draws.
@@ -112,6 +112,9 @@ class NetworkProjection(Projection):
         sampled = [self.scales[s][0] for s in natural_sites if self.fit.model.active[s].places]
         optimizer = NaturalAdam(lr, scales, sampled) if scales else FusedAdam(lr)
         optimizer.lr_factors = self.usual_rates
+        architecture, prior = self.fit.model.architecture, self.fit.prior
+        if any(architecture.output_site(head) not in prior for head in self.fit.data):
+            optimizer.entry_factors = unit_rates(self.guide, architecture, prior)
         return optimizer
 
     def _can_be_recorded(self) -> bool:

@@ -4,16 +4,21 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ...core.guides import covariance_factors, flat_scales, mean_field_scales, site_means
+from ...core.posterior import Diagonal, Posterior
 from ...core.schedule import Schedule
+from ..model.architecture import Architecture
+from ..model.priors import CENTRED, name_at
 
 SCALE_FACTOR = 6.0
 BY_COLUMNS, BY_ENTRIES = 0.4, 9.0
 FULL_RATE_DEVIATION = 0.1
+SLOWED_UNITS = 0.25  # the share of a layer's units that a new head moves slowly
 LARGEST_INPUTS = 1e6  # so that a fit that has diverged still has a rate
 
 
@@ -41,6 +46,32 @@ def pretrained_rates(guide: Any, deviations: Mapping[str, float]) -> dict[Tensor
         site: min(deviation / FULL_RATE_DEVIATION, 1.0) for site, deviation in deviations.items()
     }
     return {means[site]: factor for site, factor in factors.items() if site in means}
+
+
+def unit_rates(guide: Any, architecture: Architecture, prior: Posterior) -> dict[Tensor, Tensor]:
+    """For the means of each mean-field layer under the centred prior, a rate for each unit.
+
+    Inputs are correlated, so a unit's weights can together shift it far while each moves within
+    its own deviation. A new head would then take over the units that an old one relies on.
+    """
+    rates = {}
+    for site, mean in site_means(guide).items():
+        is_centred = site in architecture.pretrained and site in prior
+        if is_centred and name_at(architecture.first_prior, site) == CENTRED:
+            factor, is_weight = prior[site], architecture.trunk.sites[site].is_weight
+            if is_weight and isinstance(factor, Diagonal) and site not in prior.bases:
+                rates[mean] = _unit_shares((architecture.pretrained[site] / factor.scale).square())
+    return rates
+
+
+def _unit_shares(gains: Tensor) -> Tensor:
+    """From each weight's precision, over its first one.
+
+    In any one direction, a unit's true gain is at most 1 plus the sum of what its weights gained.
+    """
+    gains = gains.clamp_min(1)
+    trust = gains.mean(0) / (1 + (gains - 1).sum(0))
+    return (trust / torch.quantile(trust, SLOWED_UNITS)).clamp_max(1).square()
 
 
 def latent_rates(guide: Any, sites: Collection[str]) -> dict[Tensor, float]:

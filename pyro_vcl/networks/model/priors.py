@@ -120,7 +120,7 @@ def _chosen(prior: Prior, site: str) -> Any:
     return NamedPrior(prior) if isinstance(prior, str) else prior
 
 
-def _name_at(prior: Prior, site: str) -> str | None:
+def name_at(prior: Prior, site: str) -> str | None:
     choice = _chosen(prior, site)
     return choice.name if isinstance(choice, NamedPrior) else None
 
@@ -132,7 +132,7 @@ def starting_weights(prior: Prior, sites: Mapping[str, NetworkSite]) -> dict[str
     """
     started = {}
     for depth, (name, site) in enumerate(sites.items()):
-        kind = _name_at(prior, name)
+        kind = name_at(prior, name)
         if site.initial is None and kind in (CENTRED, RELATIVE):
             weights = first_means(site, torch.get_default_device())
             if kind == CENTRED and depth and site.shape[0] == site.shape[1] + 1:
@@ -145,7 +145,7 @@ def centred_deviation(
     prior: Prior, site: str, weights: Tensor | None, is_first: bool
 ) -> float | None:
     """The deviation around a site's starting `weights`, if its prior centres on them."""
-    name = _name_at(prior, site)
+    name = name_at(prior, site)
     if weights is None or name not in SHARES:
         return None
     # Weights that start at zero, as half of a LoRA adapter does, take a random start's size.
