@@ -15,10 +15,10 @@ SECTIONS = {
     "outputs_by_task",
     "Posterior and prior": "guide rank curvature_weight temperature draws prior prior_scale "
     "centre_prior",
-    "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight loss variances "
-    "start start_log_variance precision",
-    "Coreset and refinement": "coreset size budget refine_epochs refine_lr refine_batch_size "
-    "refine_kl_weight",
+    "Fitting": "epochs init_epochs batch_size lr lr_decay objective kl_weight loss term strength "
+    "variances start start_log_variance precision",
+    "Coreset and refinement": "coreset size budget coreset_use refine_epochs refine_lr "
+    "refine_batch_size refine_kl_weight",
     "Scoring": "score validation forward_transfer unseen",
     "Running": "seed imports jobs scheduler device data_dir as_json",
 }

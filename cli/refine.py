@@ -40,6 +40,8 @@ def refine(
     config = RunFolder(run).config()
     if config.coreset == "none" or config.method != "vcl":
         raise InputError(f"{run} has no coreset to refine on. Train VCL with --coreset and --size.")
+    if config.rehearses:
+        raise InputError(f"{run} rehearsed its coreset. Train with --coreset-use refine.")
     imports = flags.pop("imports")
     with display.Bars() as bars:
         resources = Resources(device, data_dir, bars)

@@ -24,7 +24,7 @@ VARIANCES = frozenset({"variances", "start_log_variance", "precision"})
 OBJECTIVE = frozenset({"objective", "kl_weight"})
 PRIOR = frozenset({"prior", "prior_scale", "centre_prior"})
 REFINEMENT = frozenset({"refine_epochs", "refine_lr", "refine_batch_size", "refine_kl_weight"})
-SVI_SETTINGS = STEPS | VARIANCES | OBJECTIVE | PRIOR | REFINEMENT | {"draws"}
+SVI_SETTINGS = STEPS | VARIANCES | OBJECTIVE | PRIOR | REFINEMENT | {"draws", "coreset_use"}
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,12 @@ class Benchmark(Entry):
 _MEANS_ONLY: dict[str, Any] = {"variances": "adam", "init_epochs": 0, "start": "capped"}
 _AROUND_ZERO: dict[str, Any] = {"prior": "normal"}
 
+
+def _term_baseline(source: str) -> Guide:
+    source = f".networks.methods.baselines.{source}"
+    return Guide(source, ("strength",), is_point=True, is_offered=False)
+
+
 GUIDES = {
     "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
     "softplus-normal": Guide(
@@ -168,16 +174,29 @@ GUIDES = {
         labels=("classes",),
     ),
     "ewc": Guide(
-        ".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_point=True, is_offered=False
+        ".networks.methods.baselines.ewc:AutoEWC",
+        ("curvature_weight",),
+        is_point=True,
+        is_offered=False,
     ),
-    "frozen": Guide(".networks.methods.frozen:AutoFrozenTrunk", is_point=True, is_offered=False),
-    "replay": Guide(".networks.methods.replay:Replay", is_point=True, is_offered=False),
+    "frozen": Guide(
+        ".networks.methods.baselines.frozen:AutoFrozenTrunk", is_point=True, is_offered=False
+    ),
+    "replay": Guide(".networks.methods.baselines.joint:Replay", is_point=True, is_offered=False),
+    "er": _term_baseline("er:ExperienceReplay"),
+    "der++": _term_baseline("der:DarkReplay"),
+    "si": _term_baseline("si:SynapticIntelligence"),
+    "lwf": _term_baseline("lwf:LearningWithoutForgetting"),
 }
 
 BASELINES = {
     "finetune": Baseline("delta", STEPS, {"init_epochs": 0, "lr": 3e-4}),
     "frozen": Baseline("frozen", STEPS, {"init_epochs": 0, "lr": 1e-2}),
     "ewc": Baseline("ewc", STEPS | OBJECTIVE | PRIOR, {"init_epochs": 0, "curvature_weight": 1e4}),
+    "si": Baseline("si", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}),
+    "lwf": Baseline("lwf", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}),
+    "er": Baseline("er", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}, True),
+    "der++": Baseline("der++", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 0.3}, True),
     "coreset-only": Baseline("replay", STEPS, {"init_epochs": 0}, needs_coreset=True),
     "joint": Baseline("replay", STEPS, {"init_epochs": 0}),
 }

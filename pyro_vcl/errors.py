@@ -20,6 +20,14 @@ class NoTableError(InputError):
     """A model file holds a network alone, and not how to read a table for it."""
 
 
+class ForgettingError(InputError):
+    """A batch would make a head forget the `classes` that it lacks."""
+
+    def __init__(self, message: str, classes: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.classes = list(classes)
+
+
 class DivergenceError(VCLError, ArithmeticError):
     """A fit stopped being finite. The learner is as it was before the fit."""
 

@@ -53,7 +53,9 @@ def own_arguments(config: ModelConfig) -> dict[str, Any]:
     names = {key: getattr(config, key, None) for key in ("guide", "prior", "likelihood", "loss")}
     if "loss" not in config.guide_entry.uses:
         del names["loss"]
-    return {key: part(name) for key, name in names.items() if name and is_own_code(name)}
+    arguments = {key: part(name) for key, name in names.items() if name and is_own_code(name)}
+    term = getattr(config, "term", None)
+    return arguments | ({"terms": [part(term)]} if term else {})
 
 
 def own_guide(config: ModelConfig) -> tuple[Guide, bool]:
@@ -66,7 +68,8 @@ def build_coreset(config: ModelConfig) -> Coreset | None:
     if config.coreset == "none":
         return None
     select = part(config.coreset) if is_own_code(config.coreset) else config.coreset
-    return Coreset(select, config.size, budget=config.budget)
+    use = None if config.coreset_use == "auto" else config.coreset_use
+    return Coreset(select, config.size, budget=config.budget, use=use)
 
 
 def head_widths(config: ModelConfig) -> list[int]:

@@ -3,18 +3,32 @@
 import hashlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from ..catalogue import BASELINES, BENCHMARKS, NETWORKS, Scenario, check_division, scenario_of
 from ..errors import InputError, unknown
 from .own_code import PATTERN, is_own_code, module_name
-from .settings import CoresetName, Count, GuideName, LikelihoodName, ModelConfig, PriorName, flag
+from .settings import (
+    CoresetName,
+    Count,
+    GuideName,
+    LikelihoodName,
+    ModelConfig,
+    Positive,
+    PriorName,
+    flag,
+)
 
 OwnCode = Annotated[str, Field(pattern=PATTERN)]
-OWN_PARTS = ("tasks", "network", "coreset", "guide", "prior", "likelihood", "loss")
+OWN_PARTS = ("tasks", "network", "coreset", "guide", "prior", "likelihood", "loss", "term")
 """The settings that may name the user's own code."""
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[("vcl", *BASELINES)]
 
 
 def _or_own(key: str) -> Any:
@@ -32,6 +46,8 @@ class RunConfig(ModelConfig):
     prior: PriorName | OwnCode = _or_own("prior")
     loss: OwnCode | None = None
     """Your own Pyro loss, as module:function, in place of Trace_ELBO."""
+    term: OwnCode | None = None
+    """A term of your own, as module:function, which each step adds to the loss."""
 
     tasks: str = Field(
         "split-digits",
@@ -83,8 +99,10 @@ class RunConfig(ModelConfig):
     outputs_by_task: bool = False
     """In the domain scenario, give each task its own outputs, and add up their probabilities. It
     needs the calibrated likelihood."""
-    method: Literal["vcl", "finetune", "frozen", "ewc", "coreset-only", "joint"] = "vcl"
-    """The continual learning method: VCL, as by default, or one of five baselines."""
+    method: MethodName = "vcl"
+    """The continual learning method: VCL, as by default, or a baseline."""
+    strength: Positive = 1.0
+    """What multiplies the term that si, lwf, er or der++ adds. Each has its own default."""
 
     score: Literal["each", "end"] = "each"
     """When the tasks so far are scored: after each task, or only at the end."""
@@ -175,6 +193,10 @@ class RunConfig(ModelConfig):
         return self.network == "mlp"
 
     @property
+    def shares_head(self) -> bool:
+        return self.heads == "single"
+
+    @property
     def guide_name(self) -> str:
         return BASELINES[self.method].guide if self.method in BASELINES else super().guide_name
 
@@ -188,9 +210,10 @@ class RunConfig(ModelConfig):
         return self.draws if self.method == "vcl" else 0
 
     def departures(self) -> list[str]:
+        terms = [f"the term {self.term}"] if self.term else []
         if self.method != "vcl":
-            return [f"the {self.method} baseline"]
-        notes = super().departures()
+            return [f"the {self.method} baseline", *terms]
+        notes = super().departures() + terms
         if self.loss:
             notes.append(f"the loss {self.loss}")
         if self.augment:

@@ -18,6 +18,7 @@ Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 _FIT: Any = resolve_fits().schedule
 _REFINEMENT: Any = resolve_fits().refinement
 
+REHEARSAL = "rehearsal of the coreset"
 GROUPS = {
     # What a model's first batch fixes for good.
     "model": "shared_layers head_layers width likelihood guide rank curvature_weight temperature "
@@ -66,6 +67,9 @@ class ModelConfig(BaseModel):
     """The number of rows that the coreset keeps from each task or batch."""
     budget: Count | None = None
     """The number of rows that the coreset keeps in all, in place of a size for each task."""
+    coreset_use: Literal["auto", "rehearse", "refine"] = "auto"
+    """Whether the coreset is rehearsed in each step of later fits, or kept out of them to refine
+    predictions. With auto, it is rehearsed where tasks or batches share a head."""
 
     shared_layers: int = Field(1, gt=0, le=100)
     """The number of hidden layers that all tasks share."""
@@ -125,8 +129,7 @@ class ModelConfig(BaseModel):
     refine_batch_size: Count | Literal["full"] | None = None
     """The number of rows in each step of a refinement. By default it is that of a task's fit."""
     refine_kl_weight: Positive | None = None
-    """The KL term's weight in a refinement. By default it is that of a task's fit, and with
-    auto, a much lower one is also tried after a batch that lacks some classes."""
+    """The KL term's weight in a refinement. By default it is that of a task's fit."""
     draws: Count = 100
     """The number of networks that a prediction draws from the posterior and averages."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -213,6 +216,16 @@ class ModelConfig(BaseModel):
         return True
 
     @property
+    def shares_head(self) -> bool:
+        return True
+
+    @property
+    def rehearses(self) -> bool:
+        if self.coreset == "none" or "coreset_use" not in self.guide_entry.uses:
+            return False
+        return self.coreset_use == "rehearse" or (self.coreset_use == "auto" and self.shares_head)
+
+    @property
     def uses_prior(self) -> bool:
         """Whether the objective has a term for the prior."""
         return True
@@ -234,11 +247,11 @@ class ModelConfig(BaseModel):
             notes.append(f"only the {self.objective} term")
         if self.kl_weight == "auto":
             notes.append("a KL weight below 1 for small batches")
-            if self.refine_kl_weight is None and self.coreset != "none":
-                notes.append("perhaps a lower one in refinement, if a batch lacks classes")
         elif self.kl_weight != 1 and self.objective != "likelihood":
             notes.append(f"KL weight {self.kl_weight:g}")
-        if self.refine_kl_weight not in (None, 1) and self.coreset != "none":
+        if self.rehearses:
+            notes.append(REHEARSAL)
+        elif self.refine_kl_weight not in (None, 1) and self.coreset != "none":
             notes.append(f"KL weight {self.refine_kl_weight:g} in refinement")
         entry = self.guide_entry
         if entry.departure:

@@ -60,7 +60,12 @@ def _by_method(config: ModelConfig) -> Unused:
 def _by_schedule(config: ModelConfig) -> Unused:
     guide = config.guide_entry
     if config.coreset == "none":
-        yield REFINEMENT, Cause("A model with no coreset", "To keep one, add --size.")
+        yield (
+            {*REFINEMENT, "coreset_use"},
+            Cause("A model with no coreset", "To keep one, add --size."),
+        )
+    elif config.coreset_use == "rehearse":
+        yield REFINEMENT, Cause("--coreset-use rehearse")
     if config.objective == "likelihood":
         cause = Cause("--objective likelihood")
         yield ["kl_weight", "refine_kl_weight"], cause

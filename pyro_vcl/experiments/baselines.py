@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -13,11 +13,16 @@ from ..errors import InputError, unknown
 from ..networks.learner import VCL
 from ..networks.model.network import Network
 
+OPTIONS = ("curvature_weight", "strength")
+
 
 class BaselineLearner(VCL):
     """A plain network, which predicts with its weights as they are."""
 
     method: str
+
+    def observe(self, *arguments: Any, **options: Any) -> Self:
+        return super().observe(*arguments, **{"allow_forgetting": True, **options})
 
     def predict(self, x: Any, head: str | None = None, *, draws: int = 0, **options: Any) -> Any:
         return super().predict(x, head, draws=draws, **options)
@@ -29,10 +34,12 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
     It predicts with its mean network. After `save` and `VCL.load`, pass `draws=0` for that.
 
     Args:
-        name: `"finetune"`, `"frozen"`, `"ewc"`, `"joint"`, or `"coreset-only"` with a `coreset`.
+        name: `"finetune"`, `"frozen"`, `"ewc"`, `"si"`, `"lwf"` or `"joint"`. With a `coreset`,
+            `"er"`, `"der++"` or `"coreset-only"`.
         network: As for `VCL`.
-        arguments: Any other argument of `VCL` but `guide`, and EWC's `curvature_weight`. What a
-            `schedule` leaves out takes the baseline's default.
+        arguments: Any other argument of `VCL` but `guide`; EWC's `curvature_weight`; and the
+            `strength` of the term of `si`, `lwf`, `er` or `der++`. What a `schedule` leaves out
+            takes the baseline's default.
 
     Example:
         >>> learner = vcl.baseline("finetune", vcl.mlp(64, 20), schedule=vcl.Schedule(epochs=5))
@@ -46,11 +53,11 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
         raise InputError(f"The {name} baseline trains a plain network. Drop the guide.")
     if entry.needs_coreset != bool(arguments.get("coreset")):
         remedy = 'Add coreset=Coreset("random", 20)' if entry.needs_coreset else "Drop the coreset"
-        raise InputError(f"Only the coreset-only baseline keeps a coreset. {remedy}.")
+        raise InputError(f"Only er, der++ and coreset-only keep a coreset. {remedy}.")
 
     schedule = arguments.pop("schedule", None) or Schedule()
     changed = {key for key, value in asdict(schedule).items() if value != getattr(Schedule(), key)}
-    idle = {*SVI_SETTINGS, "refinement", "curvature_weight"} - {*entry.uses, *guide.options}
+    idle = {*SVI_SETTINGS, "refinement", *OPTIONS} - {*entry.uses, *guide.options}
     for key in sorted(idle & {*arguments, *changed}):
         warnings.warn(f"The {name} baseline does not use {key}.", stacklevel=2)
 
@@ -60,7 +67,7 @@ def baseline(name: str, network: Network | nn.Module, **arguments: Any) -> VCL:
     if not entry.uses_prior:
         schedule = replace(schedule, objective="likelihood")
     options = {key: arguments.get(key, guide.defaults[key]) for key in guide.options}
-    arguments.pop("curvature_weight", None)
+    arguments = {key: value for key, value in arguments.items() if key not in OPTIONS}
     arguments["prior"] = arguments.get("prior") or guide.defaults["prior"]
     factory: Any = partial(guide.load(), **options) if options else entry.guide
     learner = BaselineLearner(network, guide=factory, schedule=schedule, **arguments)

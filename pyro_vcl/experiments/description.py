@@ -10,6 +10,7 @@ import numpy as np
 
 from ..catalogue import GUIDES, LIKELIHOODS, guide_factory, name_of
 from ..config.run import RunConfig
+from ..config.settings import REHEARSAL
 from ..config.usage import unused
 from ..core.schedule import Schedule, resolve_fits
 from ..networks.internals import spec_of
@@ -47,6 +48,10 @@ def described(learner: VCL, tasks: Sequence[Task], **scoring: Any) -> dict[str, 
     departures, idle = config.departures(), unused(config)
     if config.guide_entry.is_point and not departures:
         departures = ["point estimates"]
+    if spec.forget < 1:
+        departures.append(f"forgetting, at the rate {spec.forget:g}")
+    if heads < len(tasks) and config.model_copy(update={"heads": "single"}).rehearses:
+        departures += [] if config.rehearses or config.method != "vcl" else [REHEARSAL]
     if spec.terms:
         settings["terms"] = ", ".join(map(_name, spec.terms))
         departures.append(f"the terms {settings['terms']}")
@@ -78,9 +83,12 @@ def _parts(spec: Spec) -> dict[str, Any]:
     settings["loss"] = None if spec.loss is None else _name(spec.loss)
     if spec.point_scale != inspect.signature(VCL).parameters["point_scale"].default:
         settings["point_scale"] = spec.point_scale
+    if spec.forget < 1:
+        settings["forget"] = spec.forget
     if spec.coreset is None:
         return settings | {"coreset": "none", "size": None, "budget": None}
     select, size, budget = spec.coreset.select, spec.coreset.size, spec.coreset.budget
+    settings["coreset_use"] = spec.coreset.use or "auto"
     return settings | {"coreset": _name(select), "size": size, "budget": budget}
 
 

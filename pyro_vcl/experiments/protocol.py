@@ -10,6 +10,7 @@ from .. import metrics
 from ..core import history
 from ..core.callbacks import Callback
 from ..errors import InputError, expecting_early_stop
+from ..networks.forgetting import measuring_forgetting
 from ..networks.internals import fresh_copy
 from ..networks.learner import VCL
 from ..networks.rows.arrays import checked_inputs, finite_tensor
@@ -129,9 +130,9 @@ def learn_tasks(
         checked_inputs(scoring.unseen, tuple(x.shape[1:]))
     for number, task in list(enumerate(tasks, 1))[len(results.get("tasks", ())) :]:
         monitor.starting(number, len(tasks), task.name)
-        learner.observe(
-            *task.train, task.head, classes=task.classes, progress=monitor.step, callback=callback
-        )
+        with measuring_forgetting():
+            options: Any = {"classes": task.classes, "progress": monitor.step, "callback": callback}
+            learner.observe(*task.train, task.head, **options)
         scores: Results = {"tasks": _names(tasks[:number])}
         if number == len(tasks):
             scores = score(learner, tasks, scoring, monitor)

@@ -14,7 +14,7 @@ from ..config.run import RunConfig
 from ..config.usage import unused
 from ..devices import seeded
 from ..errors import InputError
-from ..networks.internals import check_task
+from ..networks.internals import check_task, spec_of
 from ..networks.learner import VCL
 from ..networks.likelihoods.classes import CalibratedOneHot
 from ..networks.rows.arrays import finite_tensor
@@ -108,8 +108,10 @@ def checked_learner(config: RunConfig, tasks: list[Task], device: str | torch.de
     learner = build_learner(
         config, x[0].numel(), device, network=network, augment=augment, likelihood=likelihood
     )
-    if learner.coreset:
-        for number, task in enumerate(tasks, 1):
-            learner.coreset.require_room(number, len(task), task.name)
+    method, heads = spec_of(learner).method, [task.head for task in tasks]
+    for number, task in enumerate(tasks, 1):
+        coreset, is_shared = learner.coreset, task.head in heads[: number - 1]
+        if coreset and method.holds_out(coreset, number, len(task), is_shared):
+            coreset.require_room(number, len(task), task.name)
     check_task(learner, x, y, first.head, first.classes)
     return learner

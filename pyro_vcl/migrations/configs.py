@@ -76,7 +76,14 @@ def migrate_sections(unfold: Callable[[int], list["Section"]]) -> list["Section"
 
 def _without_tuned_recipes(sections: list["Section"]) -> list["Section"]:
     """A file that is `unless_tuned` is left out if a later one sets how a network learns."""
-    tuning = FIRST_MODEL_SETTINGS.keys() - {"seed", "draws", "coreset", "size", "budget"}
+    tuning = FIRST_MODEL_SETTINGS.keys() - {
+        "seed",
+        "draws",
+        "coreset",
+        "coreset_use",
+        "size",
+        "budget",
+    }
     tops, dropped = [section for section in sections if not section.conditions], []
     for number, (settings, source, _) in enumerate(tops, 1):
         gives_way = settings.pop("unless_tuned", False) if source.format == 3 else False

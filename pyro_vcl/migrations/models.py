@@ -7,6 +7,7 @@ from .runs import UNCHECKED_FIT
 from .tables import migrate_exact_heads, migrate_table
 
 FORMAT = 7
+TRIAL = ("auto", None)  # the KL weights under which `learn` tried a stronger refinement
 
 Document = dict[str, Any]
 
@@ -48,6 +49,7 @@ def _migrate_network(document: Document, tensors: dict[str, Any], found: int) ->
     document |= absent | document
     settings = document["settings"]
     settings |= {"loss": None, "optim": None, "augment": None, "terms": []} | settings
+    settings["forget"] = 1.0
     if isinstance(settings["guide"], dict) and settings["guide"]["name"] == "kronecker":
         settings["guide"]["name"] = "tempered"
     likelihood = settings["likelihood"]
@@ -60,8 +62,36 @@ def _migrate_network(document: Document, tensors: dict[str, Any], found: int) ->
             schedule["variances"] = "adam"
     _complete_history(document, len(document["tasks"]))
     _migrate_posterior(document["posterior"], "posterior", tensors)
+    _migrate_coreset(document, tensors)
     for number, (_, refined) in enumerate(document["refined"]):
         _migrate_posterior(refined, f"refined/{number}", tensors)
+
+
+def _migrate_coreset(document: Document, tensors: dict[str, Any]) -> None:
+    """Every coreset was for refinement. Rehearsal replaces the stronger one that `learn` tried."""
+    settings, tasks = document["settings"], document.pop("tasks")
+    is_replay = settings["guide"] == {"name": "replay", "options": {}}
+    document["coreset"] = [[head, is_replay] for head in tasks]
+    if not isinstance(settings["coreset"], dict):
+        return
+    settings["coreset"]["use"] = "refine"
+    table = document["notes"].get("table")
+    if not table or (table["config"]["kl_weight"], table["config"]["refine_kl_weight"]) != TRIAL:
+        return
+    settings["coreset"]["use"], table["config"]["coreset_use"] = None, "auto"
+    sites = [site for factor in document["posterior"]["factors"] for site, _ in factor]
+    for number, (head, outputs) in enumerate(document["heads"]):
+        # The classes' counts were not recorded, so the kept rows' shares stand in.
+        labels = [tensors[f"coreset/{at}/y"] for at, own in enumerate(tasks) if own == head]
+        if not labels[0].is_floating_point():
+            kept = sum((y.bincount(minlength=outputs) for y in labels), labels[0].new_zeros(()))
+            rows = sum(update["rows"] for update in table["updates"] if update["task"] == head)
+            layers = (
+                s for s in sites if s.startswith(f"heads.{number}.") and s.endswith(".weight")
+            )
+            name = max(layers, key=lambda site: int(site.split(".")[2])) + "/rows"
+            document["posterior"]["statistics"].append(name)
+            tensors[f"posterior/statistics/{name}"] = kept * rows / kept.sum().clamp_min(1)
 
 
 def _complete_history(document: Document, fits: int) -> None:

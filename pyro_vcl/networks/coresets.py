@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..errors import InputError, require_count, unknown
 from .parts import are_whole, as_given, as_points
 
 LOOKAHEAD = 15
+USES = ("rehearse", "refine")
 
 Selector = Callable[[Tensor, Tensor, int], Tensor | Sequence[int]]
 """From a task's inputs and targets, the indices of `count` distinct rows, the best first."""
@@ -52,35 +53,53 @@ def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:
     if y.is_floating_point():
         raise InputError("A balanced coreset needs classes. For regression, use 'random'.")
     shuffled = torch.randperm(len(y), device=y.device)
-    labels, order = y[shuffled].sort(stable=True)
-    rank_in_class = torch.arange(len(y), device=y.device) - torch.searchsorted(labels, labels)
-    return shuffled[order][rank_in_class.argsort(stable=True)[:count]]
+    by_class = shuffled[y[shuffled].argsort(stable=True)]
+    return by_class[ranks_in_class(y[by_class]).argsort(stable=True)[:count]]
+
+
+def ranks_in_class(y: Tensor) -> Tensor:
+    """For each row, how many of its class come before it."""
+    labels, order = y.sort(stable=True)
+    ranks = torch.arange(len(y), device=y.device) - torch.searchsorted(labels, labels)
+    return torch.empty_like(ranks).scatter_(0, order, ranks)
 
 
 SELECTORS: dict[str, Selector] = {"random": random, "kcenter": kcenter, "balanced": balanced}
 
 
 class TaskRows(NamedTuple):
-    """Rows of one task, and the head that they belong to. A new task's `x` may be lazy."""
+    """Some rows, and the head that they belong to. A new task's `x` may be lazy.
+
+    Attributes:
+        is_learned: Whether the recursion has learned these kept rows, or they are held out of it.
+        outputs: What a baseline has recorded of the network's outputs for them.
+    """
 
     head: str
     x: Any
     y: Tensor
+    is_learned: bool = False
+    outputs: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "TaskRows":
-        return TaskRows(self.head, self.x[rows], self.y[rows])
+        outputs = None if self.outputs is None else self.outputs[rows]
+        return self._replace(x=self.x[rows], y=self.y[rows], outputs=outputs)
 
 
 @dataclass(frozen=True)
 class Coreset:
-    """Which rows to keep out of the recursion, for refining predictions.
+    """Which rows to keep, and how to use them.
 
     Args:
         select: `"random"`, `"kcenter"`, `"balanced"`, or a function `(x, y, count) -> indices`,
             which gets tensors on the CPU.
         size: Rows to keep from each task.
-        budget: Or rows to keep in all, shared equally. As tasks arrive, each older one gives
-            up the rows that were selected last, and those enter the recursion.
+        budget: Or rows to keep in all. Under rehearsal it fills from batches of any size, and
+            a head's classes share its part equally. Under refinement the tasks share it equally:
+            each older one gives up the rows that were selected last, to the recursion.
+        use: `"rehearse"` them in each step of later fits, which departs from the exact objective.
+            Or keep them out of the recursion, to `"refine"` its predictions. By default a head's
+            first task is for refinement, and a second one switches that head to rehearsal.
 
     Example:
         >>> vcl.Coreset("kcenter", budget=100).shares(tasks=3)
@@ -90,8 +109,11 @@ class Coreset:
     select: str | Selector
     size: int | None = None
     budget: int | None = field(default=None, kw_only=True)
+    use: Literal["rehearse", "refine"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.use not in (None, *USES):
+            raise unknown("use of a coreset", self.use, USES)
         if not callable(self.select) and self.select not in SELECTORS:
             raise unknown("coreset method", self.select, SELECTORS)
         if (self.size is None) == (self.budget is None):
@@ -106,42 +128,29 @@ class Coreset:
         return [share + 1] * spare + [share] * (tasks - spare)
 
     def require_room(self, task_number: int, rows: int, head: str) -> None:
-        """Refuse a coreset that would take all `rows` of task `task_number`, on `head`."""
+        """Refuse to hold out all `rows` of task `task_number`, on `head`."""
         count = self.shares(task_number)[-1]
         if count >= rows:
             raise InputError(
                 f"A coreset of {count:,} would take all {rows:,} rows of task {head!r}, and leave "
-                f"none to learn from. Lower its {'size' if self.size else 'budget'}."
+                f"none to learn from. Lower its {'size' if self.size else 'budget'}, or "
+                "rehearse it."
             )
 
-    def divide(
-        self, old: Sequence[TaskRows], task: TaskRows
-    ) -> tuple[list[TaskRows], list[TaskRows]]:
-        """Partition the `old` coreset and a `task` into the new coreset, and rows to learn now."""
-        self.require_room(len(old) + 1, len(task.y), task.head)
-        *shares, count = self.shares(len(old) + 1)
-        if self.budget is None:  # a size that was lowered since applies to new tasks only
-            shares = [len(part.y) for part in old]
-        chosen = self._choose(task, count)
-        is_left = task.y.new_ones(len(task.y), dtype=torch.bool)
-        is_left[chosen] = False
-        kept = [part.take(slice(share)) for part, share in zip(old, shares, strict=True)]
-        evicted = [part.take(slice(share, None)) for part, share in zip(old, shares, strict=True)]
-        return [*kept, task.take(chosen)], [task.take(is_left), *evicted]
-
-    def _choose(self, task: TaskRows, count: int) -> Tensor:
+    def choose(self, x: Any, y: Tensor, count: int) -> Tensor:
+        """The numbers of `count` of the rows with the inputs `x` and the targets `y`."""
         if count == 0:
-            return task.y.new_zeros(0, dtype=torch.long)
+            return y.new_zeros(0, dtype=torch.long)
         if isinstance(self.select, str):
-            found = SELECTORS[self.select](task.x, task.y, count)
+            found = SELECTORS[self.select](x, y, count)
         else:  # on the CPU, so that it may use NumPy whatever the learner's device
-            found = self.select(as_given(task.x.cpu()), task.y.cpu(), count)
-        chosen = torch.as_tensor(found, device=task.x.device)
+            found = self.select(as_given(x.cpu()), y.cpu(), count)
+        chosen = torch.as_tensor(found, device=x.device)
         are_indices = chosen.shape == (count,) and not chosen.is_floating_point()
         chosen = chosen.long()
-        in_range = chosen[(chosen >= 0) & (chosen < len(task.y))]
+        in_range = chosen[(chosen >= 0) & (chosen < len(y))]
         if not are_indices or len(in_range.unique()) != count:
             raise InputError(
-                f"A coreset selector must return {count} distinct row numbers below {len(task.y)}."
+                f"A coreset selector must return {count} distinct row numbers below {len(y)}."
             )
         return chosen

@@ -34,12 +34,14 @@ from .codecs import CODECS
 from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
 from .diagnosis import with_diagnosis
+from .forgetting import refuse_late_classes
 from .likelihoods.base import Function, Likelihood
 from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
 from .model.export import plain_module
 from .model.multi_head import MultiHead
 from .model.network import Network
+from .model.past import class_counts
 from .model.predictive import predictive
 from .model.priors import Prior
 from .model.terms import Term
@@ -47,6 +49,7 @@ from .parts import as_given
 from .recursion import Progress
 from .rows.arrays import checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
+from .rows.memory import count_classes
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -72,7 +75,7 @@ class VCL:
         guide: An autoguide class, any function from the model to a guide, or a guide's name.
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
-        coreset: Which rows to keep for refinement. By default, none.
+        coreset: Which rows to keep, for refinement or rehearsal. By default, none.
         schedule: How each task is fitted. What it leaves out takes the guide's default, as on the
             command line. The learner's `schedule` then says what really runs.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
@@ -86,6 +89,8 @@ class VCL:
         augment: A function that perturbs the inputs of each step, such as `FlipsAndCrops(shape)`.
         terms: Functions from a `Step` to a loss that each task's fit adds to −ELBO, in nats for
             the whole task. They take no part in a refinement.
+        forget: The share of the old evidence that each update keeps, for data that drifts. At 0.8,
+            a batch's weight halves over the next three.
         seed: Fixes every draw. The learner leaves torch's own random state as it was.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 
@@ -104,7 +109,7 @@ class VCL:
     refinement = _setting("refinement", lambda learner: learner._spec.fits.refinement)
     init_epochs = _setting("init_epochs", lambda learner: learner._spec.fits.init_epochs)
     centre_prior, terms = _setting("centre_prior"), _setting("terms")
-    loss, optim = _setting("loss"), _setting("optim")
+    loss, optim, forget = _setting("loss"), _setting("optim"), _setting("forget")
     point_scale, seed = _setting("point_scale"), _setting("seed")
 
     def __init__(
@@ -124,6 +129,7 @@ class VCL:
         optim: PyroOptim | None = None,
         augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
         terms: Sequence[Term] = (),
+        forget: float = 1.0,
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
@@ -142,6 +148,7 @@ class VCL:
             optim=optim,
             augment=augment,
             terms=terms,
+            forget=forget,
             seed=seed,
         )
         with exclusive():
@@ -183,6 +190,7 @@ class VCL:
         head: str = DEFAULT_HEAD,
         *,
         classes: int | None = None,
+        allow_forgetting: bool = False,
         progress: Progress | None = None,
         callback: Callback | None = None,
     ) -> Self:
@@ -196,6 +204,8 @@ class VCL:
             y: Class numbers from 0, or whatever targets the likelihood takes.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
+            allow_forgetting: Learn a batch of new classes even if, with no coreset, its head would
+                forget the old classes that it lacks. By default such a batch is refused.
             progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
                 done, the steps in all, and the loss for each row. It may predict and save.
             callback: Called with an `Epoch` for each record of the fit's `History`. That has the
@@ -204,7 +214,9 @@ class VCL:
         with exclusive():
             before = self._state
             state, task, outputs = self._checked_task(x, y, head, classes)
-            name = f"Task {len(before.memory) + 1} ({task.head!r})"
+            if not allow_forgetting:
+                self._refuse_forgetting(state, task, outputs)
+            name = f"Task {len(before.history) + 1} ({task.head!r})"
             watch = partial(self._watch, callback, task.head)
             try:
                 with self._isolated("observe"):
@@ -222,7 +234,7 @@ class VCL:
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
-        """The posterior, updated on a head's coreset. It predicts, and never becomes a prior.
+        """The posterior, updated on a head's held-out rows. It predicts, and never becomes a prior.
 
         Args:
             head: Its name, which may be left out if there is only one.
@@ -402,7 +414,7 @@ class VCL:
         """Give `callback` the fit so far, and return whether it asks to stop."""
         if callback is None:
             return False
-        task_number = len(self._state.memory) + 1
+        task_number = len(self._state.history) + 1
         epoch = Epoch(task_number, head, history, lambda: self._with_state(state()))
         return epoch.notify(callback)
 
@@ -426,7 +438,7 @@ class VCL:
     ) -> tuple[State, TaskRows, int]:
         """The state, with the form of the first task's rows; the task; and its head's outputs."""
         state, head = self._state, str(head)
-        columns = state.columns if state.memory else column_names(x)
+        columns = state.columns if state.history else column_names(x)
         with self._isolated("read"):
             x = with_columns_ordered(x, state.columns)
             architecture, x, y = checked_rows(x, y, state.architecture)
@@ -439,8 +451,15 @@ class VCL:
         state = replace(state, architecture=architecture, columns=columns)
         return state, TaskRows(head, x, y), outputs
 
+    def _refuse_forgetting(self, state: State, task: TaskRows, outputs: int) -> None:
+        spec, architecture = self._spec, state.architecture
+        has_remedy = spec.coreset or spec.terms or spec.forget < 1 or not spec.method.forgets
+        if task.head in architecture.heads and spec.likelihood.has_classes and not has_remedy:
+            before = class_counts(architecture, state.posterior, task.head)
+            refuse_late_classes(before, count_classes(task.y, outputs), task.head)
+
     def _isolated(self, *phase: str) -> Any:
-        return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
+        return isolated(derive_seed(self.seed, len(self._state.history), *phase), self.device)
 
     def _known_head(self, head: str | None) -> str:
         heads = self.heads

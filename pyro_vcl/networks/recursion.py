@@ -9,8 +9,11 @@ from ..core.posterior import Posterior
 from ..core.schedule import Schedule, refinement_for_rows
 from .codecs import has_own_code
 from .coresets import TaskRows
+from .forgetting import discounted
 from .methods.base import Problem
+from .model.past import COUNTS, Past, class_counts
 from .rows.batches import count_rows, group_by_head
+from .rows.memory import count_classes
 from .state import Spec, State
 
 Watch = Callable[[History, Callable[[], State]], bool]
@@ -23,15 +26,17 @@ def observe(
     """The state after `task`, whose head needs this many `outputs`."""
     method, schedule, head = spec.method, _with_cuda_graph(spec, spec.fits.schedule), task.head
     network = state.architecture.with_heads({head: outputs})
-    prior = start = state.posterior
+    prior = start = discounted(state.architecture, state.posterior, spec.forget, head)
     if outputs > state.architecture.heads.get(head, outputs):  # new classes for an old head
         prior, start = method.grow(network, prior, head, schedule.start_scale)
+    counts = class_counts(network, prior, head) + count_classes(task.y, outputs)
 
-    # 1. Choose the coreset Cₜ from Cₜ₋₁ and Dₜ. Every other row is learned now, and only now.
-    memory, data = method.divide(spec.coreset, state.memory, task)
+    # 1. Choose the coreset Cₜ from Cₜ₋₁ and Dₜ. No row enters the recursion twice.
+    memory, fresh, rehearsed = method.divide(spec.coreset, state.memory, task, counts)
+    data = group_by_head(fresh)
 
     # 2. On the first task, start the means at the maximum-likelihood weights.
-    if not state.memory and spec.fits.init_epochs:
+    if not state.history and spec.fits.init_epochs:
         brief = Problem(network, prior, data, replace(schedule, epochs=spec.fits.init_epochs))
         method.check(brief)
         start = method.first_start(brief, partial(progress, "start"))
@@ -40,21 +45,23 @@ def observe(
 
     # 3. Project: qₜ = proj(qₜ₋₁ · p(Dₜ ∪ Cₜ₋₁ \ Cₜ | θ)).
     def after(posterior: Posterior, history: History) -> State:
-        fits = with_newest(state.history, history)
-        return State(network, posterior, tuple(memory), fits, state.columns)
+        counted = Posterior(statistics={network.output_site(head) + COUNTS: counts})
+        posterior, fits = posterior.updated(counted), with_newest(state.history, history)
+        kept = method.annotate(Past(network, posterior), memory)
+        return State(network, posterior, tuple(kept), fits, state.columns)
 
     def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
         return watch(history, lambda: after(posterior(), history))
 
-    problem = Problem(network, prior, data, schedule, start, spec.terms)
+    problem = Problem(network, prior, data, schedule, start, spec.terms, rehearsed)
     return after(*method.update(problem, partial(progress, "fit"), on_record))
 
 
 def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior:
     """4. To predict, refine a copy: q′ₜ = proj(qₜ · p(Cₜ | θ)). It never becomes a prior."""
-    kept = [rows for rows in state.memory if rows.head == head]
+    kept = [rows for rows in state.memory if rows.head == head and not rows.is_learned]
     coreset = group_by_head(kept)
-    if not coreset or not spec.method.refines:
+    if not coreset:
         return state.posterior
     network, schedule = state.architecture, _with_cuda_graph(spec, spec.fits.refinement)
     schedule = refinement_for_rows(schedule, count_rows(coreset), is_shared=len(kept) > 1)

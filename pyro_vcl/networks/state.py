@@ -29,12 +29,13 @@ from .model.sampling import Sampled
 from .model.terms import Term
 from .model.trunk import Trunk
 
-UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior", "terms")
+UNUSED_BY_REFINEMENT = ("coreset", "schedule", "init_epochs", "centre_prior", "terms", "forget")
 """The parts of a `Spec` that a refinement does not depend on."""
 
 
 def is_method(guide: object) -> bool:
-    return isinstance(guide, type) and issubclass(guide, Method)
+    kind = getattr(guide, "func", guide)  # the class inside a `functools.partial`
+    return isinstance(kind, type) and issubclass(kind, Method)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +57,16 @@ class Spec:
     seed: int
     augment: Callable[[torch.Tensor], torch.Tensor] | None
     terms: Sequence[Term]
+    forget: float
 
     def __post_init__(self) -> None:
         if self.init_epochs is not None:
             require_count("init_epochs", self.init_epochs, least=0)
         require_count("seed", self.seed, least=0)
         require_positive("point_scale", self.point_scale)
+        require_positive("forget", self.forget)
+        if self.forget > 1:
+            raise InputError("forget is the share of the old evidence to keep, so at most 1.")
         if not (self.augment is None or callable(self.augment)):
             raise InputError("augment must be a function of a batch, such as FlipsAndCrops(shape).")
         if not isinstance(self.terms, list | tuple) or not all(map(callable, self.terms)):
@@ -76,6 +81,7 @@ class Spec:
             "likelihood": default if self.likelihood is None else as_likelihood(self.likelihood),
             "terms": tuple(self.terms),
             "seed": int(self.seed),
+            "forget": float(self.forget),
         }
         vars(self).update(normalised)
 
@@ -114,7 +120,7 @@ class State:
     Attributes:
         architecture: The heads, and the shape of a row.
         posterior: The next task's prior.
-        memory: The coreset: for each task, the rows kept from it, which may be none.
+        memory: The coreset: the rows kept from each task, or under a budget's rehearsal each head.
         history: Each task's fit.
         columns: The inputs' names, if the first task was a DataFrame.
     """

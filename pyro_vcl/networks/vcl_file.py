@@ -33,6 +33,8 @@ def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes
         names = _input_names(number, architecture.input_shape)
         tensors |= dict(zip(names, tensors_of(rows.x), strict=True))
         tensors[f"coreset/{number}/y"] = rows.y
+        if rows.outputs is not None:
+            tensors[f"coreset/{number}/outputs"] = rows.outputs
     document = {
         "settings": codecs.describe(spec, CODECS),
         "input_shape": architecture.input_shape,
@@ -41,7 +43,7 @@ def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes
         "prior_latents": [site for site in state.posterior if site not in sites],
         "columns": state.columns,
         "heads": list(architecture.heads.items()),
-        "tasks": [rows.head for rows in state.memory],
+        "coreset": [[rows.head, rows.is_learned] for rows in state.memory],
         "history": store_history(state.history, tensors),
         "posterior": store_posterior(state.posterior, "posterior", tensors),
         "refined": [
@@ -77,8 +79,8 @@ def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
         {name: site.shape for name, site in architecture.sites(architecture.heads).items()},
     )
     memory = tuple(
-        _restore_rows(number, head, traits.input_shape, tensors)
-        for number, head in enumerate(document["tasks"])
+        _restore_rows(number, head, is_learned, traits.input_shape, tensors)
+        for number, (head, is_learned) in enumerate(document["coreset"])
     )
     refined = {
         head: restore_posterior(stored, f"refined/{number}", tensors)
@@ -93,7 +95,7 @@ def summary(file: ModelFile) -> dict[str, Any]:
     """What is learned and what is fixed, with their shapes. It needs none of the user's code."""
     with file.explained():
         factors = file.document["posterior"]["factors"]
-        kept = (file.tensors[f"coreset/{task}/y"] for task in range(len(file.document["tasks"])))
+        kept = (file.tensors[f"coreset/{at}/y"] for at in range(len(file.document["coreset"])))
         return {
             "heads": dict(file.document["heads"]),
             "stored_rows": sum(map(len, kept)),
@@ -138,12 +140,13 @@ def _input_names(task: int, shape: RowShape | None) -> list[str]:
 
 
 def _restore_rows(
-    task: int, head: str, shape: RowShape | None, tensors: Mapping[str, Tensor]
+    task: int, head: str, is_learned: bool, shape: RowShape | None, tensors: Mapping[str, Tensor]
 ) -> TaskRows:
     parts = tuple(tensors[name] for name in _input_names(task, shape))
     keys = tuple(shape) if isinstance(shape, dict) else None
     x = Parts(parts, keys) if isinstance(shape, dict | list) else parts[0]
-    return TaskRows(head, x, tensors[f"coreset/{task}/y"])
+    y, outputs = tensors[f"coreset/{task}/y"], tensors.get(f"coreset/{task}/outputs")
+    return TaskRows(head, x, y, is_learned, outputs)
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

@@ -27,8 +27,9 @@ from pyro_vcl.experiments.setup import checked_learner, load_tasks, scoring_of
 # What a method, a guide or a network may have its own default for.
 OPTIMISER = {"epochs", "init_epochs", "batch_size", "lr", "variances", "start"}
 OPTIMISER |= {"start_log_variance", "refine_epochs", "refine_lr", "curvature_weight", "draws"}
+OPTIMISER |= {"strength"}
 DECLARING = ("method", "guide", "loss", "variances", "network")
-OWN_PRIOR = {"eigen", "kronecker"}
+OWN_PRIOR = {"exact", "kronecker"}
 LIVE = ("progress", "callback")
 # Each pair is one choice, which can be said in two ways.
 SAME_CHOICE = [{"scenario", "heads"}, {"coreset", "size", "budget"}]
@@ -37,6 +38,7 @@ MODEL_VALUES = {
     "coreset": "kcenter",
     "size": 6,
     "budget": 9,
+    "coreset_use": "rehearse",
     "shared_layers": 3,
     "head_layers": 2,
     "width": 7,
@@ -67,6 +69,8 @@ MODEL_VALUES = {
     "draws": 3,
     "seed": 1,
     "loss": "mine:loss",
+    "term": "mine:term",
+    "strength": 30.0,
     "outputs_by_task": True,
 }
 RUN_VALUES = {
@@ -102,6 +106,9 @@ from pyro.infer import Trace_ELBO
 def loss(model, guide, *batch):
     return Trace_ELBO().differentiable_loss(model, guide, *batch).abs().sqrt()
 
+def term(step):
+    return step.rows * sum(step.outputs(x, head).mean() for head, (x, _) in step.batch.items())
+
 def tasks():
     return vcl.benchmark(order="1/7,3/8")
 """
@@ -128,6 +135,7 @@ def test_a_flag_changes_no_other_setting_but_declared_optimiser_defaults(recipe,
         allowed |= OPTIMISER if key in DECLARING else set()
         if key in ("guide", "temperature") and {before.guide, after.guide} & OWN_PRIOR:
             allowed |= {"prior", *OPTIMISER}
+        allowed |= {"prior"} if key == "method" else set()
         assert {name for name, old in before if getattr(after, name) != old} <= allowed, key
         assert getattr(after, key) == value
         tried += 1
@@ -144,7 +152,8 @@ def test_the_defaults_that_follow_a_method_a_guide_or_a_network_are_the_optimise
             and ("guide", "kronecker") not in conditions
         ):
             declared.append(settings)
-    assert set().union(*declared) <= OPTIMISER
+    assert set().union(*declared) - {"prior"} <= OPTIMISER
+    assert {each.get("prior", "normal") for each in declared} == {"normal"}
 
 
 SMALL = {"order": "0/1,2/3", "width": 5, "channels": 2, "epochs": 2, "init_epochs": 1, "draws": 2}

@@ -74,7 +74,7 @@ def test_the_recursion_and_the_coreset_partition_the_data(method, amount, heads,
         return update(method, problem, *arguments, **options)
 
     monkeypatch.setattr(SVIMethod, "update", spy)
-    coreset, seen = vcl.Coreset(method, **amount), []
+    coreset, seen = vcl.Coreset(method, **amount, use="refine"), []
     learner = quick_learner(vcl.mlp(1, 2), epochs=1, init_epochs=0, coreset=coreset)
     for task, head in enumerate(heads, 1):
         numbers = torch.arange(20) + 20 * task
@@ -157,7 +157,7 @@ def test_a_diverging_fit_names_its_task_and_step_and_keeps_the_last_state(digits
     (x, y), good = digits[1].train, learner.schedule
     learner.schedule = replace(good, lr=1e20)
     with pytest.raises(vcl.DivergenceError, match=rf"Task 2 \('{head}'\) diverged at step 2 of 9"):
-        learner.observe(x, y + 2, head)
+        learner.observe(x, y + 2, head, allow_forgetting=True)
     assert learner.heads == {"0/1": 2}
     learner.schedule = good
     unbroken = teach(quick_learner(), digits[:2])

@@ -93,7 +93,8 @@ def test_hand_written_configs_of_formats_1_to_3_resolve_as_they_did():
     for text, expected in resolved.items():
         Path("mine.toml").write_text(text)
         config = recipes.explain([documents.read("mine.toml")], RunConfig).config
-        newer = {"outputs_by_task": False, "precision": "auto"}
+        newer = {"outputs_by_task": False, "precision": "auto", "coreset_use": "refine"}
+        newer |= {"strength": 1.0}
         assert config.model_dump(exclude_none=True) == expected | newer, text
 
 
@@ -193,7 +194,7 @@ def test_a_format_5_schedule_of_one_term_says_that_adam_ran(digits):
     learner = quick_learner(schedule=vcl.Schedule(epochs=1, objective="likelihood"))
     teach(learner, digits[:1]).save("new")
     with safe_open("new", "pt") as file:
-        document = json.loads(file.metadata()["pyro_vcl"]) | {"format": 5}
+        document = json.loads(file.metadata()["pyro_vcl"]) | {"format": 5, "tasks": ["0/1"]}
     del document["sha256"]
     save_file(load_file("new"), "old", {"pyro_vcl": json.dumps(document)})
     assert [vcl.VCL.load(name).schedule.variances for name in ("old", "new")] == ["adam", "natural"]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...core.bases import IDENTITY, Bases
 from ...core.guides import AUXILIARY
 from ...core.mean_field import LogScaleNormal
+from ...core.objective import IS_EXTRA
 from ...core.priors import normal_parameters
 from .affine import Dense, Layer, affine
 from .draws import NoisyAffine, VarianceGradient
@@ -50,6 +51,13 @@ class KnownDensity(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.log_density
+
+
+class FixedVariances(Messenger):
+    """Inside it, layers draw their outputs as usual, but pass no gradient to their variances."""
+
+    def _pyro_preactivation(self, msg: Message) -> None:
+        msg[IS_EXTRA] = True
 
 
 class LocalReparameterization(Messenger):
@@ -143,16 +151,23 @@ class LocalReparameterization(Messenger):
         layer, x, _ = msg["args"]
         if (moments := self.moments.get(layer.site)) is None:
             return
+        is_data = IS_EXTRA not in msg
         # Every use of a layer in one row must see the same weights, so then they are drawn.
         if layer.is_reused or not isinstance(layer, Dense):
-            msg["value"] = self.from_drawn_weights(layer, x)
+            msg["value"] = (self.from_drawn_weights if is_data else self._from_same_draw)(layer, x)
             return
         inputs, outputs = self._rotation_as(layer.site, moments.mean.dtype)
-        rotated = self.rotated_inputs.get(layer.site)
+        rotated = self.rotated_inputs.get(layer.site) if is_data else None
         if inputs is not None and rotated is None:
             rotated = affine(x.to(inputs), inputs)
+        mean, variance = moments if is_data else (moments.mean, moments.variance.detach())
         estimate = self.variance_gradient(layer)
-        msg["value"] = NoisyAffine.apply(x, *moments, estimate, rotated, outputs)
+        msg["value"] = NoisyAffine.apply(x, mean, variance, estimate, rotated, outputs)
+
+    def _from_same_draw(self, layer: Layer, x: Tensor) -> Tensor:
+        mean, variance = self.moments[layer.site]
+        noise = self.drawn_weights(layer.site, mean, variance) - mean
+        return layer.linear_map(x, mean + noise.detach())
 
     def _rotation_as(self, site: str, dtype: torch.dtype) -> Bases:
         return Bases(*(None if each is None else each.to(dtype) for each in self.rotations[site]))

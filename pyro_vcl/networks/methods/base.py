@@ -18,9 +18,10 @@ from ..layers.latents import TypicalLatents
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
+from ..model.past import Past
 from ..model.terms import Term
 from ..rows.batches import Data, group_by_head
-from ..rows.lazy import divide_task
+from ..rows.memory import Division, hold_out, keep_copies
 
 OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""
@@ -32,6 +33,7 @@ class Problem:
 
     Attributes:
         start: Where the search for it starts, if not at the `prior`.
+        rehearsed: The coreset's rows that the prior has learned, or that `data` now brings.
     """
 
     architecture: Architecture
@@ -40,6 +42,7 @@ class Problem:
     schedule: Schedule
     start: Posterior | None = None
     terms: Sequence[Term] = ()
+    rehearsed: Sequence[TaskRows] = ()
 
 
 class Method(ABC):
@@ -48,8 +51,8 @@ class Method(ABC):
     needs_network = True
     """`Continual` refuses a guide that has this mark."""
     default_likelihood: Likelihood = Categorical()
-    refines = True
-    """Whether the memory holds rows that the posterior has not learned."""
+    coreset_use: str | None = None
+    """The one use of a coreset that it allows, if it does not allow both."""
     is_point = False
     """Whether it fits one value for each weight."""
     forgets = True
@@ -70,15 +73,27 @@ class Method(ABC):
         return Posterior()
 
     def divide(
-        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
-    ) -> tuple[list[TaskRows], Data]:
-        """The rows to keep from each task so far, and the rows to learn now."""
+        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows, counts: Tensor
+    ) -> Division:
+        """`counts` has the rows of each class that the task's head has had, with the task's."""
         if coreset is None:
-            nothing = TaskRows(task.head, task.x[:0].clone(), task.y[:0].clone())
-            return [*memory, nothing], group_by_head([task])
-        kept, rest = divide_task(coreset, memory, task)
-        group_by_head(kept)  # refuses now what a refinement could not join
-        return kept, group_by_head(rest)
+            return Division(memory, [task], [part for part in memory if part.is_learned])
+        is_shared = any(part.head == task.head for part in memory) or counts.sum() > len(task.y)
+        if not self.holds_out(coreset, len(memory) + 1, len(task.y), bool(is_shared)):
+            return keep_copies(coreset, memory, task, counts)
+        division = hold_out(coreset, memory, task)
+        group_by_head(division.kept)  # refuses now what a refinement could not join
+        return division
+
+    def holds_out(self, coreset: Coreset, task_number: int, rows: int, is_shared: bool) -> bool:
+        """Whether the kept rows of a task with this many `rows` stay out of the recursion."""
+        use = self.coreset_use or coreset.use
+        takes_all = coreset.budget and coreset.shares(task_number)[-1] >= rows
+        return use == "refine" if use else not (is_shared or takes_all)
+
+    def annotate(self, past: Past, memory: Sequence[TaskRows]) -> Sequence[TaskRows]:
+        """The coreset, with whatever this method records of its rows once a fit has ended."""
+        return memory
 
     def grow(
         self, architecture: Architecture, posterior: Posterior, head: str, start_scale: float

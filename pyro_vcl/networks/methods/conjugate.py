@@ -39,6 +39,7 @@ class Conjugate(Method):
     """
 
     default_likelihood = OneHot()
+    coreset_use = "refine"
     forgets = False
 
     def __init__(self, point_scale: float, loss: Loss | None, optim: PyroOptim | None) -> None:

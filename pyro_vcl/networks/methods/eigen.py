@@ -97,7 +97,7 @@ class EigenProjection(NetworkProjection):
         traits, runs_once = architecture.traits, len(data) == 1 or not architecture.trunk.norms
         if architecture.augment or traits.needs_pairs or site in traits.reused or not runs_once:
             return {}
-        if site not in self.reparameterize.sites or model.terms:
+        if site not in self.reparameterize.sites:
             return {}
         basis: Any = self.guide.rotations[site].inputs
         rotation = basis.to(self.reparameterize.dtypes.get(site))

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import chain, islice, repeat
 from typing import Any
 
 import pyro.distributions as dist
 import torch
-import torch.nn.functional as F
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
@@ -22,6 +20,7 @@ from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
 from ..likelihoods.classes import Categorical
 from ..model.multi_head import MultiHead
+from ..model.past import class_counts
 from ..model.priors import RELATIVE_HEAD
 from ..rows.batches import Data, count_rows, shuffled_batches
 from .basis import Moments, in_new_bases, rotatable_sites
@@ -144,33 +143,24 @@ class AutoKronecker(AutoMeanField):
             if site in self.weight_sites and site in fit.model.architecture.trunk.sites:
                 added += SPREAD * added.mean(1, keepdim=True)
             scales[site] = (rotations[site].squared().turn(old[site]) + added).rsqrt()
-        posterior = in_new_bases(fitted, fit.prior, rotations, scales)
-        return replace(posterior, statistics=curvature.seen)
+        return in_new_bases(fitted, fit.prior, rotations, scales)
 
 
 class _Curvature:
-    """Estimates of λ Σₙ over a fit's rows, from samples of them.
-
-    Attributes:
-        seen: For each output layer, a 1 for each class that it has had rows of.
-    """
+    """Estimates of λ Σₙ over a fit's rows, from samples of them."""
 
     def __init__(self, fit: Fit, fitted: Posterior, weight: float) -> None:
         self.model, self.data, self.fitted = fit.model, fit.data, fitted
         self.weight = weight
-        self.seen: dict[str, Tensor] = {}
+        self.is_unseen: dict[str, Tensor] = {}
         for head, (_, y) in fit.data.items() if type(fit.model.likelihood) is Categorical else ():
-            name, classes = self._seen_name(head), fit.model.architecture.heads[head]
-            known = fit.prior.statistics.get(name, torch.zeros(0, device=y.device))
-            self.seen[name] = F.pad(known, (0, classes - len(known))).index_fill(0, y, 1.0)
-
-    def _seen_name(self, head: str) -> str:
-        return f"{self.model.architecture.output_site(head)}/seen"
+            counts = class_counts(fit.model.architecture, fit.prior, head)
+            self.is_unseen[head] = (counts == 0).index_fill(0, y[y >= 0], False)
 
     def _root(self, head: str, outputs: Tensor, log_noise: Tensor | None, y: Tensor) -> Tensor:
         """A class that is only declared gets no curvature, which would hold its logit down."""
-        if (seen := self.seen.get(self._seen_name(head))) is not None:
-            outputs = outputs.masked_fill(seen == 0, -torch.inf)
+        if head in self.is_unseen:
+            outputs = outputs.masked_fill(self.is_unseen[head], -torch.inf)
         return self.model.likelihood.curvature_root(outputs, log_noise, y)
 
     def _sample(

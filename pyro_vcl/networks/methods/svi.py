@@ -16,11 +16,14 @@ from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, fitting
 from ...errors import InputError, listing
 from ..model.multi_head import MultiHead
+from ..model.past import Past
+from ..model.terms import Term
 from ..parts import Parts
 from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord, Problem
 from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
+from .rehearsal import Rehearsal
 from .used_rows import UsedRows
 
 
@@ -29,7 +32,7 @@ class SVIMethod(Method):
         self.inference = Inference(guide, **options)
         kind = getattr(guide, "func", guide)
         self.is_point = isinstance(kind, type) and issubclass(kind, AutoDelta)
-        self._is_factorised = isinstance(kind, type) and issubclass(kind, AutoNormal | AutoDelta)
+        self.fits_used_rows = isinstance(kind, type) and issubclass(kind, AutoNormal | AutoDelta)
         loss = self.inference.loss
         if getattr(loss, "vectorize_particles", False) or type(loss).__name__.startswith("Jit"):
             raise InputError(
@@ -48,7 +51,7 @@ class SVIMethod(Method):
         trunk, traits = problem.architecture.trunk, problem.architecture.traits
         fixed = {name: tensor.clone() for name, tensor in trunk.fixed_tensors().items()}
         with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
-            rows = UsedRows(problem, traits.tables if self._is_factorised else ())
+            rows = UsedRows(problem, traits.tables if self.fits_used_rows else ())
             projection = self.projection(rows.problem)
             posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
         _require_unchanged(fixed, projection.fit.model.fixed_tensors())
@@ -58,9 +61,15 @@ class SVIMethod(Method):
         """A fit that is ready for its first step. Call it as `Projection` says."""
         architecture, prior, terms = problem.architecture, problem.prior, problem.terms
         lowered = bfloat16_sites(architecture, problem.data, problem.schedule)
-        heads = architecture.heads if terms else problem.data  # a term may use any head or row
+        past = Past(architecture, prior, problem.rehearsed)
+        own = self.rehearsal(problem, past)
+        # Any term but our rehearsal may use any head, and any inputs as they were given.
+        is_open = terms or not all(isinstance(term, Rehearsal) for term in own)
+        heads = architecture.heads if is_open else [*problem.data, *past.kept]
+        if own:  # which runs Python of its own in each step
+            problem = replace(problem, schedule=replace(problem.schedule, cuda_graph=False))
         model, traits = MultiHead(architecture, prior, heads), architecture.traits
-        if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or terms):
+        if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or is_open):
             stemmed = model.stem.precomputed(problem.data, architecture.chunk_rows)
             if stemmed:
                 model = MultiHead(architecture, prior, heads, skips_stem=True)
@@ -72,8 +81,13 @@ class SVIMethod(Method):
             model, prior, problem.data, self.inference, problem.schedule, problem.start, guide
         )
         projection.reparameterize.use_bfloat16(lowered)
-        model.terms = terms  # only now, for a guide first runs its model on blank weights
+        # Only now, for a guide first runs its model on blank weights.
+        model.terms, model.past = (*terms, *own), past
         return projection
+
+    def rehearsal(self, problem: Problem, past: Past) -> list[Term]:
+        """The terms by which this method remembers earlier tasks, beside its prior."""
+        return [Rehearsal(past, problem.data)] if past.kept else []
 
     def _guide_for(self, model: MultiHead, problem: Problem) -> Any:
         fit = network_fit(model, problem.data, problem.prior, self.inference)

@@ -34,7 +34,8 @@ class UsedRows:
         self._untouched: dict[str, Diagonal] = {}
         priors = {site: _as_factor(architecture, prior, site) for site in tables}
         factors = {site: factor for site, factor in priors.items() if factor}
-        if not factors or architecture.augment or problem.terms:  # which may bring any id
+        if not factors or architecture.augment or problem.terms or problem.rehearsed:
+            # Each of these may bring other ids.
             return
         self._rows = _looked_up(architecture, start, data, factors)
         sites, some_rows = dict(architecture.trunk.sites), {}

@@ -75,8 +75,10 @@ class Architecture:
         if self.input_shape is not None:
             return self
         traits = probe(self.trunk, finite_inputs(x), self.device)
+        convolutions = (n for n, s in self.trunk.sites.items() if s.is_weight and not s.is_dense)
+        wide = {*traits.first_layers, *convolutions}
         deviations = {
-            name: centred_deviation(self.first_prior, name, s.initial, name in traits.first_layers)
+            name: centred_deviation(self.first_prior, name, s.initial, name in wide)
             for name, s in self.trunk.sites.items()
         }
         return replace(self, traits=traits, pretrained={n: d for n, d in deviations.items() if d})

@@ -59,6 +59,7 @@ class MultiHead(PyroModule):
         self.architecture, self.likelihood = architecture, architecture.likelihood
         self.device = architecture.device
         self.terms: Sequence[Term] = ()
+        self.past: Any = None  # what the terms may use of earlier tasks
         asked, typical = architecture.sites(heads), TypicalLatents(self.device, prior)
         first_priors = {
             name: architecture.initial_prior(name, site, typical)

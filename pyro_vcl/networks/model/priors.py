@@ -75,9 +75,9 @@ class NamedPrior:
         name: `normal`, `laplace`, `student-t`, `mixture` or `fan-in`, or the hierarchical `ard`
             or `horseshoe`. Or a Normal around the trunk's starting weights, as wide as a multiple
             of their root mean square. For `pretrained` that is 0.1. For `centred` it is 0.2, but
-            10 in a layer that nothing learned feeds, up to a deviation of 1. Both give heads
-            N(0, 1). For `relative` it is 4, while a vector has the deviation 0.1, and a head's
-            layer 10 over the root of its inputs.
+            10 in a convolution or a layer that nothing learned feeds, up to a deviation of 1. Both
+            give heads N(0, 1). For `relative` it is 4, while a vector has the deviation 0.1, and a
+            head's layer 10 over the root of its inputs.
         scale: Its scale. For `normal` that is the standard deviation. For the last three, it
             multiplies the trunk's deviations.
     """
@@ -142,7 +142,7 @@ def starting_weights(prior: Prior, sites: Mapping[str, NetworkSite]) -> dict[str
 
 
 def centred_deviation(
-    prior: Prior, site: str, weights: Tensor | None, is_first: bool
+    prior: Prior, site: str, weights: Tensor | None, is_wide: bool
 ) -> float | None:
     """The deviation around a site's starting `weights`, if its prior centres on them."""
     name = name_at(prior, site)
@@ -151,7 +151,7 @@ def centred_deviation(
     # Weights that start at zero, as half of a LoRA adapter does, take a random start's size.
     size = float(weights.square().mean().sqrt()) or (len(weights) if weights.ndim else 1) ** -0.5
     deviation = SHARES[name] * size
-    if name == CENTRED and is_first:
+    if name == CENTRED and is_wide:
         deviation = min(FIRST_LAYER_SHARE * size, 1.0)
     elif name == RELATIVE and weights.ndim < 2:
         deviation = RELATIVE_VECTOR

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ..coresets import TaskRows
 from ..parts import Parts, joined, row_shape
 from .lazy import LazyRows
 
@@ -35,9 +36,9 @@ def count_rows(data: Data) -> int:
     return sum(len(y) for _, y in data.values())
 
 
-def group_by_head(parts: Iterable[tuple[str, Tensor, Tensor]]) -> dict[str, Rows]:
+def group_by_head(parts: Iterable[TaskRows]) -> dict[str, Rows]:
     grouped: dict[str, list[Rows]] = {}
-    for head, x, y in parts:
+    for head, x, y, *_ in parts:
         if len(y):
             grouped.setdefault(head, []).append((x, y))
     return {head: _concatenate(rows) for head, rows in grouped.items()}

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..coresets import Coreset, TaskRows, farthest_first
-from ..parts import Parts, are_whole, as_given, as_points, row_shape, tensors_of
+from ..parts import Parts, row_shape, tensors_of
 
 READ_ROWS = 256
 
@@ -94,25 +93,3 @@ def _require_same_shape(batch: Any, other: Any) -> None:
             "A stream, a k-center coreset and a coreset's budget need rows of one shape, but the "
             "loader gives several. Pad all rows to one length."
         )
-
-
-def divide_task(
-    coreset: Coreset, memory: Sequence[TaskRows], task: TaskRows
-) -> tuple[list[TaskRows], list[TaskRows]]:
-    """`Coreset.divide`. Lazy inputs are divided by their numbers, and only the chosen are read."""
-    x = task.x
-    if not isinstance(x, LazyRows):
-        return coreset.divide(memory, task)
-
-    def select(_: Tensor, y: Tensor, count: int) -> Tensor | Sequence[int]:
-        if callable(coreset.select):
-            return coreset.select(as_given(on_disk(x.split(READ_ROWS))), y, count)
-        points = on_disk(map(as_points, x.split(READ_ROWS)))
-        return farthest_first(points, count, are_whole(x.empty))
-
-    reads_inputs = coreset.select not in ("random", "balanced")
-    numbers = task._replace(x=torch.arange(len(x), device=x.device))
-    selecting = replace(coreset, select=select) if reads_inputs else coreset
-    (*kept, chosen), (left, *evicted) = selecting.divide(memory, numbers)
-    rest = replace(x, indices=x.indices[left.x.cpu()])
-    return [*kept, chosen._replace(x=x[chosen.x])], [left._replace(x=rest), *evicted]

@@ -16,14 +16,8 @@ from ...config.recipes import resolve
 from ...config.settings import ModelConfig, differences
 from ...core.history import Progress
 from ...core.paired_losses import has_clearly_fallen, row_nlls
-from ...errors import InputError, expecting_early_stop, listing
-from ...networks.internals import (
-    from_file,
-    may_forget,
-    refine_for_absent_classes,
-    serialise,
-    with_forgetting,
-)
+from ...errors import ForgettingError, InputError, expecting_early_stop, listing
+from ...networks.internals import from_file, serialise
 from ...networks.learner import VCL
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Notes
@@ -78,10 +72,6 @@ class NetworkLearner:
         vcl = copy.copy(self.vcl)  # so that an interrupted refinement leaves nothing half done
         if self.config.kl_weight == "auto":
             adjust(vcl, self.config, len(rows))
-        if coreset := self.vcl.coreset:
-            coreset.require_room(len(self.vcl.history) + 1, len(rows), task)
-        if task in vcl.heads and may_forget(vcl):
-            self._warn_of_forgetting(batch, update["new_classes"])
         x, y = batch.x[rows], batch.y[rows]
         if batch.target.scaling:
             offset, scale = batch.target.scaling
@@ -89,15 +79,20 @@ class NetworkLearner:
         options: Any = {"classes": len(batch.target.classes) or None, "progress": progress}
         if rate == "auto":
             rate = self._best_rate(vcl, x, y, task, options)
-        vcl = with_forgetting(vcl, rate, task)
-        with expecting_early_stop(self.config.stops_early_unasked):
-            vcl.observe(x, y, task, **options)
-        is_automatic = self.config.kl_weight == "auto" and self.config.refine_kl_weight is None
+        vcl.forget = rate
+        try:
+            with expecting_early_stop(self.config.stops_early_unasked):
+                vcl.observe(x, y, task, allow_forgetting=update["forget"] != 1, **options)
+        except ForgettingError as error:
+            names = list(batch.target.classes.values())
+            raise InputError(
+                f"This batch brings new classes and has no rows of "
+                f"{listing(names[at] for at in error.classes)}, so a network would forget those. "
+                "Start a model with --size, such as 200, which keeps some rows. Or start one with "
+                "no network options: that default model forgets nothing."
+            ) from None
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
-            if is_automatic and batch.target.classes:
-                refine_for_absent_classes(vcl, head, y if head == task else None, progress)
-            else:
-                vcl.refine(head, progress=progress)
+            vcl.refine(head, progress=progress)
         return replace(self, vcl=vcl), [(rate, 1.0)]
 
     def _best_rate(self, vcl: VCL, x: Tensor, y: np.ndarray, task: str, options: Any) -> float:
@@ -110,10 +105,10 @@ class NetworkLearner:
             return 1.0
         losses, truth = {}, torch.from_numpy(y[-held:])
         for rate in TRIAL_RATES:
-            trial = with_forgetting(vcl, rate, task)
-            trial.coreset = None
+            trial = copy.copy(vcl)
+            trial.forget = rate
             with warnings.catch_warnings(action="ignore"):
-                trial.observe(x[:-held], y[:-held], task, **options)
+                trial.observe(x[:-held], y[:-held], task, allow_forgetting=True, **options)
             guess = trial.predict(x[-held:], task, draws=self.config.draws, refine=False)
             if isinstance(guess, ClassPrediction):
                 losses[rate] = row_nlls(guess.probs, truth)
@@ -121,23 +116,6 @@ class NetworkLearner:
                 losses[rate] = (guess.mean.cpu() - truth[:, None]).square()
         best = min(losses, key=lambda rate: float(losses[rate].mean()))
         return best if has_clearly_fallen(losses[1.0], losses[best]) else 1.0
-
-    def _warn_of_forgetting(self, batch: Batch, new_classes: list[str]) -> None:
-        present = set(batch.y.tolist())
-        absent = [
-            name for at, name in enumerate(batch.target.classes.values()) if at not in present
-        ]
-        if new_classes:
-            event = f"New classes arrive ({listing(new_classes)})"
-        elif absent and self.config.coreset == "none":
-            event = f"No rows of {listing(absent)} arrive"
-        else:
-            return
-        warnings.warn(
-            f"{event}, and a network forgets old classes that a batch lacks. A model started "
-            "with no network options keeps them.",
-            stacklevel=4,
-        )
 
     def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         raw: Any = self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine)

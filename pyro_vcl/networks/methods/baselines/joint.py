@@ -5,31 +5,32 @@ from dataclasses import replace
 from typing import Any
 
 from pyro.infer.autoguide import AutoDelta
+from torch import Tensor
 
-from ...core.history import History
-from ...core.posterior import Posterior
-from ..coresets import Coreset, TaskRows
-from ..rows.batches import Data, group_by_head
-from ..rows.lazy import divide_task
-from .base import Problem
-from .svi import SVIMethod
+from ....core.history import History
+from ....core.posterior import Posterior
+from ...coresets import Coreset, TaskRows
+from ...rows.memory import Division, hold_out
+from ..base import Problem
+from ..svi import SVIMethod
 
 
 class Replay(SVIMethod):
     """Trains on everything stored: the coreset alone or, with no coreset, all rows so far."""
 
-    refines = False
+    coreset_use = "refine"  # in that it takes the same rows
 
     def __init__(self, **options: Any) -> None:
         super().__init__(AutoDelta, **options)
 
     def divide(
-        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows
-    ) -> tuple[list[TaskRows], Data]:
+        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows, counts: Tensor
+    ) -> Division:
         kept = (
-            divide_task(coreset, memory, task)[0] if coreset else [*memory, task.take(slice(None))]
+            hold_out(coreset, memory, task).kept if coreset else [*memory, task.take(slice(None))]
         )
-        return kept, group_by_head(kept)
+        kept = [part._replace(is_learned=True) for part in kept]
+        return Division(kept, kept)
 
     def update(self, problem: Problem, *args: Any, **kwargs: Any) -> tuple[Posterior, History]:
         """Old heads' rows are at hand, so their batch norms follow the trunk as it moves."""

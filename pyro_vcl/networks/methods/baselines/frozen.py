@@ -5,8 +5,8 @@ from operator import attrgetter
 from pyro.infer.autoguide import AutoDelta
 from pyro.infer.autoguide.guides import deep_setattr
 
-from ...core.guides import AUXILIARY, sites_of
-from ...core.posterior import Posterior
+from ....core.guides import AUXILIARY, sites_of
+from ....core.posterior import Posterior
 
 
 class AutoFrozenTrunk(AutoDelta):

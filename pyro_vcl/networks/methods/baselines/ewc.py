@@ -2,10 +2,10 @@
 
 from pyro.infer.autoguide import AutoDelta, init_to_feasible
 
-from ...core.guides import Fit, gaussian_factors
-from ...core.posterior import Diagonal, Posterior
-from ..model.multi_head import MultiHead
-from .curvature import fisher_rows, squared_gradients, weight_sites
+from ....core.guides import Fit, gaussian_factors
+from ....core.posterior import Diagonal, Posterior
+from ...model.multi_head import MultiHead
+from ..curvature import fisher_rows, squared_gradients, weight_sites
 
 
 class AutoEWC(AutoDelta):

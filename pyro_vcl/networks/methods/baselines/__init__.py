@@ -1,0 +1,1 @@
+"""The methods that VCL is compared with. Each trains a plain network."""

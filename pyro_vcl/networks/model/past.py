@@ -1,0 +1,67 @@
+"""What a fit may use of earlier tasks: the coreset, and the mean network as it was."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pyro
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.posterior import Posterior
+from ..coresets import TaskRows
+from ..layers.substitute import Substitute
+from ..rows.memory import pooled
+from .architecture import Architecture
+from .multi_head import MultiHead
+from .sampling import Sampled
+
+COUNTS = "/rows"
+"""After an output layer's site, it names the statistic of how many rows each class has had."""
+
+
+def class_counts(architecture: Architecture, posterior: Posterior, head: str) -> Tensor:
+    """One count for each output. Targets that are no classes all count in the first."""
+    none = torch.zeros(0, device=architecture.device)
+    known = posterior.statistics.get(architecture.output_site(head) + COUNTS, none)
+    return F.pad(known, (0, architecture.heads[head] - len(known)))
+
+
+class Past:
+    """`kept` has the coreset's rows that are for rehearsal, by head."""
+
+    def __init__(
+        self, architecture: Architecture, posterior: Posterior, kept: Sequence[TaskRows] = ()
+    ) -> None:
+        self.architecture, self.posterior = architecture, posterior
+        heads = dict.fromkeys(part.head for part in kept)
+        self.kept = {head: pooled([part for part in kept if part.head == head]) for head in heads}
+
+    @cached_property
+    def heads(self) -> list[str]:
+        architecture = self.architecture
+        return [h for h in architecture.heads if architecture.output_site(h) in self.posterior]
+
+    def counts(self, head: str) -> Tensor:
+        return class_counts(self.architecture, self.posterior, head)
+
+    @cached_property
+    def _network(self) -> tuple[MultiHead, Substitute]:
+        model = MultiHead(self.architecture, self.posterior, self.heads)
+        means = {site: self.posterior[site].marginal(site)[0] for site in self.posterior}
+        return model, Substitute(means)
+
+    @torch.no_grad()
+    def run(self, head: str, x: Tensor, draws: int = 0) -> tuple[Any, Tensor, Tensor | None]:
+        """The stem's output, the head's outputs as a mean over `draws`, and its `log_noise`."""
+        with pyro.poutine.block():  # which hides all this from a step that is under way
+            model, at_means = self._network
+            with at_means:
+                stemmed, log_noise = model.stemmed(x), model.log_noise(head)
+                if not draws:
+                    outputs, _ = model.head_outputs(head, model.features(head, stemmed, len(x)))
+                    return stemmed, outputs, log_noise
+            push = Sampled(draws, int(torch.randint(2**31, (), device="cpu")))
+            [each] = push(model, self.posterior, head, [x])
+            return stemmed, sum(outputs / draws for outputs, _ in each), log_noise
