@@ -14,6 +14,8 @@ from .errors import InputError
 
 Scores = dict[str, Any]
 SCORED_INTERVAL = 0.9
+PADDING = -100
+"""The label of a position that is neither learned nor scored, as in torch."""
 
 
 class Averaged:
@@ -33,7 +35,8 @@ class ClassPrediction(Averaged):
     """Class probabilities, averaged over draws of the weights.
 
     Args:
-        probs: The probability of each class, with a row for each input.
+        probs: The probability of each class, with a row for each input. With a label for each
+            position, it has the shape (rows, positions..., classes).
         mutual_information: The part of each row's entropy that comes from uncertainty about the
             weights, in nats.
     """
@@ -66,10 +69,15 @@ class ClassPrediction(Averaged):
     def score(self, y: Tensor) -> Scores:
         """The accuracy, negative log-likelihood and calibration error against the labels `y`.
 
-        A label beyond the known classes counts as wrong, and is left out of the NLL.
+        A label beyond the known classes counts as wrong, and is left out of the NLL. One of −100
+        is padding, and does not count.
         """
-        _require_one_each(y, len(self.probs))
-        probs, y = self.probs.cpu(), y.cpu().long().flatten()
+        probs, y = self.probs.cpu().flatten(0, -2), y.cpu().long().flatten()
+        _require_one_each(y, len(probs))
+        if not (is_real := y != PADDING).all():
+            probs, y = probs[is_real], y[is_real]
+        if not len(y):
+            raise InputError(f"Every label is {PADDING}, for padding, so there is none to score.")
         is_known, bins = y < probs.shape[1], metrics.reliability(probs, y)
         any_known = bool(is_known.any())
         return {

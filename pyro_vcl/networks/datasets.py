@@ -1,29 +1,32 @@
 """A task's rows from arrays, or from a torch `Dataset` or `DataLoader`, whose inputs stay lazy."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..errors import InputError
+from ..errors import InputError, listing
+from ..predictions import PADDING
 from .model.architecture import Architecture
+from .model.first_rows import settled
 from .parts import Parts
 from .rows.arrays import finite_tensor, with_parts
 from .rows.lazy import READ_ROWS, LazyRows, on_disk
 
-Check = Callable[[Any, int], Tensor]
-"""From a batch's inputs as they were collated, and its first row's number, to a checked tensor."""
+Check = Callable[[Any, Any, int], Tensor]
+"""From a batch's inputs and targets as collated, and its first row's number, to checked inputs."""
 
 
 def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Architecture, Any, Any]:
     """The probed architecture, a task's inputs as it takes them, and their unchecked targets."""
 
-    def check(values: Any, first_row: int = 0) -> Any:
+    def check(values: Any, targets: Any, first_row: int = 0) -> Any:
         nonlocal architecture
-        architecture = architecture.probed(values)
+        architecture = settled(architecture, values, targets)
         return architecture.checked(values, first_row)
 
     if isinstance(x, Dataset | DataLoader):
@@ -35,7 +38,7 @@ def checked_rows(x: Any, y: Any, architecture: Architecture) -> tuple[Architectu
     else:
         if architecture.input_shape is None and isinstance(x, tuple):
             x = with_parts(x, rows=len(finite_tensor(y, "y")))
-        x = check(x).to(architecture.device)
+        x = check(x, y).to(architecture.device)
     return architecture, x, y
 
 
@@ -57,19 +60,36 @@ def _lazy_rows(source: Any, check: Check, device: torch.device) -> tuple[LazyRow
     for x, y in pairs(numbers.split(READ_ROWS), use_workers=True):
         empty = x[:0].to(device, copy=True)
         targets.append(y.clone())  # a worker's tensor keeps a file open
-    known = torch.cat(targets)
+    known = _joined(targets)
 
     def read(wanted: Iterable[Tensor], use_workers: bool) -> Iterator[Tensor]:
         wanted = list(wanted)
         for rows, (x, y) in zip(wanted, pairs(wanted, use_workers), strict=True):
-            if not y.equal(known[rows]):
+            if not _padded(y, known.shape[1:]).equal(known[rows]):
                 raise InputError(
                     "The dataset gave a row another target than before. Transforms may change "
-                    "the inputs only."
+                    "the inputs only, and labels may be padded only at their end."
                 )
             yield x.to(device)
 
     return LazyRows(read, numbers, empty), known
+
+
+def _joined(targets: list[Tensor]) -> Tensor:
+    """Each batch's labels may have a length of their own."""
+    longest = [max(sizes) for sizes in zip(*(y.shape[1:] for y in targets), strict=False)]
+    targets = [_padded(y, longest) for y in targets]
+    if len(shapes := {tuple(y.shape[1:]) for y in targets}) > 1:
+        raise InputError(f"The dataset's targets need one shape, not {listing(sorted(shapes))}.")
+    return torch.cat(targets)
+
+
+def _padded(y: Tensor, shape: Sequence[int]) -> Tensor:
+    """Only class labels have a value for padding."""
+    if y.shape[1:] == tuple(shape) or y.is_floating_point() or y.ndim != len(shape) + 1:
+        return y
+    gaps = [size - own for size, own in zip(shape, y.shape[1:], strict=True)]
+    return F.pad(y.long(), [side for gap in reversed(gaps) for side in (0, gap)], value=PADDING)
 
 
 def _rebuilt(loader: DataLoader, use_workers: bool = True, **batching: Any) -> DataLoader:
@@ -97,8 +117,8 @@ def _sampled_indices(loader: DataLoader) -> Tensor:
         raise InputError("The dataset has no rows.")
     if (indices.diff() == 0).any():
         raise InputError(
-            "The loader's sampler draws some rows twice, which would count their evidence twice. "
-            "Pass its dataset."
+            f"The loader's {type(loader.sampler).__name__} draws some rows twice, which would "
+            "count their evidence twice. Pass its dataset."
         )
     return indices
 
@@ -122,7 +142,7 @@ def _from_stream(loader: DataLoader, check: Check, device: torch.device) -> tupl
         return (stored[rows].to(device) for rows in wanted)
 
     numbers = torch.arange(len(stored), device="cpu")
-    return LazyRows(read, numbers, stored[:0].to(device, copy=True)), torch.cat(targets)
+    return LazyRows(read, numbers, stored[:0].to(device, copy=True)), _joined(targets)
 
 
 def _pairs(loader: DataLoader, check: Check) -> Iterator[tuple[Tensor, Tensor]]:
@@ -150,4 +170,5 @@ def _pair(batch: Any, check: Check, first_row: int) -> tuple[Tensor, Tensor]:
             "The dataset must give each row's inputs as a tensor or an array, or as a dict or a "
             "tuple of those."
         )
-    return check(x, first_row), finite_tensor(batch[1], "y", first_row)
+    y = finite_tensor(batch[1], "y", first_row)
+    return check(x, y, first_row), y

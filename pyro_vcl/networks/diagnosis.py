@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from ..errors import EarlyStopWarning, FitWarning, InputError
-from ..predictions import ClassPrediction, LabelsPrediction, RealPrediction
+from ..predictions import PADDING, ClassPrediction, LabelsPrediction, RealPrediction
 from .coresets import TaskRows
+from .likelihoods.classes import aligned
 from .model.predictive import Pushforward, predictive
 from .state import Spec, State
 
 ROWS, DRAWS = 500, 10
+MOST_OUTPUTS = 2**24  # of all those rows, which may have a vocabulary at each position
 LEAST_EXPLAINED = 0.1
 
 
@@ -47,18 +49,29 @@ def with_diagnosis(spec: Spec, state: State, task: TaskRows, name: str) -> State
 
 def _explained_variance(state: State, task: TaskRows, push: Pushforward) -> float | None:
     """R² on some of the task's rows, which for classes is the Brier skill score."""
-    rows = torch.randperm(len(task.y), device="cpu")[:ROWS].to(task.y.device)
+    architecture = state.architecture
+    most = MOST_OUTPUTS // (architecture.traits.positions * architecture.heads[task.head])
+    rows = torch.randperm(len(task.y), device="cpu")[: min(ROWS, max(most, 2))].to(task.y.device)
     prediction, y = None, task.y[rows]
     with suppress(InputError):  # a likelihood whose distribution has no mean
-        prediction = predictive(state.architecture, state.posterior, task.x[rows], task.head, push)
+        prediction = predictive(architecture, state.posterior, task.x[rows], task.head, push)
     if isinstance(prediction, ClassPrediction):
-        classes = prediction.probs.shape[1]  # under `classes_per_task`, the labels run past these
-        expected, y = prediction.probs, F.one_hot(y % classes, classes)
-    elif isinstance(prediction, LabelsPrediction | RealPrediction):
+        y = aligned(y, prediction.probs.shape[:-1])
+        return _brier_skill(prediction.probs[y != PADDING], y[y != PADDING])
+    if isinstance(prediction, LabelsPrediction | RealPrediction):
         expected = prediction.mean if isinstance(prediction, RealPrediction) else prediction.probs
     else:
         return None
     y = y.to(expected).reshape(expected.shape)
-    variance = float(y.var(0, correction=0).mean())
-    error = float((expected - y).square().mean())
+    return _skill(float((expected - y).square().mean()), float(y.var(0, correction=0).mean()))
+
+
+def _brier_skill(probs: Tensor, y: Tensor) -> float | None:
+    """With no one-hot targets, which for a vocabulary would be large."""
+    y = y % probs.shape[1]  # under `classes_per_task`, the labels run past the classes
+    errors = probs.square().sum(1) - 2 * probs.gather(1, y[:, None])[:, 0] + 1
+    return _skill(float(errors.mean()), 1 - float((y.bincount() / len(y)).square().sum()))
+
+
+def _skill(error: float, variance: float) -> float | None:
     return 1 - error / variance if variance and not math.isnan(error) else None

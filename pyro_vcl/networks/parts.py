@@ -95,6 +95,8 @@ def as_points(x: Tensor | Parts) -> Tensor:
 
 
 def takes_one_argument(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):  # which has no signature
+        return False
     parameters = list(inspect.signature(module.forward).parameters.values())
     return len(parameters) == 1 and parameters[0].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
 

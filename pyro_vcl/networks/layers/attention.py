@@ -13,7 +13,6 @@ class Attention(nn.Module):
     def __init__(self, source: nn.MultiheadAttention) -> None:
         super().__init__()
         self.embed_dim, self.num_heads = source.embed_dim, source.num_heads
-        self.head_dim, self.kdim, self.vdim = source.head_dim, source.kdim, source.vdim
         self.batch_first, self.add_zero_attn = source.batch_first, source.add_zero_attn
         self.bias_k, self.bias_v = source.bias_k, source.bias_v
         self.dropout = nn.Dropout(source.dropout).train(source.training)

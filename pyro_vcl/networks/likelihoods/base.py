@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core.priors import base_support
 from ...devices import seeded
 from ...errors import InputError, require_count
-from ...predictions import ClassPrediction, LabelsPrediction, Prediction, RealPrediction
+from ...predictions import PADDING, ClassPrediction, LabelsPrediction, Prediction, RealPrediction
 
 Function = Callable[[Tensor], dist.Distribution]
 
@@ -40,6 +40,8 @@ class Likelihood(ABC):
     """How many outputs a head needs for each column of targets."""
     has_classes = False
     """Whether targets are class numbers, so that a head gains outputs as classes arrive."""
+    takes_positions = False
+    """Whether a row may have a class for each position, and so outputs of more dimensions."""
     learns_noise = False
     """Whether each head has a latent `log_noise`, which `__call__` then receives."""
     observed_curvature = False
@@ -63,7 +65,7 @@ class Likelihood(ABC):
     def targets(self, y: Tensor) -> tuple[Tensor, int]:
         """Check and convert the targets `y`, and say how many outputs a head needs for them."""
         if self.has_classes:
-            return class_numbers(y)
+            return class_numbers(y, self.takes_positions)
         y = y.to(torch.get_default_dtype()).reshape(len(y), -1)
         width = y.shape[1] * self.outputs_per_target
         noise = y.new_zeros(1, width) if self.learns_noise else None
@@ -125,12 +127,20 @@ def random_signs(like: Tensor) -> Tensor:
     return torch.randint_like(like, 2) * 2 - 1
 
 
-def class_numbers(y: Tensor) -> tuple[Tensor, int]:
+def class_numbers(y: Tensor, takes_positions: bool = False) -> tuple[Tensor, int]:
     y = y if y.is_floating_point() else y.long()
-    if y.ndim != 1 or (y < 0).any() or (y.is_floating_point() and (y != y.round()).any()):
+    is_padded = takes_positions and y.ndim > 1
+    y = y.flatten() if y.numel() == len(y) else y  # labels in a column
+    is_negative = (y < 0) & (y != PADDING) if is_padded else y < 0
+    if is_negative.any() or (y.is_floating_point() and (y != y.round()).any()):
         raise InputError(
-            "Class labels must be one whole number from 0 for each row. "
+            f"Class labels must be whole numbers from 0, or {PADDING} at a padded position. "
             "For real-valued targets, use likelihood=Gaussian()."
+        )
+    if y.ndim > 1 and not takes_positions:
+        raise InputError(
+            "This likelihood takes one class a row. For one at each position, use Categorical() "
+            "and a guide other than the exact one."
         )
     return y.long(), max(int(y.max()) + 1, 2)
 

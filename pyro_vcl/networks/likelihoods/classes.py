@@ -1,4 +1,4 @@
-"""Likelihoods for one class a row."""
+"""Likelihoods for one class a row, or one at each of its positions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 
 from ...errors import InputError, require_count, require_positive
-from ...predictions import ClassPrediction
+from ...predictions import PADDING, ClassPrediction
 from .base import Likelihood, logistic_bound, random_signs
 from .gaussian import Gaussian
 
@@ -35,15 +35,48 @@ class _Softmax(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         # A step scores its targets twice: for the fit's history, and for its loss.
         if self._scored is None or self._scored[0] is not value:
-            self._scored = value, -F.cross_entropy(self.logits, value, reduction="none")
+            self._scored = value, self._log_prob(value)
         return self._scored[1]
+
+    def _log_prob(self, y: Tensor) -> Tensor:
+        if (self.logits.ndim, y.ndim) == (2, 1):
+            return -F.cross_entropy(self.logits, y, reduction="none")
+        y = aligned(y, self.batch_shape)
+        losses = F.cross_entropy(self.logits.flatten(0, -2), y.flatten(), reduction="none")
+        return -losses.view_as(y)  # 0 where the label is `PADDING`, which torch ignores
+
+
+def aligned(y: Tensor, shape: torch.Size) -> Tensor:
+    """Labels for outputs of this `shape`. A loader's batch may end before the longest row does."""
+    if y.shape == shape:
+        return y
+    if y.numel() == len(y) == shape.numel():
+        return y.view(shape)
+    if y.ndim == len(shape):
+        kept = y[tuple(map(slice, shape))]
+        if kept.shape == shape and (kept != PADDING).sum() == (y != PADDING).sum():
+            return kept
+    raise InputError(
+        f"y has labels of shape {tuple(y.shape[1:])} for each row, but the network gives classes "
+        f"of shape {tuple(shape[1:])}. As in the first task, give one label a row or one for "
+        f"each position, with {PADDING} for padding."
+    )
+
+
+def without_padding(root: Tensor, y: Tensor) -> Tensor:
+    """A root of the curvature in a head's outputs, with none at the padded positions of `y`."""
+    return root if root.ndim == 2 else root * (aligned(y, root.shape[:-1]) != PADDING)[..., None]
 
 
 @dataclass(frozen=True)
 class Categorical(Likelihood):
-    """Softmax classification. Targets are class numbers, from 0."""
+    """Softmax classification. Targets are class numbers, from 0.
+
+    A row has one, or one for each of its positions with −100 for padding.
+    """
 
     has_classes = True
+    takes_positions = True
     observed_curvature = True
 
     def __call__(self, outputs: Tensor, log_noise: Tensor | None = None) -> dist.Distribution:
@@ -54,20 +87,23 @@ class Categorical(Likelihood):
 
     def fisher_root(self, outputs: Tensor, log_noise: Tensor | None, temperature: float) -> Tensor:
         probs = (outputs / temperature).softmax(-1)
-        if probs.shape[1] == 2:  # the Fisher matrix has rank one, so no draw is needed
+        if probs.shape[-1] == 2:  # the Fisher matrix has rank one, so no draw is needed
             root = probs.prod(-1).sqrt()
             return torch.stack([root, -root], -1)
-        return probs - F.one_hot(torch.multinomial(probs, 1)[:, 0], probs.shape[1])
+        drawn = torch.multinomial(probs.flatten(0, -2), 1).view(probs.shape[:-1])
+        return probs - F.one_hot(drawn, probs.shape[-1])
 
     def curvature_root(self, outputs: Tensor, log_noise: Tensor | None, y: Tensor) -> Tensor:
         """The bound on each margin from a row's own class, averaged over the other classes.
 
         That class is `y`. One whose logit in `outputs` is −∞ does not count, nor does `log_noise`.
         """
-        own, others = y[:, None], outputs.isfinite().sum(1, keepdim=True) - 1
-        curvature = logistic_bound(outputs.gather(1, own) - outputs) / others.clamp_min(1)
-        root = (curvature.sqrt() * random_signs(outputs)).scatter(1, own, 0.0)
-        return root.scatter(1, own, -root.sum(1, keepdim=True))
+        own = aligned(y, outputs.shape[:-1]).clamp_min(0)[..., None]
+        others = outputs.isfinite().sum(-1, keepdim=True) - 1
+        margins = outputs.gather(-1, own).nan_to_num() - outputs  # padding's stand-in may be −∞
+        curvature = logistic_bound(margins) / others.clamp_min(1)
+        root = (curvature.sqrt() * random_signs(outputs)).scatter(-1, own, 0.0)
+        return without_padding(root.scatter(-1, own, -root.sum(-1, keepdim=True)), y)
 
 
 class NoisyOneHot(_Softmax):
@@ -93,6 +129,7 @@ class OneHot(Categorical):
 
     noise: float = 0.1
     sharpness: float = 12.0
+    takes_positions = False
     observed_curvature = False
 
     def __post_init__(self) -> None:

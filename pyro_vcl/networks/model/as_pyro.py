@@ -5,6 +5,7 @@ from typing import Any
 from pyro.poutine.runtime import get_plates
 from torch import Tensor
 
+from ...devices import default_dtype
 from ...errors import InputError
 from ..rows.arrays import checked_targets
 from ..rows.batches import as_float
@@ -18,6 +19,10 @@ class HeadModel:
         self.network, self.head = network, head
 
     def __call__(self, x: Any, y: Any = None) -> Tensor:
+        with default_dtype(self.network.architecture.trunk.dtype):
+            return self._run(x, y)
+
+    def _run(self, x: Any, y: Any) -> Tensor:
         architecture = self.network.architecture
         if any(frame.vectorized for frame in get_plates()):
             raise InputError(

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -15,6 +14,9 @@ from ..layers.attention import Attention
 from ..layers.embedding import Embedding
 from ..layers.norms import NORMS, TaskNorm
 from ..layers.recurrent import Recurrent, RecurrentCell
+from ..layers.scripted import Scripted
+from ..layers.stand_in import become
+from .modes import has_hooks, is_shared_batch_norm
 from .network import Network, StoredNetwork
 
 REWRITTEN = {
@@ -27,33 +29,52 @@ Places = dict[nn.Parameter, list[tuple[nn.Module, str]]]
 """Each module and attribute that holds a parameter. A tied parameter has several."""
 
 
-def convert(trunk: nn.Module, network: Network) -> Places:
-    """Change `trunk`, a copy of the network's, so that it has no parameters.
+def convert(trunk: nn.Module, network: Network, unreplaced: Collection[str]) -> Places:
+    """Change `trunk`, a copy of the network's around the same tensors, so it has no parameters.
 
     Matrices whose inputs a guide can see become layers, and what is fixed becomes a buffer. Any
     other parameter becomes a plain attribute, and is returned with its places.
     """
     frozen = _freeze(trunk, network)
     _refuse_unsupported(trunk, frozen, network.task_norms)
+    _prepare_source(network, trunk, frozen)
     holders = Counter(id(p) for module in trunk.modules() for p in module.parameters(recurse=False))
     for path, module in list(trunk.named_modules()):
         if module in frozen:
             continue
         if network.task_norms and _is_norm(module):
-            _become(module, TaskNorm(module, path))
-        elif replacement := _replacement(module, holders):
+            become(module, TaskNorm(module, path))
+        elif path not in unreplaced and (
+            replacement := _replacement(module, path, holders, network)
+        ):
             for layer in replacement.modules():
                 if isinstance(layer, Layer) and layer.origin:
                     layer.origin = layer.origin._replace(path=path)
-            _become(module, replacement)
-        elif isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0  # turns off a fused path that reads its weights
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False  # and so does this
+            become(module, replacement)
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False
     _warn_of_unmeasured_norms(trunk, frozen)
     return _remove_parameters(trunk)
+
+
+def _prepare_source(network: Network, trunk: nn.Module, frozen: set[nn.Module]) -> None:
+    """Give the network's own module each mode of a step, and turn off both copies' fast paths."""
+    keeps_fast_path = isinstance(network, StoredNetwork) and network.has_fast_path
+    for path, module in trunk.named_modules():
+        source = network.trunk.get_submodule(path)
+        if not isinstance(module, Scripted):
+            source.training = module.training and not is_shared_batch_norm(module)
+        if not (keeps_fast_path and module in frozen):
+            _turn_off_fast_path(module)
+            _turn_off_fast_path(source)
+
+
+def _turn_off_fast_path(module: nn.Module) -> None:
+    """It reads its layers' weights, and zeroes padded positions in evaluation alone."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
 
 def _freeze(trunk: nn.Module, network: Network) -> set[nn.Module]:
@@ -103,7 +124,7 @@ def _refuse_unsupported(trunk: nn.Module, frozen: set[nn.Module], task_norms: bo
 
 
 def _warn_of_unmeasured_norms(trunk: nn.Module, frozen: set[nn.Module]) -> None:
-    norms = (item for item in trunk.named_modules() if isinstance(item[1], _BatchNorm))
+    norms = (item for item in trunk.named_modules() if is_shared_batch_norm(item[1]))
     if names := [n for n, norm in norms if norm not in frozen and not norm.num_batches_tracked]:
         warnings.warn(
             f"The batch norms {listing(names)} have no statistics, and a shared norm measures "
@@ -117,40 +138,34 @@ def _is_wrapper(module: nn.Module) -> bool:
     is_parallel = isinstance(module, nn.parallel.DistributedDataParallel) or (
         isinstance(module, nn.DataParallel) and bool(module.device_ids)
     )
-    is_compiled = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
+    is_compiled = isinstance(module, Scripted) or hasattr(module, "_orig_mod")
     return is_parallel or (is_compiled and any(p.requires_grad for p in module.parameters()))
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    """They are part of what it computes, so no other module can take its place."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)  # noqa: SLF001 (no other way)
-
-
 def _is_norm(module: nn.Module) -> bool:
-    return type(module) in NORMS and not _has_hooks(module)
+    return type(module) in NORMS and not has_hooks(module)
 
 
-def _replacement(module: nn.Module, holders: Counter[int]) -> nn.Module | None:
+def _replacement(
+    module: nn.Module, path: str, holders: Counter[int], network: Network
+) -> nn.Module | None:
     """For torch's own classes alone, since a subclass may do anything in its `forward`."""
     parameters = list(module.parameters())
     is_learned = bool(parameters) and all(parameter.requires_grad for parameter in parameters)
-    if not is_learned or _has_hooks(module) or "forward" in vars(module):
+    if not is_learned or has_hooks(module) or "forward" in vars(module):
         return None
-    if type(module) is nn.Embedding and module.max_norm is None:
-        return Embedding(module)
-    if any(holders[id(parameter)] > 1 for parameter in parameters):
+    is_tied = any(holders[id(parameter)] > 1 for parameter in parameters)
+    if type(module) is nn.Embedding and (module.max_norm is None or not is_tied):
+        if isinstance(network, StoredNetwork):
+            return Embedding(module, f"{path}.padding".lstrip(".") in network.fixed)
+        return Embedding(module, not is_tied)
+    if is_tied:
         return None
     if type(module) in REWRITTEN:
         return REWRITTEN[type(module)](module)
     # If the user has not imported transformers, this is none of its layers.
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     return as_bayesian(module, is_transposed=type(module) is conv1d)
-
-
-def _become(module: nn.Module, replacement: nn.Module) -> None:
-    """In place, so that a list or a lambda that holds the module holds its replacement."""
-    object.__setattr__(module, "__class__", type(replacement))
-    object.__setattr__(module, "__dict__", vars(replacement))
 
 
 def _remove_parameters(trunk: nn.Module) -> Places:

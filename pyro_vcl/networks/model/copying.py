@@ -1,7 +1,7 @@
 """Copying a user's module, together with the lambdas that it holds."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any, TypeVar
@@ -11,14 +11,20 @@ from torch import Tensor, nn
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def copy_module(module: Module, shared: Iterable[Tensor] = ()) -> Module:
-    """A deep copy, around the same `shared` tensors.
+def copy_module(
+    module: Module, shared: Iterable[Tensor] = (), swaps: Mapping[Any, Any] | None = None
+) -> Module:
+    """A deep copy, around the same `shared` tensors, and with `swaps` in place of their keys.
 
     `copy.deepcopy` leaves functions as they are, so the copy's lambdas would still call the
     original's layers.
     """
     own = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
+    # `deepcopy` refuses a tensor that was computed, such as the weight under `weight_norm`'s hook.
+    held = (value for part in module.modules() for value in vars(part).values())
+    memo: dict[int, Any] = {id(t): t.detach() for t in held if isinstance(t, Tensor) and t.grad_fn}
+    memo |= {id(tensor): tensor for tensor in shared}
+    memo |= {id(original): other for original, other in (swaps or {}).items()}
     functions = {
         function: _with_own_cells(function, own)
         for part in module.modules()
@@ -29,7 +35,7 @@ def copy_module(module: Module, shared: Iterable[Tensor] = ()) -> Module:
     copied = copy.deepcopy(module, memo)
 
     def counterpart(value: Any) -> Any:
-        return memo[id(value)] if id(value) in own else value
+        return memo.get(id(value), value) if id(value) in own else value
 
     for function in functions.values():
         function.__defaults__ = tuple(map(counterpart, function.__defaults__ or ()))

@@ -2,6 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -11,11 +14,14 @@ from ...errors import require_count
 from ..layers.affine import Conv, Layer, Origin
 from ..layers.embedding import Embedding
 from ..layers.norms import Statistics
-from ..parts import RowShape, takes_one_argument
+from ..parts import takes_one_argument
 from .architecture import Architecture
 from .copying import copy_module
+from .modes import set_buffers
 from .network import relu_layers
-from .trunk import holder_of
+from .probe import TrunkTraits
+from .readout import LINKS
+from .trunk import holder_of, state_in
 
 
 @torch.no_grad()
@@ -25,13 +31,16 @@ def plain_module(
     """At the posterior's means, or at the draw that `seed` gives."""
     posterior = posterior.covering(architecture.sites([head]))
     values = _values(posterior, seed, architecture.device)
-    trunk = _plain_trunk(architecture, values)
-    _set_norms(trunk, architecture, head, values, posterior.statistics)
+    trunk = plain_trunk(architecture, values, head, posterior.statistics)
+    if architecture.has_own_head:
+        return trunk.eval()
     layers = nn.Sequential(nn.Flatten(), *relu_layers(architecture.layer_widths(head))[:-1])
+    if architecture.traits.feature_axis:
+        layers[0] = nn.Identity()
     number = architecture.head_number(head)
     for at in range(1, len(layers), 2):
         layers[at] = _plain_layer(layers[at], values[f"heads.{number}.{at - 1}.weight"])
-    return _in_sequence(trunk, layers, architecture.input_shape).eval()
+    return _in_sequence(trunk, layers, architecture.traits).eval()
 
 
 def _values(posterior: Posterior, seed: int | None, device: torch.device) -> dict[str, Tensor]:
@@ -64,7 +73,14 @@ def _plain_layer(layer: nn.Module, matrix: Tensor) -> nn.Module:
     return plain
 
 
-def _plain_trunk(architecture: Architecture, values: Mapping[str, Tensor]) -> nn.Module:
+@torch.no_grad()
+def plain_trunk(
+    architecture: Architecture,
+    values: Mapping[str, Tensor],
+    head: str,
+    statistics: Mapping[str, Tensor],
+) -> nn.Module:
+    """A copy of the user's module with these `values`, and the norms of `head`."""
     trunk = architecture.trunk
     root = nn.ModuleDict({"trunk": copy_module(trunk.source)})
     for name, site in trunk.sites.items():
@@ -80,6 +96,8 @@ def _plain_trunk(architecture: Architecture, values: Mapping[str, Tensor]) -> nn
             setattr(*holder_of(root, path), _plain_layer(module, values[f"{path}.weight"]))
         elif type(module).__module__.startswith("pyro_vcl."):
             setattr(*holder_of(root, path), module.plain())
+    set_buffers(root["trunk"], state_in(statistics))
+    _set_norms(root["trunk"], architecture, head, values, statistics)
     return root["trunk"]
 
 
@@ -99,15 +117,21 @@ def _set_norms(
             plain.running_mean, plain.running_var = mean.clone(), variance.clone()
 
 
-def _in_sequence(trunk: nn.Module, head: nn.Module, shape: RowShape | None) -> nn.Module:
+def _in_sequence(trunk: nn.Module, head: nn.Module, traits: TrunkTraits) -> nn.Module:
     """The result takes the arguments that the learner gives its trunk."""
-    if not isinstance(shape, dict | list) or takes_one_argument(trunk):
+    shape, graph = traits.input_shape, fx.Graph()
+    takes_one = not isinstance(shape, dict | list) or takes_one_argument(trunk)
+    if takes_one and not (traits.output_keys or traits.link or traits.feature_axis == 1):
         return nn.Sequential(OrderedDict(trunk=trunk, head=head))
-    graph = fx.Graph()
-    if isinstance(shape, dict):
-        features = graph.call_module("trunk", kwargs={key: graph.placeholder(key) for key in shape})
+    if isinstance(shape, dict) and not takes_one:
+        returned = graph.call_module("trunk", kwargs={key: graph.placeholder(key) for key in shape})
     else:
-        parts = tuple(graph.placeholder(f"x{number}") for number in range(len(shape)))
-        features = graph.call_module("trunk", parts)
-    graph.output(graph.call_module("head", (features,)))
+        count = 1 if takes_one else len(shape or ())
+        returned = graph.call_module(
+            "trunk", tuple(graph.placeholder(f"x{n}") for n in range(count))
+        )
+    features: Any = LINKS[traits.link](reduce(getitem, traits.output_keys, fx.Proxy(returned)))
+    if traits.feature_axis == 1:
+        features = features.movedim(1, -1)
+    graph.output(graph.call_module("head", (features.node,)))
     return fx.GraphModule({"trunk": trunk, "head": head}, graph)

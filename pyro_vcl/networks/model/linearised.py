@@ -46,6 +46,8 @@ class Linearised:
         if not self.whole_networks and architecture.heads[head] <= MOST_OUTPUTS:
             plain = (n for n, site in model.active.items() if architecture.is_plain_dense(n, site))
             dense = [name for name in plain if isinstance(posterior[name], Diagonal)]
+            if architecture.traits.feature_axis:  # only a head has a row for each position
+                dense = [name for name in dense if name not in architecture.trunk.sites]
         others = posterior.without(dense)
         moving = architecture.trunk.sites.keys() | architecture.norm_sites(head)
         needs_tangents = any(name in moving or model.active[name].is_weight for name in others)
@@ -54,8 +56,9 @@ class Linearised:
             generator = torch.Generator(model.device).manual_seed(self.seed)
             centre, root = _mean_and_root(model, posterior, head, chunk, means, dense)
             for _ in range(self.draws):
-                noise = centre.new_empty(centre.shape[1]).normal_(generator=generator)
-                outputs, values = centre + root @ noise, dict(means)
+                noise = centre.new_empty(centre.shape[-1]).normal_(generator=generator)
+                outputs = centre.clone() if root is None else centre + root @ noise
+                values = dict(means)
                 for factor in others.factors:
                     values |= factor.draw(generator)
                 if needs_tangents:
@@ -77,31 +80,33 @@ def _mean_and_root(
     x: Tensor,
     means: Mapping[str, Tensor],
     dense: Collection[str],
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """The mean network's outputs, and for each row a root of their covariance from `dense`.
 
     For inputs a, variances S and the gradients g of outputs k and l, each adds Σⱼ gₖⱼ gₗⱼ (a²ᵀS)ⱼ.
     """
     with Recorder(means) as recorder, torch.set_grad_enabled(bool(dense)):
         outputs, _ = model.head_outputs(head, model.encode(head, x))
-    rows, count = outputs.shape
+    records = [record for record in recorder.records if record.layer.site in dense]
+    if not records:
+        return outputs.detach(), None
+    rows, count = outputs.shape[:-1].numel(), outputs.shape[-1]
     covariance = outputs.new_zeros(rows, count, count)
-    if records := [record for record in recorder.records if record.layer.site in dense]:
-        recorded, units = [record.output for record in records], outputs.new_ones(count).diag()
-        by_output = [
-            torch.autograd.grad(
-                outputs, recorded, unit.expand_as(outputs), True, materialize_grads=True
-            )
-            for unit in units
-        ]
-        for (layer, a, _), *gradients in zip(records, *by_output, strict=True):
-            variances = affine(a.square(), posterior[layer.site].marginal(layer.site)[1].square())
-            g = (torch.stack(gradients, 1) * variances.sqrt()[:, None])[:rows]
-            covariance.baddbmm_(g, g.mT)
+    recorded, units = [record.output for record in records], outputs.new_ones(count).diag()
+    by_output = [
+        torch.autograd.grad(
+            outputs, recorded, unit.expand_as(outputs), True, materialize_grads=True
+        )
+        for unit in units
+    ]
+    for (layer, a, _), *gradients in zip(records, *by_output, strict=True):
+        variances = affine(a.square(), posterior[layer.site].marginal(layer.site)[1].square())
+        g = (torch.stack(gradients, 1) * variances.sqrt()[:, None])[:rows]
+        covariance.baddbmm_(g, g.mT)
     # The symmetric root, which unlike the eigenvectors does not jump between rows that are alike.
     values, vectors = torch.linalg.eigh(covariance.cpu())
     root = vectors * values.clamp_min(0).sqrt()[:, None] @ vectors.mT
-    return outputs.detach(), root.to(outputs)
+    return outputs.detach(), root.to(outputs).view(*outputs.shape, count)
 
 
 def _tangent(

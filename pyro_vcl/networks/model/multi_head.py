@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...core.posterior import Joint, Posterior
 from ...core.priors import PosteriorAsPrior
 from ...errors import InputError, unknown
-from ..layers.affine import Dense, Layer
+from ..layers.affine import Layer
 from ..layers.latents import Latents, TypicalLatents, require_same_shape
 from ..layers.norms import Statistics
 from ..likelihoods.base import Likelihood
@@ -25,11 +25,13 @@ from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
 from ..parts import called, joined, row_shape
 from .architecture import Architecture, latent_sites
-from .modes import training
+from .checkpoints import without_checkpoints
+from .modes import buffers_of, training
 from .network import relu_layers
+from .readout import LINKS, arranged, main_output
 from .stem import Stem, explained
 from .terms import Step, Term, add_terms
-from .trunk import holder_of, layers_by_site, norms_of
+from .trunk import holder_of, layers_by_site, norms_of, state_name
 
 
 @effectful(type="likelihood")
@@ -71,7 +73,11 @@ class MultiHead(PyroModule):
         self.hierarchical = typical.users  # the sites whose priors depend on those
         prior = prior.covering([*asked, *self.latent_sites])
         wanted = {*asked, *prior}
-        heads = [h for h in architecture.heads if architecture.head_sites(h).keys() & wanted]
+        heads = [
+            h
+            for h in architecture.heads
+            if h in heads or architecture.head_sites(h).keys() & wanted
+        ]
         self.active = {n: site for n, site in architecture.sites(heads).items() if n in wanted}
         self.active |= self.latent_sites
         carried = {
@@ -89,10 +95,11 @@ class MultiHead(PyroModule):
         self._joint_priors = PosteriorAsPrior(self.correlated) if self.correlated.factors else None
 
         trunk, traits = architecture.trunk, architecture.traits
-        self.stem = Stem(
-            trunk.stem, prior.bases.get(trunk.first_site), traits.edits_input, skips_stem
-        )
-        self.trunk, self.heads = trunk.new_module(), PyroModule()
+        self._select = partial(main_output, by_position=bool(traits.feature_axis))
+        basis, select = prior.bases.get(trunk.first_site), self._select if trunk.is_fixed else None
+        self.stem = Stem(trunk.stem, basis, traits.edits_input, skips_stem, select)
+        self.trunk, self.heads = trunk.new_module(prior.statistics), PyroModule()
+        self._running = nullcontext if trunk.is_builtin else without_checkpoints
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}
         for head, module in self._head_of.items():
             setattr(self.heads, str(architecture.head_number(head)), module)
@@ -157,7 +164,7 @@ class MultiHead(PyroModule):
                     distribution = _distribution(self.likelihood, *outputs)
                 # One event, not a plate: a plate is slower, and nothing here needs one.
                 pyro.sample(
-                    f"y.{self.architecture.head_number(head)}", distribution.to_event(1), obs=y
+                    f"y.{self.architecture.head_number(head)}", distribution.to_event(), obs=y
                 )
         if self.terms:
             add_terms(self.terms, Step(self, batch, total))
@@ -175,8 +182,10 @@ class MultiHead(PyroModule):
         outputs, log_noise = self.head_outputs(head, self.encode(head, x))
         with self.latents.of(""):
             distribution = self.likelihood_of(head)(outputs, log_noise)
+        if outputs.ndim > 2:  # a row's positions are one event
+            distribution = distribution.to_event(outputs.ndim - 2)
         with pyro.plate("rows", len(x)):
-            pyro.deterministic("outputs", outputs, event_dim=1)
+            pyro.deterministic("outputs", outputs, event_dim=outputs.ndim - 1)
             return pyro.sample("y", distribution, obs=y)
 
     def _draw_latents(self) -> None:
@@ -211,17 +220,18 @@ class MultiHead(PyroModule):
         for first, *others in self._ties:
             for module, attribute in others:
                 vars(module)[attribute] = getattr(*first)
-        with explained():
-            features = called(self.trunk, stemmed).flatten(1)
-        if features.shape[1] != self.architecture.traits.features:
+        traits = self.architecture.traits
+        with explained(), self._running():
+            features = arranged(self._select(called(self.trunk, stemmed)), traits.feature_axis)
+        if features.shape[-1] != traits.features:
             raise InputError(
-                f"The network gives {features.shape[1]} features for these rows, and gave "
-                f"{self.architecture.traits.features} for the first task's. Pad rows to one shape."
+                f"The network gives {features.shape[-1]} features for these rows, and gave "
+                f"{traits.features} for the first task's. Pad rows to one shape."
             )
-        return features if len(features) == rows else features[:rows]
+        return LINKS[traits.link](features if len(features) == rows else features[:rows])
 
     def in_training(self, mode: bool = True) -> AbstractContextManager[None]:
-        """Dropout acts, and a new head's batch norms use and record each batch's statistics."""
+        """Dropout acts, layers update their state, and a new head's batch norms measure."""
         return training(self._training_modules, mode)
 
     def likelihood_of(self, head: str) -> Any:
@@ -237,20 +247,36 @@ class MultiHead(PyroModule):
 
     def head_outputs(self, head: str, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The arguments of the likelihood."""
-        return self._head_of[head](features), self.log_noise(head)
+        layers = self._head_of[head]
+        if features.ndim == 2:
+            return layers(features), self.log_noise(head)
+        # Each position is scored alone, so it can be a row of the head, and have its output drawn.
+        outputs = layers(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+        return outputs, self.log_noise(head)
 
     def log_noise(self, head: str) -> Tensor | None:
         return self._head_of[head].latent("log_noise") if self.likelihood.learns_noise else None
 
     def fixed_tensors(self) -> dict[str, Tensor]:
-        return dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
+        state = buffers_of(self.trunk, self.architecture.trunk.stateful)
+        buffers = dict(self.stem.layers.named_buffers()) | dict(self.trunk.named_buffers())
+        return {name: tensor for name, tensor in buffers.items() if name not in state}
+
+    def updated_buffers(self) -> dict[str, Tensor]:
+        """The state that the trunk's layers have reached, as a posterior's `statistics`."""
+        trunk = self.architecture.trunk
+        first, known = trunk.first_state, self._prior.statistics
+        return {
+            state_name(name): now.detach().clone()
+            for name, now in buffers_of(self.trunk, trunk.stateful).items()
+            if state_name(name) in known or name not in first or not now.equal(first[name])
+        }
 
 
 class Head(PyroModule, nn.Sequential):
     def __init__(self, widths: list[int]) -> None:
         super().__init__()
-        layers: list[nn.Module] = [*relu_layers(widths[:-1]), Dense(widths[-2], widths[-1])]
-        for layer in layers:
+        for layer in relu_layers(widths)[:-1]:
             to_pyro_module_(layer)
             self.append(layer)
 

@@ -19,14 +19,16 @@ class Network:
     """A shared trunk, and the shape of the heads that will sit on it.
 
     Args:
-        trunk: Maps a batch of inputs to features. The learner works on a copy. Its dropout acts
-            in fits, unless it is frozen or in eval mode.
+        trunk: Maps a batch of inputs to features. The learner works on a copy. That is in
+            training mode during a fit, except where it is frozen or in eval mode.
         frozen: Names of submodules to keep as they are; `""` names the whole trunk. Every
             other parameter that requires gradients gets a posterior.
         head: Widths of each head's hidden layers, before its output layer.
         task_norms: Give each head its own scale, shift and statistics in every batch, group and
             layer norm that is not frozen. Otherwise all heads share each norm, and a batch norm
             keeps the statistics that it has.
+        own_head: The module is a finished model. Its outputs are the logits, or whatever the
+            likelihood takes, and no head is added.
 
     Example:
         >>> trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.ReLU())
@@ -38,6 +40,7 @@ class Network:
     frozen: Sequence[str] = field(default=(), kw_only=True)
     head: Sequence[int] = field(default=(), kw_only=True)
     task_norms: bool = field(default=False, kw_only=True)
+    own_head: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.trunk, nn.Module):
@@ -48,6 +51,8 @@ class Network:
         for name in self.frozen:
             if name not in names:
                 raise unknown("part of the trunk", name, names)
+        if self.own_head and self.head:
+            raise InputError("A network with its own head takes no head=[...]. Drop one of them.")
         for width in self.head:
             require_count("A layer's width", width)
 
@@ -61,9 +66,18 @@ class BuiltinNetwork(Network):
 
 @dataclass(frozen=True)
 class StoredNetwork(Network):
-    """A user's network in a saved model, which decides what is `fixed`."""
+    """A user's network in a saved model, which decides what is `fixed`, and how it runs.
+
+    Attributes:
+        unreplaced: The layers that stay the user's own, because their parameters are read.
+        is_double: Whether it computes in double precision, whatever torch's default is.
+        has_fast_path: Whether a frozen transformer encoder zeroes its padded positions.
+    """
 
     fixed: frozenset[str] = field(default=frozenset(), kw_only=True)
+    unreplaced: Sequence[str] = field(default=(), kw_only=True)
+    is_double: bool = field(default=False, kw_only=True)
+    has_fast_path: bool = field(default=False, kw_only=True)
 
 
 def relu_layers(widths: Sequence[int]) -> list[nn.Module]:
@@ -131,6 +145,6 @@ def random_features(inputs: int, width: int = 2000, *, seed: int = 0) -> Network
     """
     require_count("inputs", inputs)
     require_count("width", width)
-    require_memory(3 * inputs * width, torch.device("cpu"), "This network", "Lower its width.")
+    require_memory(3 * inputs * width, torch.device("cpu"), f"A width of {width:,}", "Lower it.")
     recipe = {"kind": "random-features", "widths": [int(inputs), int(width)]}
     return BuiltinNetwork(RandomFeatures(inputs, width, seed), frozen=("",), recipe=recipe)

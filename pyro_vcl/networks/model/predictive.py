@@ -9,15 +9,27 @@ import torch
 from torch import Tensor
 
 from ...core.posterior import Posterior
+from ...errors import InputError, require_count
 from ...predictions import Prediction
 from ..rows.batches import as_float
 from .architecture import Architecture
 from .multi_head import MultiHead
 
+MOST_DRAWS = 10**6
+
 Draw = tuple[Tensor, dist.Distribution]
 """A head's outputs, and the targets' distribution. The next draw may overwrite them."""
 Pushforward = Callable[[MultiHead, Posterior, str, Iterable[Tensor]], Iterator[Iterator[Draw]]]
 """How a posterior is pushed through the network: for a head, the draws for each chunk of rows."""
+
+
+def require_draws(draws: int) -> None:
+    require_count("draws", draws, least=0)
+    if draws > MOST_DRAWS:
+        raise InputError(
+            f"draws={draws} would run the network {draws:,} times. A hundred are usually enough, "
+            f"and the most is {MOST_DRAWS:,}."
+        )
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,19 +35,22 @@ def explained() -> Iterator[None]:
 class Stem:
     """A trunk's frozen first layers, then the rotation of its first Bayesian layer's inputs.
 
-    Not a module itself, so that Pyro does not search it for parameters on every call.
+    Not a module itself, so that Pyro does not search it for parameters on every call. If it is the
+    whole trunk, `select` picks the output that counts.
     """
 
     layers: nn.Module
     basis: Tensor | None
     edits_input: bool
     is_skipped: bool
+    select: Callable[[Any], Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.is_skipped:
             return x
         with explained():
             x = called(self.layers, x.clone() if self.edits_input else x)
+        x = self.select(x) if self.select else x
         return x if self.basis is None else affine(x, self.basis)
 
     def precomputed(self, data: Data, chunk_rows: int) -> Data | None:

@@ -1,25 +1,38 @@
 """A learner's private, Bayesian copy of the user's trunk."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pyro.nn import PyroModule
 from pyro.nn.module import to_pyro_module_
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ...core.model import Site
 from ...errors import InputError
 from ..layers.affine import Dense, Layer, Origin
-from ..layers.embedding import SomeRows
+from ..layers.embedding import Embedding, SomeRows
 from ..layers.norms import TaskNorm
+from ..layers.scripted import Scripted
 from .conversion import Places, convert
 from .copying import copy_module
-from .modes import has_modes, is_noisy, is_users_own, warn_of_lost_dropout
-from .network import BuiltinNetwork, Network
+from .modes import (
+    buffers_of,
+    has_hooks,
+    has_modes,
+    is_noisy,
+    is_users_own,
+    may_update_buffers,
+    set_buffers,
+)
+from .network import BuiltinNetwork, Network, StoredNetwork
+
+SHARED = "trunk"
+"""Before a slash, it names an entry of `Posterior.statistics` that belongs to no one site."""
 
 
 @dataclass(frozen=True)
@@ -54,43 +67,53 @@ class Trunk:
     """The shared layers. In the stem and the template, whatever is fixed is a buffer.
 
     Attributes:
-        source: The user's module as it was given. It shares its fixed tensors with the others.
+        network: Around a copy of the user's module, which is in the modes of a step. That shares
+            its fixed tensors with the others.
         stem: The frozen layers at the start, which are the same for every draw.
         template: The rest. It never runs: each model gets a copy, and sets that copy's priors.
         first_site: The site of the template's first layer, if that is dense and only the stem
             feeds it. The stem can then rotate its inputs.
         training_modules: The template's modules that should be in training mode during a step.
+        stateful: Those of them that may update their buffers, so each model has its own.
         frozen_parts: Its largest modules that have fixed tensors, and nothing that is learned.
-        is_builtin: Whether it is one of ours, whose rows have one shape.
+        unreplaced: The layers that stay the user's own, although we have layers of their kind.
+        marker: An empty parameter, with the trunk's device and type.
         some_rows: For each embedding whose site holds only some of its rows, which those are.
     """
 
-    source: nn.Module
+    network: Network
     stem: nn.Module
     template: nn.Module
     sites: dict[str, NetworkSite]
     first_site: str
     training_modules: list[str]
+    stateful: list[str]
     frozen_parts: list[str]
-    is_builtin: bool
+    unreplaced: list[str]
+    marker: nn.Parameter
     some_rows: Mapping[str, SomeRows] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, network: Network, device: torch.device) -> Self:
+    def of(cls, network: Network, device: torch.device, unreplaced: Iterable[str] = ()) -> Self:
+        stored = network.unreplaced if isinstance(network, StoredNetwork) else ()
+        unreplaced, dtype = sorted({*unreplaced, *stored}), _dtype_of(network, device)
         try:
-            source = copy_module(network.trunk).to(device, torch.get_default_dtype())
+            source = copy_module(network.trunk).to(device, dtype)
         except (RuntimeError, TypeError) as error:
             raise InputError(f"The trunk must allow copy.deepcopy, which says: {error}") from error
-        converted = copy_module(source, [*source.buffers(), *source.parameters()])
-        places = convert(converted, network)
-        stuck = {n: m for n, m in converted.named_modules() if m.training and not has_modes(m)}
-        warn_of_lost_dropout(stuck, "that module has tensors of its own, which must not move")
+        network = replace(network, trunk=source)
+        scripts = {script: Scripted(script.eval()) for script in _outermost_scripts(source)}
+        converted = copy_module(source, [*source.buffers(), *source.parameters()], scripts)
+        places = convert(converted, network, unreplaced)
         learned = {module for holders in places.values() for module, _ in holders}
-        stem, template = _split(converted.to(device, torch.get_default_dtype()), learned)
+        stem, template = _split(converted.to(device, dtype), learned)
         training_modules = [name for name, module in template.named_modules() if has_modes(module)]
-        for module in (source, stem, template):
+        stateful = [name for name, module in template.named_modules() if may_update_buffers(module)]
+        frozen = _frozen_parts(template, learned)
+        for module in (stem, template):
             module.eval()
-        _add_markers(filter(is_users_own, stem.modules()), list(stem.buffers()))
+        marker = nn.Parameter(torch.empty(0, device=device, dtype=dtype), requires_grad=False)
+        _add_markers(stem.modules(), marker)
 
         root = PyroModule()
         root.trunk = _pyro_copy(template)  # which names its sites
@@ -101,24 +124,63 @@ class Trunk:
         sites |= _parameter_sites(template, places)
         _, *parts = (module for _, module in root.trunk.named_modules(remove_duplicate=False))
         first_site = ""
-        if parts and type(network.trunk) is nn.Sequential:
+        if parts and _is_chain(source):
             is_used_once = parts.count(parts[0]) == 1
             if isinstance(parts[0], Dense) and is_used_once:
                 first_site = parts[0].site
-        is_builtin = isinstance(network, BuiltinNetwork)
-        frozen = _frozen_parts(template, learned)
-        return cls(source, stem, template, sites, first_site, training_modules, frozen, is_builtin)
+        if network.own_head and not (sites or norms_of(template)):
+            raise InputError("The network has its own head and nothing to learn. Unfreeze a part.")
+        modules = training_modules, stateful, frozen, unreplaced
+        return cls(network, stem, template, sites, first_site, *modules, marker)
+
+    def leaving(self, layers: Iterable[str], device: torch.device) -> Self:
+        """With these `layers` as the user's own too."""
+        trunk = self.of(self.network, device, [*self.unreplaced, *layers])
+        ours = {n: site for n, site in self.sites.items() if site.is_weight and not site.origin}
+        return replace(trunk, sites=trunk.sites | ours)  # which a prior may have given a start
+
+    @property
+    def source(self) -> nn.Module:
+        return self.network.trunk
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.marker.dtype
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is one of ours, whose rows have one shape."""
+        return isinstance(self.network, BuiltinNetwork)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the stem is all of it."""
+        return type(self.template) is nn.Sequential and not len(self.template)
+
+    @property
+    def replaced(self) -> set[str]:
+        """The names of the user's layers that ours stand for."""
+        tables = {n for n, part in self.template.named_modules() if isinstance(part, Embedding)}
+        return tables | {site.origin.path for site in self.sites.values() if site.origin}
 
     @cached_property
     def norms(self) -> list[TaskNorm]:
         return norms_of(self.template)
 
     @cached_property
+    def first_state(self) -> dict[str, Tensor]:
+        return buffers_of(self.template, self.stateful)
+
+    @cached_property
     def parameter_sites(self) -> dict[str, NetworkSite]:
         return {name: site for name, site in self.sites.items() if site.places}
 
-    def new_module(self) -> PyroModule:
+    def new_module(self, statistics: Mapping[str, Tensor] | None = None) -> PyroModule:
+        """With the state that earlier fits have left in a posterior's `statistics`."""
         module = _pyro_copy(self.template)
+        if not self.is_builtin:
+            _add_markers(module.modules(), self.marker)
+        set_buffers(module, self.first_state | state_in(statistics or {}))
         for name, rows in self.some_rows.items():
             for place in self.sites[name].places:
                 vars(holder_of(module, place)[0])["some_rows"] = rows
@@ -127,6 +189,33 @@ class Trunk:
     def fixed_tensors(self) -> dict[str, Tensor]:
         """Everything that is not Bayesian, by its name in the user's module."""
         return dict(self.stem.named_buffers()) | dict(self.template.named_buffers())
+
+
+def state_name(buffer: str) -> str:
+    return f"{SHARED}/buffer.{buffer}"
+
+
+def state_in(statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The buffers that fits have updated, by their names in the user's module."""
+    prefix = state_name("")
+    return {n.removeprefix(prefix): t for n, t in statistics.items() if n.startswith(prefix)}
+
+
+def _dtype_of(network: Network, device: torch.device) -> torch.dtype:
+    """Torch's default, unless the user's module is in double precision."""
+    if isinstance(network, StoredNetwork):
+        is_double = network.is_double
+    else:
+        tensors: list[Tensor] = [*network.trunk.parameters()] or [*network.trunk.buffers()]
+        kinds = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        is_double = kinds == {torch.float64} and not isinstance(network, BuiltinNetwork)
+    return torch.float64 if is_double and device.type != "mps" else torch.get_default_dtype()
+
+
+def _outermost_scripts(module: nn.Module) -> list[ScriptModule]:
+    if isinstance(module, ScriptModule):
+        return [module]
+    return [*dict.fromkeys(s for child in module.children() for s in _outermost_scripts(child))]
 
 
 def holder_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -148,14 +237,11 @@ def _pyro_copy(template: nn.Module) -> PyroModule:
     held = (value for module in template.modules() for value in vars(module).values())
     tensors = [*template.buffers(), *(value for value in held if isinstance(value, Tensor))]
     module = copy_module(template, tensors)
-    own = [part for part in module.modules() if is_users_own(part)]
-    for kind in {type(part) for part in own}:
+    for kind in {type(part) for part in module.modules() if is_users_own(part)}:
         _allow_metaclass(kind)
     to_pyro_module_(module)
     for part in module.modules():
-        if type(part) is PyroModule[nn.Sequential]:
-            part.__class__ = _Sequential
-    _add_markers(own, tensors)
+        part.__class__ = SLICED.get(type(part), type(part))
     return module
 
 
@@ -167,12 +253,10 @@ def _allow_metaclass(kind: type) -> None:
         known[kind] = both(f"Pyro{kind.__name__}", (kind, PyroModule), {})
 
 
-def _add_markers(modules: Iterable[nn.Module], tensors: Sequence[Tensor]) -> None:
-    """Networks ask `next(self.parameters())` for their device, so each gets an empty one."""
-    if tensors:
-        marker = nn.Parameter(torch.empty(0, device=tensors[0].device), requires_grad=False)
-        for module in modules:
-            module._parameters["_marker"] = marker  # noqa: SLF001 (or Pyro would register it)
+def _add_markers(modules: Iterable[nn.Module], marker: nn.Parameter) -> None:
+    """Networks ask `next(layer.parameters())` for a device and a type, so each module gets one."""
+    for module in modules:
+        module._parameters["_marker"] = marker  # noqa: SLF001 (or Pyro would register it)
 
 
 class _Sequential(PyroModule[nn.Sequential]):
@@ -180,6 +264,23 @@ class _Sequential(PyroModule[nn.Sequential]):
         """A slice is plain: a new `PyroModule` would adopt the layers, and rename their sites."""
         layers = list(self)
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
+
+
+class _ModuleList(PyroModule[nn.ModuleList]):
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        layers = list(self)
+        return nn.ModuleList(layers[index]) if isinstance(index, slice) else layers[index]
+
+
+SLICED: dict[type, Any] = {
+    PyroModule[nn.Sequential]: _Sequential,
+    PyroModule[nn.ModuleList]: _ModuleList,
+}
+
+
+def _is_chain(module: nn.Module) -> bool:
+    """Whether all that it does is to call its children in turn."""
+    return type(module) is nn.Sequential and not has_hooks(module)
 
 
 def _varies(module: nn.Module, learned: Collection[nn.Module]) -> bool:
@@ -203,7 +304,7 @@ def _split(trunk: nn.Module, learned: Collection[nn.Module]) -> tuple[nn.Module,
     """A fixed stem, and the rest, which holds everything that varies from step to step."""
     if not _varies(trunk, learned):
         return trunk, nn.Sequential()
-    if type(trunk) is not nn.Sequential:
+    if not _is_chain(trunk):
         is_one_layer = isinstance(trunk, Layer | TaskNorm)
         return nn.Sequential(), nn.Sequential(trunk) if is_one_layer else trunk
     # Unlike `named_children`, this lists a repeated module under each of its names.

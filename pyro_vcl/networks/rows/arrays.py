@@ -14,7 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 from ...errors import InputError, listing, require_count
 from ..layers.latents import TypicalLatents
 from ..likelihoods.base import Likelihood
-from ..parts import Parts, RowShape, as_given, row_shape
+from ..parts import Parts, RowShape, Shape, as_given, row_shape
+
+LARGEST_DIVIDED_PIXEL = 25  # far above 1, so that noise may be added to one
+MOST_UNDECLARED_CLASSES = 100_000
 
 
 def column_names(x: Any) -> tuple[str, ...] | None:
@@ -117,8 +120,12 @@ def checked_inputs(
     takes_ids: bool = False,
     first_row: int = 0,
     may_vary: bool = False,
+    integers: str = "",
 ) -> Any:
-    """With `may_vary`, rows may be longer or shorter than `shape`, and the network decides."""
+    """With `may_vary`, rows may be longer or shorter than `shape`, and the network decides.
+
+    Whole numbers of any type are what the first task's `integers` were: "pixels" or "numbers".
+    """
     x = finite_inputs(with_parts(values) if isinstance(shape, list) else values, first_row)
     if isinstance(x, Parts) and isinstance(shape, dict) and set(x.keys or ()) == set(shape):
         x = Parts(tuple(map(as_given(x).get, shape)), tuple(shape))
@@ -130,7 +137,22 @@ def checked_inputs(
         if x.is_floating_point():
             raise InputError("The network takes integer ids, and x holds floats. Pass x.long().")
         return x.long()
-    return x if x.dtype == torch.uint8 else x.to(torch.get_default_dtype())
+    if integers == "pixels" and x.dtype not in (torch.uint8, torch.bool):
+        return _as_pixels(x)
+    are_pixels = x.dtype == torch.uint8 and integers != "numbers"
+    return x if are_pixels else x.to(torch.get_default_dtype())
+
+
+def _as_pixels(x: Tensor) -> Tensor:
+    """Integers become bytes. Floats must have been divided by 255 already."""
+    is_float = x.is_floating_point()
+    low, high = map(float, (x if is_float else x.long()).aminmax())
+    if high > LARGEST_DIVIDED_PIXEL if is_float else not 0 <= low <= high <= 255:
+        raise InputError(
+            f"The learner was taught uint8 pixels, which it divides by 255, and x runs from "
+            f"{low:g} to {high:g}. Pass integers from 0 to 255, or floats that are divided already."
+        )
+    return x if is_float else x.to(torch.uint8)
 
 
 def _is_like(shape: Any, known: Any, may_vary: bool) -> bool:
@@ -143,6 +165,13 @@ def _is_like(shape: Any, known: Any, may_vary: bool) -> bool:
         return all(_is_like(a, b, may_vary) for a, b in zip(shape, known, strict=True))
     # A network that flattens its rows would take the same values in another order without a word.
     return shape == known or (may_vary and math.prod(shape) != math.prod(known))
+
+
+def label_positions(values: Any, likelihood: Likelihood) -> Shape:
+    """The shape of a row's labels, if it has one for each position."""
+    if not getattr(likelihood, "takes_positions", False):
+        return ()
+    return tuple(likelihood.targets(finite_tensor(values, "y"))[0].shape[1:])
 
 
 def checked_targets(
@@ -167,4 +196,11 @@ def checked_targets(
         return y, needed
     if classes is not None:
         require_count("classes", classes)
-    return y, max(needed, outputs or 0, int(classes or 0))
+    known = max(outputs or 0, int(classes or 0))
+    if needed > max(known, MOST_UNDECLARED_CLASSES):
+        raise InputError(
+            f"y has the class label {needed - 1}, so its head would need {needed:,} outputs. "
+            "Number the classes from 0 with no gaps, or use VCLClassifier, which takes any labels. "
+            "If there are so many, say so with classes=."
+        )
+    return y, max(needed, known)

@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from helpers import assert_same, quick_learner
-from networks import FLOATS, IDS, NETWORKS, Doubled, Of, Y
+from networks import FLOATS, IDS, NETWORKS, Of, Y
 from pyro.infer.autoguide import AutoDelta
 from torch import nn
 
@@ -113,20 +113,16 @@ def test_inspect_shows_what_is_learned_and_what_is_fixed(cli):
 OUTSIDER = nn.Linear(4, 4)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda self, x: self.layer(OUTSIDER(x)), "not one of its own"),
-        (lambda self, x: self.layer(x @ self.layer.weight), "It reads 'trunk.layer.weight'"),
-        (lambda self, x: self.layer(x) + (self.layer.bias or 0), "not read their weights"),
-    ],
-)
-def test_a_weight_that_would_not_be_the_posteriors_is_refused(function, message):
-    with pytest.raises(vcl.InputError, match=message):
-        quick_learner(Of(function, layer=nn.Linear(4, 4, bias=False))).observe(FLOATS, Y)
-    remedied = Of(function, layer=Doubled(4, 4, bias=False), other=OUTSIDER)
-    if "own" not in message:
-        assert "trunk.layer.weight" in quick_learner(remedied, 1).observe(FLOATS, Y).sites()
+def test_a_weight_that_would_not_be_the_posteriors_is_refused():
+    trunk = Of(lambda self, x: self.layer(OUTSIDER(x)), layer=nn.Linear(4, 4))
+    with pytest.raises(vcl.InputError, match="not one of its own"):
+        quick_learner(trunk).observe(FLOATS, Y)
+
+
+def test_a_layer_whose_weights_are_read_has_them_as_sites():
+    trunk = Of(lambda self, x: self.layer(x @ self.layer.weight), layer=nn.Linear(4, 4))
+    learner = quick_learner(trunk, 1, guide="eigen").observe(FLOATS, Y)
+    assert learner.sites() == ["trunk.layer.weight", "trunk.layer.bias"]
 
 
 def test_an_embeddings_unused_rows_keep_their_prior_and_cost_nothing(monkeypatch):

@@ -131,12 +131,14 @@ def test_dropout_acts_in_steps_and_never_in_predictions(dropout):
     assert zeros[-2:] == [0, 0]
 
 
-def test_extra_outputs_of_training_mode_are_not_asked_for():
-    class Auxiliary(nn.Sequential):
+def test_a_network_that_gives_no_features_in_training_mode_stays_out_of_it():
+    class OwnLoss(nn.Sequential):
         def forward(self, x):
-            return (super().forward(x), x) if self.training else super().forward(x)
+            x = nn.functional.dropout(super().forward(x), 0.5, self.training)
+            return x.sum() if self.training else x
 
-    learner = quick_learner(Auxiliary(nn.Linear(4, 3), nn.Dropout())).observe(X, Y)
+    with pytest.warns(UserWarning, match="dropout in 'the trunk' stays off"):
+        learner = quick_learner(OwnLoss(nn.Linear(4, 3), nn.Dropout())).observe(X, Y)
     assert learner._state.architecture.traits.training_modules == ["1"]
 
 
@@ -153,15 +155,6 @@ def test_a_torchvision_resnet_trains_from_scratch(digits):
     [task] = vcl.benchmark("split-digits", order="3/8/9", images=True)
     assert vcl.run_tasks(learner, [task], draws=2)["average_accuracy"] > 0.85
     assert len(learner.posterior.statistics) == 6
-
-
-def test_dropout_that_cannot_act_gets_a_warning(recwarn):
-    quick_learner(vcl.Network(nn.Sequential(nn.LSTM(4, 4, 2), OwnDropout()), frozen=["0"]))
-    quick_learner(nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4, 2, dropout=0.5)))
-    assert not [each for each in recwarn if "dropout" in str(each.message)]
-    (with_buffer := OwnDropout()).register_buffer("mean", torch.zeros(1))
-    with pytest.warns(UserWarning, match="dropout in '1' stays off"):
-        quick_learner(nn.Sequential(nn.Linear(4, 4), with_buffer))
 
 
 def test_a_network_may_refuse_a_row_that_is_all_padding():
