@@ -213,7 +213,8 @@ class Posterior:
         output_bases: Likewise a matrix G for the columns, so that the factor describes AᵀwG.
         statistics: What is measured beside the posterior, under a site's name or `site/part`. A
             batch norm has the means and variances of its inputs, as two rows. An output layer
-            under `CalibratedOneHot` has its calibration.
+            under `CalibratedOneHot` has its calibration. Entries under `trunk/`, such as the
+            buffers that layers update, belong to the whole network.
 
     Example:
         >>> posterior = vcl.Posterior([vcl.Diagonal("slope", torch.ones(2), torch.full((2,), 0.5))])
@@ -293,7 +294,7 @@ class Posterior:
         statistics = {
             name: tensor
             for name, tensor in self.statistics.items()
-            if name in kept or name.rpartition("/")[0] in kept
+            if name in kept or name.rpartition("/")[0] in kept or name.startswith("trunk/")
         }
         return Posterior(factors, bases, output_bases=output_bases, statistics=statistics)
 

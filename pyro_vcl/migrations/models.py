@@ -46,6 +46,12 @@ def _from_format_1(document: Document) -> None:
 def _migrate_network(document: Document, tensors: dict[str, Any], found: int) -> None:
     absent: Document = {"traits": None, "pretrained": {}, "prior_latents": [], "columns": None}
     document |= absent | document
+    document["network"] = {
+        "own_head": False,
+        "unreplaced": [],
+        "is_double": False,
+        "has_fast_path": True,
+    }
     settings = document["settings"]
     settings |= {"loss": None, "optim": None, "augment": None, "terms": []} | settings
     if isinstance(settings["guide"], dict) and settings["guide"]["name"] == "kronecker":

@@ -51,6 +51,10 @@ def balanced(x: Tensor, y: Tensor, count: int) -> Tensor:
     """Random rows, taking from each class in turn while it has any left."""
     if y.is_floating_point():
         raise InputError("A balanced coreset needs classes. For regression, use 'random'.")
+    if y.ndim > 1:  # a row with a label for each position counts for its rarest
+        _, found, counts = y.flatten(1).unique(return_inverse=True, return_counts=True)
+        rarity = counts[found].masked_fill(y.flatten(1) < 0, y.numel() + 1)
+        y = found.gather(1, rarity.argmin(1, keepdim=True))[:, 0]
     shuffled = torch.randperm(len(y), device=y.device)
     labels, order = y[shuffled].sort(stable=True)
     rank_in_class = torch.arange(len(y), device=y.device) - torch.searchsorted(labels, labels)

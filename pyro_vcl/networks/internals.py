@@ -41,6 +41,13 @@ def fresh_copy(learner: VCL) -> VCL:
     return VCL(**settings, device=learner.device)
 
 
+def for_scaled_rows(learner: VCL) -> VCL:
+    """A copy that takes rows on any scale, for a caller that has standardised them itself."""
+    learner = copy.copy(learner)
+    learner._checks_scale = False
+    return learner
+
+
 def may_forget(learner: VCL) -> bool:
     """Whether, under its method, learning a task can cost what earlier tasks taught."""
     return learner._spec.method.forgets

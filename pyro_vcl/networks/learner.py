@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -24,8 +25,8 @@ from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.projection import Loss, exclusive, isolated
 from ..core.schedule import Schedule, without_natural_steps
-from ..devices import derive_seed, resolve_device
-from ..errors import DivergenceError, InputError, listing, require_count, unknown
+from ..devices import default_dtype, derive_seed, resolve_device
+from ..errors import DivergenceError, InputError, listing, unknown
 from ..files import write_atomically
 from ..storage.container import TABLE_NOTE, ModelFile, Notes
 from ..storage.guard import KnownFiles
@@ -40,13 +41,14 @@ from .model.as_pyro import HeadModel
 from .model.export import plain_module
 from .model.multi_head import MultiHead
 from .model.network import Network
-from .model.predictive import predictive
+from .model.predictive import predictive, require_draws
 from .model.priors import Prior
 from .model.terms import Term
 from .parts import as_given
 from .recursion import Progress
 from .rows.arrays import checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
+from .scale import require_ordinary_scale
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -106,6 +108,7 @@ class VCL:
     centre_prior, terms = _setting("centre_prior"), _setting("terms")
     loss, optim = _setting("loss"), _setting("optim")
     point_scale, seed = _setting("point_scale"), _setting("seed")
+    _checks_scale = True
 
     def __init__(
         self,
@@ -193,7 +196,8 @@ class VCL:
                 If the first task's is a DataFrame, later ones are matched by their columns' names.
                 Or a dict or a tuple of tensors, such as ids and their mask.
                 Or a `Dataset` or `DataLoader` of pairs, in place of both `x` and `y`.
-            y: Class numbers from 0, or whatever targets the likelihood takes.
+            y: Class numbers from 0, or whatever targets the likelihood takes. A row may have a
+                class for each position, with −100 for padding.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
             progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
@@ -201,7 +205,7 @@ class VCL:
             callback: Called with an `Epoch` for each record of the fit's `History`. That has the
                 newest figures, a `learner` that predicts from the fit so far, and `stop()`.
         """
-        with exclusive():
+        with self._exclusive():
             before = self._state
             state, task, outputs = self._checked_task(x, y, head, classes)
             name = f"Task {len(before.memory) + 1} ({task.head!r})"
@@ -269,8 +273,8 @@ class VCL:
             and `interval(level)`.
         """
         head = self._known_head(head)
-        require_count("draws", draws, least=0)
-        with exclusive():
+        require_draws(draws)
+        with self._exclusive():
             architecture = self._state.architecture
             x = with_columns_ordered(x, self._state.columns)
             x = architecture.checked(x)
@@ -298,7 +302,7 @@ class VCL:
             torch.Size([7, 20])
         """
         head = self._known_head(head)
-        with exclusive():
+        with self._exclusive():
             posterior = self.refine(head) if refine else self.posterior
             model = HeadModel(MultiHead(self._state.architecture, posterior, [head]), head)
             return model, PosteriorGuide(model, posterior)
@@ -324,7 +328,8 @@ class VCL:
         """One head as a plain torch module, from inputs to outputs such as logits.
 
         It holds nothing of Pyro or of this library, so `torch.export` and ONNX take it. Give it
-        floats in place of bytes, divided by 255, and ids as `torch.long`.
+        floats in place of bytes, divided by 255, and ids as `torch.long`. A network with its own
+        head comes back as it was given, with the learned weights.
 
         Args:
             head: Its name, which may be left out if there is only one.
@@ -338,7 +343,7 @@ class VCL:
             torch.Size([20, 2])
         """
         head = self._known_head(head)
-        with exclusive():
+        with self._exclusive():
             posterior = self.refine(head) if refine else self.posterior
             return plain_module(self._state.architecture, posterior, head, seed)
 
@@ -354,7 +359,7 @@ class VCL:
             write_atomically(path, content)
 
     def _serialise(self, notes: Notes) -> bytes:
-        with exclusive():
+        with self._exclusive():
             spec = replace(self._spec.resolved(), schedule=self.schedule)
             return vcl_file.serialise(spec, self._state, self._refined, notes)
 
@@ -430,17 +435,30 @@ class VCL:
         with self._isolated("read"):
             x = with_columns_ordered(x, state.columns)
             architecture, x, y = checked_rows(x, y, state.architecture)
-        likelihood, known = architecture.likelihood, architecture.heads.get(head)
+        likelihood, known = architecture.likelihood, architecture.known_outputs(head)
         if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
             y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
             y, outputs = likelihood.numbered_after(known or 0, y, classes)
         else:
             y, outputs = checked_targets(y, len(x), likelihood, known, classes, self.device)
         state = replace(state, architecture=architecture, columns=columns)
-        return state, TaskRows(head, x, y), outputs
+        task = TaskRows(head, x, y)
+        if self._checks_scale and head not in architecture.heads:
+            with self._isolated("scale"):
+                require_ordinary_scale(self._spec, state, task)
+        return state, task, outputs
 
-    def _isolated(self, *phase: str) -> Any:
-        return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Sole use of Pyro, in the network's own precision."""
+        with exclusive(), default_dtype(self._state.architecture.trunk.dtype):
+            yield
+
+    @contextmanager
+    def _isolated(self, *phase: str) -> Iterator[None]:
+        seed = derive_seed(self.seed, len(self._state.memory), *phase)
+        with self._exclusive(), isolated(seed, self.device):
+            yield
 
     def _known_head(self, head: str | None) -> str:
         heads = self.heads

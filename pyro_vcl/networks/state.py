@@ -128,10 +128,10 @@ class State:
     @classmethod
     def initial(cls, spec: Spec, device: torch.device) -> Self:
         trunk, widths = Trunk.of(spec.network, device), tuple(spec.network.head)
-        with seeded(derive_seed(spec.seed, "start"), device), device:
-            trunk = replace(trunk, sites=trunk.sites | starting_weights(spec.prior, trunk.sites))
         architecture = Architecture(
             trunk, widths, spec.prior, spec.likelihood, device, augment=spec.augment
         )
-        architecture.require_room(heads=(), batch_rows=0)
-        return cls(architecture)
+        architecture.require_room(heads=(), batch_rows=0)  # before any weights are made
+        with seeded(derive_seed(spec.seed, "start"), device), device:
+            trunk = replace(trunk, sites=trunk.sites | starting_weights(spec.prior, trunk.sites))
+        return cls(replace(architecture, trunk=trunk))

@@ -18,6 +18,7 @@ from .coresets import TaskRows
 from .model.architecture import Architecture
 from .model.network import BuiltinNetwork, Network, StoredNetwork
 from .model.probe import TrunkTraits, probe_blank
+from .model.trunk import Trunk
 from .parts import Parts, RowShape, tensors_of
 from .state import Spec, State
 
@@ -35,6 +36,7 @@ def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes
         tensors[f"coreset/{number}/y"] = rows.y
     document = {
         "settings": codecs.describe(spec, CODECS),
+        "network": _how_it_runs(architecture.trunk),
         "input_shape": architecture.input_shape,
         "traits": {k: v for k, v in vars(architecture.traits).items() if k != "input_shape"},
         "pretrained": architecture.pretrained,
@@ -50,6 +52,16 @@ def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes
         ],
     }
     return container.serialise(KIND, document, tensors, notes)
+
+
+def _how_it_runs(trunk: Trunk) -> dict[str, Any]:
+    """The fields of a `StoredNetwork` that the file decides."""
+    return {
+        "own_head": trunk.network.own_head,
+        "unreplaced": trunk.unreplaced,
+        "is_double": trunk.dtype == torch.float64,
+        "has_fast_path": isinstance(trunk.network, StoredNetwork) and trunk.network.has_fast_path,
+    }
 
 
 def restore(file: ModelFile, blank: State) -> tuple[State, Refined]:
@@ -113,7 +125,7 @@ def as_stored(network: Network | nn.Module, file: ModelFile) -> Network:
     if isinstance(network, BuiltinNetwork):
         return network
     given = {field.name: getattr(network, field.name) for field in fields(Network)}
-    return StoredNetwork(**given, fixed=frozenset(_fixed(file.tensors)))
+    return StoredNetwork(**given | file.document["network"], fixed=frozenset(_fixed(file.tensors)))
 
 
 def _restore_traits(document: Mapping[str, Any], architecture: Architecture) -> TrunkTraits:

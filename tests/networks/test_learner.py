@@ -174,7 +174,7 @@ def test_a_diverging_fit_names_its_task_and_step_and_keeps_the_last_state(digits
         (torch.ones(2, 64), [0.5, 1], "Gaussian"),
         (torch.ones(2, 64), [-1, 1], "from 0"),
         (torch.ones(2, 64), ["a", "b"], "VCLClassifier"),
-        (torch.ones(2, 64), [0, 10**12], "GB of memory"),
+        (torch.ones(2, 64), [0, 10**12], "class label 1000000000000"),
         (torch.tensor([[0.0], [torch.inf]]).expand(2, 64), [0, 1], "Row 1 of x"),
     ],
 )

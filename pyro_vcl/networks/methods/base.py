@@ -52,6 +52,8 @@ class Method(ABC):
     """Whether the memory holds rows that the posterior has not learned."""
     is_point = False
     """Whether it fits one value for each weight."""
+    takes_steps = True
+    """Whether it searches for the posterior, which needs data on an ordinary scale."""
     forgets = True
     """Whether learning a task can cost what earlier tasks taught."""
 

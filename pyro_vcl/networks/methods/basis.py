@@ -22,7 +22,20 @@ def rotatable_sites(model: MultiHead, guide: str) -> list[str]:
     for site in sites:
         moments(model.priors[site], site)
     floats = EIGH_FLOATS * sum(size**2 for site in sites for size in model.active[site].shape)
-    require_memory(floats, model.device, f"The {guide} guide", "Use narrower layers.")
+    widest = max(
+        (
+            size - bias
+            for site in sites
+            for size, bias in zip(model.active[site].shape, (1, 0), strict=True)
+        ),
+        default=0,
+    )
+    require_memory(
+        floats,
+        model.device,
+        f"The {guide} guide, at a width of {widest:,},",
+        "Use narrower layers.",
+    )
     return sites
 
 

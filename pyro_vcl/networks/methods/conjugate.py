@@ -39,7 +39,7 @@ class Conjugate(Method):
     """
 
     default_likelihood = OneHot()
-    forgets = False
+    forgets = takes_steps = False
 
     def __init__(self, point_scale: float, loss: Loss | None, optim: PyroOptim | None) -> None:
         if loss is not None or optim is not None:
@@ -203,8 +203,10 @@ def _row_weight(problem: Problem) -> float:
             "The likelihood alone has no posterior for the exact guide to find. Use the "
             "objective 'elbo', with a small KL weight if you like."
         )
-    floats = EIGH_FLOATS * (architecture.traits.features + 1) ** 2
-    require_memory(
-        floats, for_doubles(architecture.device), "The exact guide", "Use fewer features."
+    features = architecture.traits.features
+    floats, what = (
+        EIGH_FLOATS * (features + 1) ** 2,
+        f"The exact guide, at a width of {features:,},",
     )
+    require_memory(floats, for_doubles(architecture.device), what, "Use fewer features.")
     return likelihood.noise**-2 * data_weight / kl_weight

@@ -11,6 +11,7 @@ from ...core.posterior import Posterior
 from ...errors import InputError
 from ..layers.latents import TypicalLatents
 from ..layers.substitute import Record, Recorder
+from ..likelihoods.classes import without_padding
 from ..model.multi_head import MultiHead
 from ..rows.batches import chunks
 
@@ -49,7 +50,7 @@ def backpropagated(
         with recorder, torch.enable_grad():
             outputs, log_noise = model.head_outputs(head, model.encode(head, x))
         with TypicalLatents(model.device, posterior):
-            g = root(head, outputs.detach(), log_noise, y)
+            g = without_padding(root(head, outputs.detach(), log_noise, y), y)
         recorded = [record.output for record in recorder.records]
         gradients = torch.autograd.grad(outputs, recorded, g, materialize_grads=True)
         yield from zip(recorder.records, gradients, strict=True)

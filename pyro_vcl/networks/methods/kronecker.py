@@ -162,7 +162,7 @@ class _Curvature:
         for head, (_, y) in fit.data.items() if type(fit.model.likelihood) is Categorical else ():
             name, classes = self._seen_name(head), fit.model.architecture.heads[head]
             known = fit.prior.statistics.get(name, torch.zeros(0, device=y.device))
-            self.seen[name] = F.pad(known, (0, classes - len(known))).index_fill(0, y, 1.0)
+            self.seen[name] = F.pad(known, (0, classes - len(known))).index_fill(0, y[y >= 0], 1.0)
 
     def _seen_name(self, head: str) -> str:
         return f"{self.model.architecture.output_site(head)}/seen"

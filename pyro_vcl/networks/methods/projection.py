@@ -167,6 +167,7 @@ class NetworkProjection(Projection):
             for site, statistics in self.fit.model.statistics.items()
             if statistics.batches or not statistics.is_measured
         }
+        known |= self.fit.model.updated_buffers()
         return super().posterior().updated(Posterior(statistics=known))
 
     def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:

@@ -18,6 +18,7 @@ from ...core.history import Progress
 from ...core.paired_losses import has_clearly_fallen, row_nlls
 from ...errors import InputError, expecting_early_stop, listing
 from ...networks.internals import (
+    for_scaled_rows,
     from_file,
     may_forget,
     refine_for_absent_classes,
@@ -75,7 +76,7 @@ class NetworkLearner:
 
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         rows, task, rate = _resampled(batch.weights), update["task"], update["forget"]
-        vcl = copy.copy(self.vcl)  # so that an interrupted refinement leaves nothing half done
+        vcl = for_scaled_rows(self.vcl)  # a copy, so that an interruption leaves nothing half done
         if self.config.kl_weight == "auto":
             adjust(vcl, self.config, len(rows))
         if coreset := self.vcl.coreset:
