@@ -23,6 +23,7 @@ ROWS, LEAST_ROWS = 64, 10  # a few rows may lie close together by chance
 # Beyond these, a small regression loses much of its R² under one guide or another.
 LARGEST_INPUTS, LEAST_INPUT_SPREAD = 25.0, 0.02
 LARGEST_TARGETS, LEAST_TARGET_SPREAD = 50.0, 0.04
+LARGEST_FOR_CLASSES = 100.0  # of inputs, whose scale changes a class less than a quantity
 OWN_PRIOR = "Or pass a prior that suits this scale."
 
 
@@ -49,8 +50,9 @@ def require_ordinary_scale(spec: Spec, state: State, task: TaskRows) -> None:
 
 
 def _check_inputs(architecture: Architecture, head: str, x: Tensor) -> None:
+    largest = LARGEST_FOR_CLASSES if architecture.likelihood.has_classes else LARGEST_INPUTS
     # A learned embedding may make up for small inputs, and is not among the layers looked at.
-    limits = LARGEST_INPUTS, 0 if architecture.traits.tables else LEAST_INPUT_SPREAD
+    limits = largest, 0 if architecture.traits.tables else LEAST_INPUT_SPREAD
     fault = _fault([part for part in tensors_of(x) if part.is_floating_point()], *limits)
     if fault and _fault(_first_learned_inputs(architecture, head, x), *limits):
         raise InputError(

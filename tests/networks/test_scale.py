@@ -43,6 +43,11 @@ def test_natural_units_are_refused_with_the_remedy(network, x, y, message):
     assert not learner.heads
 
 
+def test_pixels_that_are_not_bytes_are_refused_with_the_remedy():
+    with pytest.raises(vcl.InputError, match="Pixels may come as uint8"):
+        quick_learner(vcl.mlp(4, 3)).observe(PIXELS, Y)
+
+
 def test_a_scale_that_something_sees_to_is_taken():
     class Scaled(nn.Module):
         def forward(self, x):
