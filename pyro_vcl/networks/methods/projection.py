@@ -113,7 +113,8 @@ class NetworkProjection(Projection):
         optimizer = NaturalAdam(lr, scales, sampled) if scales else FusedAdam(lr)
         optimizer.lr_factors = self.usual_rates
         architecture, prior = self.fit.model.architecture, self.fit.prior
-        if any(architecture.output_site(head) not in prior for head in self.fit.data):
+        is_new = (architecture.output_site(head) not in prior for head in self.fit.data)
+        if not architecture.has_own_head and any(is_new):
             optimizer.entry_factors = unit_rates(self.guide, architecture, prior)
         return optimizer
 
