@@ -7,7 +7,7 @@ from torch import nn
 
 import pyro_vcl as vcl
 
-FILE = Path(__file__).parents[1] / "fixtures" / "format-6" / "reader.safetensors"
+FILE = Path(__file__).parents[1] / "fixtures" / "format-6" / "own-network.safetensors"
 IDS = torch.tensor([[1, 2, 0], [3, 0, 0], [4, 5, 1]])
 
 

@@ -39,7 +39,7 @@ class RecurrentCell(nn.Module):
 
     def __init__(self, source: nn.RNNCellBase) -> None:
         super().__init__()
-        self.input_size, self.hidden_size = source.input_size, source.hidden_size
+        self.hidden_size = source.hidden_size
         self.mode = type(source).__name__.removesuffix("Cell")
         if isinstance(source, nn.RNNCell):
             self.mode = f"RNN_{source.nonlinearity.upper()}"
@@ -60,9 +60,8 @@ class Recurrent(nn.Module):
     def __init__(self, source: nn.RNNBase) -> None:
         super().__init__()
         self.mode, self.batch_first = source.mode, source.batch_first
-        self.input_size, self.hidden_size = source.input_size, source.hidden_size
+        self.hidden_size, self.bidirectional = source.hidden_size, source.bidirectional
         self.num_layers, self.proj_size = source.num_layers, source.proj_size
-        self.bidirectional, self.dropout = source.bidirectional, source.dropout
         self.between_layers = nn.Dropout(source.dropout).train(source.training)
         for name, _ in source.named_parameters():
             if name.startswith("weight_"):

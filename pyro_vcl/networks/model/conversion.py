@@ -61,9 +61,10 @@ def _prepare_source(network: Network, trunk: nn.Module, frozen: set[nn.Module]) 
     """Give the network's own module each mode of a step, and turn off both copies' fast paths."""
     keeps_fast_path = isinstance(network, StoredNetwork) and network.has_fast_path
     for path, module in trunk.named_modules():
+        if isinstance(module, Scripted):  # the script is in evaluation mode already
+            continue
         source = network.trunk.get_submodule(path)
-        if not isinstance(module, Scripted):
-            source.training = module.training and not is_shared_batch_norm(module)
+        source.training = module.training and not is_shared_batch_norm(module)
         if not (keeps_fast_path and module in frozen):
             _turn_off_fast_path(module)
             _turn_off_fast_path(source)

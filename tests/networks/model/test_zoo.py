@@ -134,6 +134,14 @@ def test_a_saved_model_restores_the_weights_of_a_frozen_script():
         quick_learner(nn.Sequential(torch.jit.script(nn.Linear(4, 2))))
 
 
+def test_a_frozen_script_may_be_the_whole_trunk():
+    script = torch.jit.script(nn.Sequential(nn.Linear(4, 3), nn.Dropout()))
+    learner = vcl.VCL(vcl.Network(script, frozen=[""]), guide="exact").observe(FLOATS, Y)
+    predicted = learner.predict(FLOATS, draws=0, keep_outputs=True).outputs[0]
+    torch.testing.assert_close(learner.as_module().head(script.eval()(FLOATS)), predicted)
+    assert all(parameter.requires_grad for parameter in script.parameters())
+
+
 def test_a_learner_with_replaced_layers_can_be_pickled():
     learner = quick_learner(ZOO["lstm"][0](), 1).observe(FLOATS, Y)
     assert_same(
