@@ -133,7 +133,8 @@ def test_an_embeddings_unused_rows_keep_their_prior_and_cost_nothing(monkeypatch
         return project(self, problem)
 
     monkeypatch.setattr(svi.SVIMethod, "projection", watched)
-    learner = quick_learner(nn.Embedding(1000, 2), init_epochs=0).observe(IDS, Y, "a")
+    learner = quick_learner(nn.Embedding(1000, 2), prior="normal", init_epochs=0)
+    learner.observe(IDS, Y, "a")
     first = learner.posterior["trunk.weight"]
     second = learner.observe(IDS + 5, Y, "b").posterior["trunk.weight"]
     assert shapes == [(6, 2), (6, 2)]

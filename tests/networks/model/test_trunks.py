@@ -169,5 +169,5 @@ def test_a_network_may_refuse_a_row_that_is_all_padding():
             return self.rnn(packed)[1][0]
 
     x = torch.tensor([[1, 2, 0], [3, 4, 4]] * 20)
-    learner = quick_learner(Packed(), epochs=40).observe(x, [0, 1] * 20)
+    learner = quick_learner(Packed(), epochs=150).observe(x, [0, 1] * 20)
     assert learner.predict(x[:2]).labels.tolist() == [0, 1]
