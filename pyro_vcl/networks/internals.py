@@ -1,5 +1,6 @@
 """What the layers above need of a `VCL` learner, beyond its public API."""
 
+import copy
 from dataclasses import fields
 from typing import Any
 
@@ -28,6 +29,13 @@ def fresh_copy(learner: VCL) -> VCL:
     """A learner with the same settings, which has seen no data."""
     settings = {field.name: getattr(learner._spec, field.name) for field in fields(Spec)}
     return VCL(**settings, device=learner.device)
+
+
+def for_scaled_rows(learner: VCL) -> VCL:
+    """A copy that takes rows on any scale, for a caller that has standardised them itself."""
+    learner = copy.copy(learner)
+    learner._checks_scale = False
+    return learner
 
 
 def check_task(learner: VCL, x: Any, y: Any, head: str, classes: int | None) -> None:

@@ -55,6 +55,8 @@ class Method(ABC):
     """The one use of a coreset that it allows, if it does not allow both."""
     is_point = False
     """Whether it fits one value for each weight."""
+    takes_steps = True
+    """Whether it searches for the posterior, which needs data on an ordinary scale."""
     forgets = True
     """Whether learning a task can cost what earlier tasks taught."""
 

@@ -113,7 +113,8 @@ class NetworkProjection(Projection):
         optimizer = NaturalAdam(lr, scales, sampled) if scales else FusedAdam(lr)
         optimizer.lr_factors = self.usual_rates
         architecture, prior = self.fit.model.architecture, self.fit.prior
-        if any(architecture.output_site(head) not in prior for head in self.fit.data):
+        is_new = (architecture.output_site(head) not in prior for head in self.fit.data)
+        if not architecture.has_own_head and any(is_new):
             optimizer.entry_factors = unit_rates(self.guide, architecture, prior)
         return optimizer
 
@@ -170,6 +171,7 @@ class NetworkProjection(Projection):
             for site, statistics in self.fit.model.statistics.items()
             if statistics.batches or not statistics.is_measured
         }
+        known |= self.fit.model.updated_buffers()
         return super().posterior().updated(Posterior(statistics=known))
 
     def loss_of(self, run: Callable[..., Any], batch: Data, *handlers: Any) -> Any:

@@ -40,8 +40,13 @@ class Past:
 
     @cached_property
     def heads(self) -> list[str]:
-        architecture = self.architecture
-        return [h for h in architecture.heads if architecture.output_site(h) in self.posterior]
+        """Those that have learned something."""
+        architecture, posterior = self.architecture, self.posterior
+        return [
+            head
+            for head in architecture.heads
+            if posterior.factors and all(site in posterior for site in architecture.head_sites(head))
+        ]
 
     def counts(self, head: str) -> Tensor:
         return class_counts(self.architecture, self.posterior, head)

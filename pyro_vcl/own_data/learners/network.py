@@ -17,7 +17,7 @@ from ...config.settings import ModelConfig, differences
 from ...core.history import Progress
 from ...core.paired_losses import has_clearly_fallen, row_nlls
 from ...errors import ForgettingError, InputError, expecting_early_stop, listing
-from ...networks.internals import from_file, serialise
+from ...networks.internals import for_scaled_rows, from_file, serialise
 from ...networks.learner import VCL
 from ...predictions import ClassPrediction
 from ...storage.container import ModelFile, Notes
@@ -69,7 +69,7 @@ class NetworkLearner:
 
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         rows, task, rate = _resampled(batch.weights), update["task"], update["forget"]
-        vcl = copy.copy(self.vcl)  # so that an interrupted refinement leaves nothing half done
+        vcl = for_scaled_rows(self.vcl)  # a copy, so that an interruption leaves nothing half done
         if self.config.kl_weight == "auto":
             adjust(vcl, self.config, len(rows))
         x, y = batch.x[rows], batch.y[rows]
