@@ -463,7 +463,8 @@ class VCL:
     def _refuse_forgetting(self, state: State, task: TaskRows, outputs: int) -> None:
         spec, architecture = self._spec, state.architecture
         has_remedy = spec.coreset or spec.terms or spec.forget < 1 or not spec.method.forgets
-        if task.head in architecture.heads and spec.likelihood.has_classes and not has_remedy:
+        has_classes = spec.likelihood.has_classes and task.y.ndim == 1
+        if task.head in architecture.heads and has_classes and not has_remedy:
             before = class_counts(architecture, state.posterior, task.head)
             refuse_late_classes(before, count_classes(task.y, outputs), task.head)
 

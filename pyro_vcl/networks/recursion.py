@@ -32,7 +32,8 @@ def observe(
     counts = class_counts(network, prior, head) + count_classes(task.y, outputs)
 
     # 1. Choose the coreset Cₜ from Cₜ₋₁ and Dₜ. No row enters the recursion twice.
-    memory, fresh, rehearsed = method.divide(spec.coreset, state.memory, task, counts)
+    is_shared = head in state.architecture.heads
+    memory, fresh, rehearsed = method.divide(spec.coreset, state.memory, task, counts, is_shared)
     data = group_by_head(fresh)
 
     # 2. On the first task, start the means at the maximum-likelihood weights.

@@ -21,7 +21,7 @@ from ..model.architecture import Architecture
 from ..model.past import Past
 from ..model.terms import Term
 from ..rows.batches import Data, group_by_head
-from ..rows.memory import Division, hold_out, keep_copies
+from ..rows.memory import Division, hold_out, keep_copies, to_rehearse
 
 OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""
@@ -75,13 +75,17 @@ class Method(ABC):
         return Posterior()
 
     def divide(
-        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows, counts: Tensor
+        self,
+        coreset: Coreset | None,
+        memory: Sequence[TaskRows],
+        task: TaskRows,
+        counts: Tensor,
+        is_shared: bool,
     ) -> Division:
         """`counts` has the rows of each class that the task's head has had, with the task's."""
         if coreset is None:
-            return Division(memory, [task], [part for part in memory if part.is_learned])
-        is_shared = any(part.head == task.head for part in memory) or counts.sum() > len(task.y)
-        if not self.holds_out(coreset, len(memory) + 1, len(task.y), bool(is_shared)):
+            return Division(memory, [task], to_rehearse(memory))
+        if not self.holds_out(coreset, len(memory) + 1, len(task.y), is_shared):
             return keep_copies(coreset, memory, task, counts)
         division = hold_out(coreset, memory, task)
         group_by_head(division.kept)  # refuses now what a refinement could not join

@@ -10,6 +10,7 @@ import pyro
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from torch import Tensor
 
+from ...catalogue import guide_entry
 from ...core.guides import GuideFactory, checked_guide
 from ...core.history import History
 from ...core.posterior import Posterior
@@ -25,6 +26,8 @@ from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
 from .rehearsal import Rehearsal
 from .used_rows import UsedRows
+
+DRAWS = 3  # of the old network, for its answers on rehearsed rows
 
 
 class SVIMethod(Method):
@@ -74,7 +77,7 @@ class SVIMethod(Method):
             if stemmed:
                 model = MultiHead(architecture, prior, heads, skips_stem=True)
                 problem = replace(problem, data=stemmed)
-        guide = self._guide_for(model, problem)
+        model.past, guide = past, self._guide_for(model, problem)
         # A guide that has work to do between epochs names its own kind of projection.
         kind = getattr(guide, "_projection", NetworkProjection)
         projection = kind(
@@ -82,12 +85,13 @@ class SVIMethod(Method):
         )
         projection.reparameterize.use_bfloat16(lowered)
         # Only now, for a guide first runs its model on blank weights.
-        model.terms, model.past = (*terms, *own), past
+        model.terms = (*terms, *own)
         return projection
 
     def rehearsal(self, problem: Problem, past: Past) -> list[Term]:
         """The terms by which this method remembers earlier tasks, beside its prior."""
-        return [Rehearsal(past, problem.data)] if past.kept else []
+        draws = 0 if self.is_point or guide_entry(self.inference.guide).is_from_curvature else DRAWS
+        return [Rehearsal(past, problem.data, draws)] if past.kept else []
 
     def _guide_for(self, model: MultiHead, problem: Problem) -> Any:
         fit = network_fit(model, problem.data, problem.prior, self.inference)

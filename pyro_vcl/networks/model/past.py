@@ -45,7 +45,8 @@ class Past:
         return [
             head
             for head in architecture.heads
-            if posterior.factors and all(site in posterior for site in architecture.head_sites(head))
+            if posterior.factors
+            and all(site in posterior for site in architecture.head_sites(head))
         ]
 
     def counts(self, head: str) -> Tensor:

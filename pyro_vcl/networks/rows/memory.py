@@ -34,6 +34,13 @@ def count_classes(y: Tensor, outputs: int) -> Tensor:
     return classes.bincount(minlength=outputs).to(torch.get_default_dtype())
 
 
+def rows_by_class(counts: Tensor, y: Tensor) -> Tensor:
+    """Those `counts`, for `classes_of`. With a label at each position, `y` shows a row's number."""
+    if y.ndim == 1 or y.is_floating_point():
+        return counts
+    return counts.sum()[None] * len(y) / (y >= 0).sum().clamp_min(1)
+
+
 def hold_out(coreset: Coreset, memory: Sequence[TaskRows], task: TaskRows) -> Division:
     """For refinement: the task's kept rows stay out of the recursion."""
     coreset.require_room(len(memory) + 1, len(task.y), task.head)
@@ -42,7 +49,7 @@ def hold_out(coreset: Coreset, memory: Sequence[TaskRows], task: TaskRows) -> Di
     is_left = task.y.new_ones(len(task.y), dtype=torch.bool)
     is_left[chosen] = False
     return Division(
-        [*older, task.take(chosen)], [_unread(task, is_left), *evicted], _learned(memory)
+        [*older, task.take(chosen)], [_unread(task, is_left), *evicted], to_rehearse(memory)
     )
 
 
@@ -58,15 +65,15 @@ def keep_copies(
     task = task._replace(is_learned=True)
     if coreset.size:
         chosen = task.take(_select(coreset, task, min(coreset.size, len(task.y))))
-        return Division([*memory, chosen], [task, *waiting], _learned(memory))
+        return Division([*memory, chosen], [task, *waiting], to_rehearse(memory))
     older, evicted, _ = _make_room(coreset, [part for part in memory if part.head != task.head])
     room = (coreset.budget or 0) - sum(len(part.y) for part in older)
-    own = [part for part in _learned(memory) if part.head == task.head]
+    own = [part for part in to_rehearse(memory) if part.head == task.head]
     sample = _resampled(coreset, own, task, counts, room)
-    return Division([*older, sample], [task, *waiting, *evicted], _learned(memory))
+    return Division([*older, sample], [task, *waiting, *evicted], to_rehearse(memory))
 
 
-def _learned(memory: Sequence[TaskRows]) -> list[TaskRows]:
+def to_rehearse(memory: Sequence[TaskRows]) -> list[TaskRows]:
     return [part for part in memory if part.is_learned and len(part.y)]
 
 
@@ -86,6 +93,7 @@ def _resampled(
     coreset: Coreset, own: Sequence[TaskRows], task: TaskRows, counts: Tensor, room: int
 ) -> TaskRows:
     """A reservoir for each class. The classes share `room` equally, as far as they have rows."""
+    counts = rows_by_class(counts, task.y)
     old, new = pooled(own or [task.take(slice(0))]), classes_of(task.y)
     old = old.take(torch.randperm(len(old.y), device=new.device))
     classes = torch.cat([classes_of(old.y), new])

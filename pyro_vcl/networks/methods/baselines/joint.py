@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from pyro.infer.autoguide import AutoDelta
-from torch import Tensor
 
 from ....core.history import History
 from ....core.posterior import Posterior
@@ -24,7 +23,7 @@ class Replay(SVIMethod):
         super().__init__(AutoDelta, **options)
 
     def divide(
-        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows, counts: Tensor
+        self, coreset: Coreset | None, memory: Sequence[TaskRows], task: TaskRows, *_: object
     ) -> Division:
         kept = (
             hold_out(coreset, memory, task).kept if coreset else [*memory, task.take(slice(None))]
