@@ -27,9 +27,10 @@ from torch.distributions import ExpTransform, Transform, biject_to, constraints,
 
 from ..devices import as_doubles, require_memory
 from ..errors import InputError, listing
+from .factors import Diagonal, Factor, Joint
 from .mean_field import AutoMeanField
 from .model import Model
-from .posterior import Diagonal, Factor, Joint, Posterior
+from .posterior import Posterior
 from .priors import moments
 
 GuideFactory = Callable[[Any], Any]

@@ -1,203 +1,19 @@
 """A posterior as a value: Gaussian factors over named sites, which nothing mutates."""
 
-import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
-import pyro.distributions as dist
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices import as_doubles
-from ..errors import InputError
+from ..devices import derive_seed
+from ..errors import InputError, require_count, unknown
+from . import gaussians
 from .bases import Bases
-from .model import Shape
+from .factors import Diagonal, Factor, Joint
 
-
-def _own_tensors(factor: "Factor") -> None:
-    """Guides' tensors alias their parameters, and further training would move a mere view."""
-    for name, value in vars(factor).items():
-        if isinstance(value, Tensor):
-            owned = value.detach().clone(memory_format=torch.contiguous_format)
-            object.__setattr__(factor, name, owned)
-
-
-def _noise(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    return torch.empty_like(like).normal_(generator=generator)
-
-
-def _merged(is_new: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    return old.new_empty(is_new.shape).masked_scatter(~is_new, old).masked_scatter(is_new, new)
-
-
-@dataclass(frozen=True, eq=False)
-class Diagonal:
-    """Independent Normals over one site, in unconstrained space.
-
-    Args:
-        site: The name of the sample site.
-        loc: The means, in the shape of the site's unconstrained value.
-        scale: The standard deviations, in the same shape.
-    """
-
-    site: str
-    loc: Tensor = field(repr=False)
-    scale: Tensor = field(repr=False)
-
-    def __post_init__(self) -> None:
-        if self.loc.shape != self.scale.shape:
-            raise InputError(f"The loc and scale of {self.site} must have the same shape.")
-        _own_tensors(self)
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return {self.site: tuple(self.loc.shape)}
-
-    def marginal(self, site: str) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of each entry of `site`."""
-        return self.loc, self.scale
-
-    def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        """A value for each site, from `generator` or else torch's own."""
-        return {self.site: torch.addcmul(self.loc, self.scale, _noise(self.loc, generator))}
-
-    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor:
-        """The log-density of this factor's site in `values`."""
-        return dist.Normal(self.loc, self.scale).log_prob(values[self.site]).sum()
-
-    def marginalised(self, sites: Collection[str]) -> "Diagonal":
-        """The distribution of `sites` alone, which must include this one."""
-        return self
-
-    def capped(self, scale: float) -> "Diagonal":
-        """With no standard deviation above `scale`."""
-        return Diagonal(self.site, self.loc, self.scale.clamp_max(scale))
-
-    def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Diagonal":
-        """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
-        return Diagonal(site, torch.cat([self.loc, loc], -1), torch.cat([self.scale, scale], -1))
-
-    def selected(self, site: str, is_kept: Tensor) -> "Diagonal":
-        """With only the entries of `site` that `is_kept` marks, as a vector."""
-        return Diagonal(site, self.loc[is_kept], self.scale[is_kept])
-
-    def padded(self, site: str, is_new: Tensor, loc: Tensor, scale: Tensor) -> "Diagonal":
-        """With independent entries `loc` and `scale` where `is_new`, whose shape `site` takes."""
-        return Diagonal(site, _merged(is_new, self.loc, loc), _merged(is_new, self.scale, scale))
-
-
-@dataclass(frozen=True, eq=False)
-class Joint:
-    """One Gaussian over several sites, with the covariance `factor @ factor.T + diag(scale²)`.
-
-    Args:
-        shapes: Each site's unconstrained shape. Sites are flattened and joined in this order.
-        loc: The mean, as one vector.
-        factor: The low-rank part. Without a `scale`, the covariance's lower Cholesky factor.
-        scale: The standard deviations of the diagonal part.
-    """
-
-    shapes: dict[str, Shape]
-    loc: Tensor = field(repr=False)
-    factor: Tensor = field(repr=False)
-    scale: Tensor | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        size = sum(map(math.prod, self.shapes.values()))
-        rank = size if self.scale is None else self.factor.shape[-1]
-        vectors = [self.loc] if self.scale is None else [self.loc, self.scale]
-        if self.factor.shape != (size, rank) or any(v.shape != (size,) for v in vectors):
-            raise InputError(f"A joint factor over {size} weights needs {size} rows throughout.")
-        _own_tensors(self)
-
-    def span(self, site: str) -> slice:
-        """Where `site` lies in `loc`."""
-        sizes = [math.prod(shape) for shape in self.shapes.values()]
-        index = list(self.shapes).index(site)
-        return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
-
-    def rows(self, sites: Iterable[str]) -> Tensor:
-        """The indices of the entries of `sites` in `loc`."""
-        numbers = torch.arange(len(self.loc), device=self.loc.device)
-        return torch.cat([numbers[self.span(site)] for site in sites])
-
-    def distribution(self) -> dist.Distribution:
-        """The Gaussian over all the sites, as one vector."""
-        return self._gaussian
-
-    @cached_property
-    def _gaussian(self) -> dist.Distribution:
-        if self.scale is None:
-            return dist.MultivariateNormal(self.loc, scale_tril=self.factor)
-        return dist.LowRankMultivariateNormal(self.loc, self.factor, self.scale.square())
-
-    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor:
-        """The log-density of this factor's sites in `values`."""
-        return self._gaussian.log_prob(torch.cat([values[site].flatten() for site in self.shapes]))
-
-    def marginalised(self, sites: Collection[str]) -> "Joint":
-        """The distribution of `sites` alone, with the correlations among them."""
-        shapes = {site: shape for site, shape in self.shapes.items() if site in sites}
-        return self if shapes == self.shapes else self._of_rows(self.rows(shapes), shapes)
-
-    def selected(self, site: str, is_kept: Tensor) -> "Joint":
-        """With only the entries of `site` that `is_kept` marks, as a vector."""
-        rows = torch.ones_like(self.loc, dtype=torch.bool)
-        rows[self.span(site)] = is_kept.flatten()
-        return self._of_rows(rows, {**self.shapes, site: (int(is_kept.sum()),)})
-
-    def _of_rows(self, rows: Tensor, shapes: dict[str, Shape]) -> "Joint":
-        if self.scale is not None:
-            return Joint(shapes, self.loc[rows], self.factor[rows], self.scale[rows])
-        upper = torch.linalg.qr(as_doubles(self.factor[rows].T), "r").R
-        return Joint(shapes, self.loc[rows], (upper.T * upper.diagonal().sign()).to(self.loc))
-
-    def capped(self, scale: float) -> "Joint":
-        """With no standard deviation above `scale`, and the same correlations."""
-        deviations = torch.cat([self.marginal(site)[1].flatten() for site in self.shapes])
-        shrink = (scale / deviations).clamp_max(1)
-        diagonal = None if self.scale is None else self.scale * shrink
-        return Joint(self.shapes, self.loc, self.factor * shrink[:, None], diagonal)
-
-    def marginal(self, site: str) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of each entry of `site`."""
-        span, shape = self.span(site), self.shapes[site]
-        variance = self.factor[span].square().sum(1)
-        if self.scale is not None:
-            variance += self.scale[span].square()
-        return self.loc[span].view(shape), variance.sqrt().view(shape)
-
-    def draw(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        """A value for each site, from `generator` or else torch's own."""
-        flat = torch.addmv(self.loc, self.factor, _noise(self.factor[0], generator))
-        if self.scale is not None:
-            flat.addcmul_(self.scale, _noise(flat, generator))
-        return {site: flat[self.span(site)].view(shape) for site, shape in self.shapes.items()}
-
-    def widened(self, site: str, loc: Tensor, scale: Tensor) -> "Joint":
-        """With new, independent columns for `site`, of means `loc` and deviations `scale`."""
-        *outer, columns = self.shapes[site]
-        is_new = self.loc.new_ones(*outer, columns + loc.shape[-1], dtype=torch.bool)
-        is_new[..., :columns] = False
-        return self.padded(site, is_new, loc, scale)
-
-    def padded(self, site: str, is_new: Tensor, loc: Tensor, scale: Tensor) -> "Joint":
-        """With independent entries `loc` and `scale` where `is_new`, whose shape `site` takes."""
-        span, shapes = self.span(site), {**self.shapes, site: tuple(is_new.shape)}
-        is_new = F.pad(is_new.flatten(), (span.start, len(self.loc) - span.stop))
-        old, new, size = (~is_new).nonzero()[:, 0], is_new.nonzero()[:, 0], len(is_new)
-        mean = _merged(is_new, self.loc, loc)
-        if self.scale is None:  # the old entries keep their order, so the factor stays triangular
-            factor = self.factor.new_zeros(size, size)
-            factor[old[:, None], old], factor[new, new] = self.factor, scale.flatten()
-            return Joint(shapes, mean, factor)
-        factor = self.factor.new_zeros(size, self.factor.shape[1]).index_copy(0, old, self.factor)
-        return Joint(shapes, mean, factor, _merged(is_new, self.scale, scale))
-
-
-Factor = Diagonal | Joint
+__all__ = ["Diagonal", "Factor", "Joint", "Posterior"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,17 +68,82 @@ class Posterior:
     def stddev(self, site: str) -> Tensor:
         """The standard deviation of each entry of `site`, in unconstrained space."""
         factor, bases = self[site], self.bases_of(site)
-        _, scale = factor.marginal(site)
-        if site not in self.bases:
-            return scale.clone()
-        if isinstance(factor, Diagonal):
-            return bases.squared().turn_back(scale.square()).sqrt()
-        directions = factor.factor[factor.span(site)].T.reshape(-1, *scale.shape)
+        if all(basis is None for basis in bases):
+            return factor.marginal(site)[1].clone()
+        diagonal, directions = gaussians.covariance_parts(factor, site)
         variance = bases.turn_back(directions).square().sum(0)
-        if factor.scale is not None:
-            own = factor.scale[factor.span(site)].view_as(scale)
-            variance += bases.squared().turn_back(own.square())
-        return variance.sqrt()
+        return (variance + bases.squared().turn_back(diagonal)).sqrt()
+
+    def covariance(self, site: str) -> Tensor:
+        """The covariance matrix of the flattened entries of `site`, in unconstrained space."""
+        self._require([site])
+        return gaussians.covariance(self[site], site, self.bases_of(site))
+
+    def sample(self, draws: int | None = None, *, seed: int | None = None) -> dict[str, Tensor]:
+        """A value for each site, in unconstrained space.
+
+        Args:
+            draws: If given, each site has this many values, along a new first axis.
+            seed: Fixes the values. By default they come from torch's random state.
+        """
+        if draws is not None:
+            require_count("draws", draws)
+        generator = None
+        if seed is not None:
+            require_count("seed", seed, least=0)
+            generator = torch.Generator().manual_seed(derive_seed(int(seed)))
+        return {
+            site: self.bases_of(site).turn_back(values if draws else values[0])
+            for factor in self.factors
+            for site, values in gaussians.sample(factor, draws or 1, generator).items()
+        }
+
+    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The log-density of unconstrained `values`, with any other site marginalised out.
+
+        Each value has its site's shape, after any axes of draws. The result has those axes.
+        """
+        if not isinstance(values, Mapping) or not values:
+            raise InputError("log_prob takes a value for each site by name, as sample returns.")
+        self._require(values)
+        turned = {}
+        for site, given in values.items():
+            value = torch.as_tensor(given).to(self[site].loc)
+            shape = tuple(self[site].shapes[site])
+            if value.shape[max(value.ndim - len(shape), 0) :] != shape:
+                raise InputError(
+                    f"A value of {site!r} must end in its unconstrained shape, {shape}, but has "
+                    f"the shape {tuple(value.shape)}."
+                )
+            turned[site] = self.bases_of(site).turn(value)
+        factors = self.without(set(self) - set(values)).factors
+        return reduce(torch.add, (factor.log_prob(turned) for factor in factors))
+
+    def kl(self, other: "Posterior") -> float:
+        """KL(self ‖ other) in nats, over the sites that both have. Their bases may differ."""
+        if not isinstance(other, Posterior):
+            raise InputError("kl takes another Posterior, such as a learner's `posterior`.")
+        shared = [site for site in self if site in other]
+        if not shared:
+            raise InputError("These posteriors share no site. Compare two of the same model.")
+        for site in shared:
+            ours, theirs = (tuple(each[site].shapes[site]) for each in (self, other))
+            if ours != theirs:
+                raise InputError(
+                    f"{site!r} has the shape {ours} in one posterior, and {theirs} in the other. "
+                    f"Leave it out, with posterior.without([{site!r}])."
+                )
+        unshared = set(self) ^ set(other)
+        q, p = (
+            gaussians.Turned(each.without(unshared).factors, each.bases_of)
+            for each in (self, other)
+        )
+        return gaussians.kl(q, p)
+
+    def _require(self, sites: Iterable[str]) -> None:
+        for site in sites:
+            if site not in self:
+                raise unknown("site", site, self)
 
     def covering(self, sites: Iterable[str]) -> "Posterior":
         """Only the factors that involve `sites`."""

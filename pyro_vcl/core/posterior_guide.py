@@ -14,8 +14,9 @@ from pyro.infer.autoguide import (
 )
 from torch import Tensor
 
+from .factors import Joint
 from .guides import sites_of, start_at
-from .posterior import Joint, Posterior
+from .posterior import Posterior
 
 _numbers = count()
 

@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to
 
 from ..errors import InputError
+from .factors import Joint
 from .model import Shape
-from .posterior import Joint, Posterior
+from .posterior import Posterior
 
 IS_PRIOR = "is_prior"  # a key of `infer`, on an observed site that holds no data
 

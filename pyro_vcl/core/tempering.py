@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .posterior import Diagonal, Factor, Joint, Posterior
+from .factors import Diagonal, Factor, Joint
+from .posterior import Posterior
 
 Moments = tuple[Tensor, Tensor]
 """The means and the variances of a site's independent Normals."""
