@@ -1,6 +1,6 @@
 """A user's own model on one batch, with the last posterior as its prior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -15,7 +15,7 @@ from torch.distributions import biject_to
 
 from ..core.model import Shape
 from ..core.posterior import Posterior
-from .entries import GrowingPrior
+from .entries import BatchPrior, Swap
 from .survey import Latent, Survey
 
 
@@ -31,7 +31,7 @@ class BatchModel:
         model: Callable[..., Any],
         sites: Survey,
         prior: Posterior,
-        new_entries: Mapping[str, Tensor],
+        swaps: Mapping[str, Sequence[Swap]],
         device: torch.device,
     ) -> None:
         prior = prior.covering(sites.latents)
@@ -43,10 +43,11 @@ class BatchModel:
             name: prior[name].marginal(name)[0] for name in prior if name not in sites.latents
         }
         for name, loc in self._unreached.items():
-            self.active[name] = Latent(tuple(loc.shape), biject_to(dist.constraints.real))
+            identity = biject_to(dist.constraints.real)
+            self.active[name] = Latent(tuple(loc.shape), identity, prototype=loc.new_empty(0))
         self._model = _FillMasks(sites)(config_enumerate(model) if sites.enumerated else model)
         self._plate_nesting = sites.plate_nesting
-        self._replace_priors = GrowingPrior(prior, new_entries)
+        self._replace_priors = BatchPrior(prior, swaps)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._replace_priors:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.posterior import Joint
+from ..core.factors import Joint
+from ..core.model import Shape
+from ..core.posterior import Posterior
 from ..errors import InputError, listing
 from .reach import Reach, by_entry
 from .state import ContinualState
-from .survey import Latent, Survey, corner, is_same_support
+from .survey import Survey, corner, is_same_support
 
 
 def require_consistent(
@@ -30,9 +32,9 @@ def require_consistent(
             f"Your own guide draws {listing(others)}, which cannot become the next prior. If the "
             "model has such a site in each batch, list it in local=[...]. Otherwise leave it out."
         )
-    for name, site in sites.globals.items():
+    for name in sites.globals:
         if name in state.posterior:
-            _require_carried(name, site, state, shares_rows or name not in sites.per_row)
+            _require_carried(name, sites, state, shares_rows)
         centring = name.removesuffix("decentered") + "centered"  # as LocScaleReparam names them
         if name.endswith("_decentered") and centring in params:
             raise InputError(
@@ -48,15 +50,15 @@ def require_consistent(
         raise InputError("The model observes nothing in this batch. Pass it its targets too.")
 
 
-def _require_carried(name: str, site: Latent, state: ContinualState, may_grow: bool) -> None:
-    before, now, plates = tuple(state.posterior[name].shapes[name]), site.shape, len(site.plates)
-    has_grown = len(before) == len(now) and before[plates:] == now[plates:]
-    has_grown = has_grown and all(old <= new for old, new in zip(before, now, strict=True))
-    if before != now and not (has_grown and may_grow and not site.is_subsampled):
+def _require_carried(name: str, sites: Survey, state: ContinualState, shares_rows: bool) -> None:
+    site = sites.latents[name]
+    before, now = tuple(state.posterior[name].shapes[name]), site.shape
+    if before != now and not _may_grow(name, before, sites, shares_rows):
         raise InputError(
             f"{name!r} had shape {before} in an earlier batch, and now has {now}. If each batch "
-            "has its own, list it in local=[...]. A global site may only grow, along a plate that "
-            "is not subsampled. If that is the data's plate too, confirm it with local=[]."
+            "has its own, list it in local=[...]. A global site may only grow: along a plate that "
+            "is not subsampled, an axis of to_event, or a MultivariateNormal. If it then has an "
+            "entry for each row, confirm that it is shared with local=[]."
         )
     landmark, earlier = site.landmark, state.landmarks[name]
     if before != now and landmark.ndim == earlier.ndim:
@@ -66,8 +68,23 @@ def _require_carried(name: str, site: Latent, state: ContinualState, may_grow: b
             f"The support of {name!r} is not that of the earlier batches, so its posterior "
             "no longer applies. Give it bounds that do not depend on the batch."
         )
-    if site.is_subsampled and isinstance(state.posterior[name], Joint):
-        raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
+
+
+def _may_grow(name: str, before: Shape, sites: Survey, shares_rows: bool) -> bool:
+    site = sites.latents[name]
+    now, axes, plates = site.shape, site.growing_axes, len(site.plates)
+    if site.is_subsampled or len(before) != len(now) or before[axes:] != now[axes:]:
+        return False
+    sizes = list(zip(before, now, strict=True))
+    follows_rows = any(old != new and new in sites.data_sizes for old, new in sizes[plates:])
+    is_shared = shares_rows or not (follows_rows or name in sites.per_row)
+    return is_shared and all(old <= new for old, new in sizes)
+
+
+def require_subsampled_apart(sites: Survey, prior: Posterior) -> None:
+    for name, site in sites.globals.items():
+        if site.is_subsampled and name in prior and isinstance(prior[name], Joint):
+            raise InputError(f"A joint guide cannot subsample {name!r}. Use AutoNormal.")
 
 
 def sites_with_twins(sites: Survey, params: Collection[str]) -> list[str]:

@@ -4,27 +4,50 @@ An entry that no data has reached has no posterior of its own. An independent No
 it, so it cannot sway its parents. When data arrives, its prior in the model takes that place.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.util import sum_rightmost
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.distributions import biject_to
 
+from ..core.factors import Diagonal, Joint
+from ..core.gaussians import whitening
 from ..core.model import Shape
-from ..core.posterior import Diagonal, Posterior
+from ..core.posterior import Posterior
 from ..core.priors import PosteriorAsPrior, on_support, unconstrained_event_dim
+from ..devices import as_doubles
 from ..errors import InputError
 from .reach import Reach, by_entry
-from .survey import SetLatents, Survey, centre_and_spread, corner, unconstrained_draws
+from .survey import SetLatents, Survey, centre_and_spread, corner, entrywise, unconstrained_draws
 
 
 class Entries(NamedTuple):
-    """Masks over a site's plates: what earlier batches reached, and what this one is first to."""
+    """What earlier batches reached, and what this one is first to.
+
+    They are masks over a site's plates, or over all its growing axes if another of those grew.
+    """
 
     known: Tensor
     new: Tensor
+
+
+class Swap(NamedTuple):
+    """This `share` of a prior is independent Normals, in place of which the model's own belongs.
+
+    `where` is a mask like those of `Entries`, or `None` for the whole site.
+    """
+
+    where: Tensor | None
+    share: float
+    loc: Tensor
+    scale: Tensor
 
 
 def arriving_entries(
@@ -39,6 +62,12 @@ def arriving_entries(
             known[corner(before)] = ~unreached[name] if name in unreached else True
         # With no parents to sway, an entry can keep its prior as its posterior.
         new = by_entry(reach.is_reached[name], site) if name in reach.hierarchical else ~known
+        if name in posterior:
+            before, axes = tuple(posterior[name].shapes[name]), site.shape[: site.growing_axes]
+            if before[len(site.plates) :] != site.shape[len(site.plates) :]:
+                was_there = known.new_zeros(axes)
+                was_there[corner(before[: len(axes)])] = True
+                known, new = _by_value(known, axes) & was_there, _by_value(known | new, axes)
         if not known.all() and (name in posterior or not new.all()):
             arriving[name] = Entries(known, new & ~known)
     return arriving
@@ -108,35 +137,63 @@ class FixedPrior(PosteriorAsPrior):
         name, frames = msg["name"], [frame for frame in msg["cond_indep_stack"] if frame.vectorized]
         if name in self.posterior and not msg["is_observed"]:
             known, own = self.posterior[name].shapes[name], msg["fn"]
-            plates = known[: len(known) - unconstrained_event_dim(own)]
-            if any(-f.dim <= len(plates) and f.size > plates[f.dim] for f in frames):
+            events = unconstrained_event_dim(own)
+            plates, now = (
+                known[: len(known) - events],
+                biject_to(own.support).inverse_shape(own.shape()),
+            )
+            has_grown = any(-f.dim <= len(plates) and f.size > plates[f.dim] for f in frames)
+            if has_grown or now[len(now) - events :] != known[len(plates) :]:
                 raise InputError(
                     f"{name!r} has the shape {tuple(own.shape())} here, and {known} in the "
-                    "posterior. To predict for groups that have no data, declare them in the "
-                    "plate when you call observe."
+                    "posterior. To predict for groups or steps that have no data, declare them "
+                    "when you call observe."
                 )
         super()._pyro_sample(msg)
 
 
-class GrowingPrior(PosteriorAsPrior):
-    """The posterior as the prior, but the model's own for the `new` entries of some sites."""
+class BatchPrior(PosteriorAsPrior):
+    """The posterior as the prior, but the model's own in place of each site's `swaps`."""
 
-    def __init__(self, posterior: Posterior, new: Mapping[str, Tensor]) -> None:
+    def __init__(self, posterior: Posterior, swaps: Mapping[str, Sequence[Swap]]) -> None:
         super().__init__(posterior)
-        self.new = new
+        self.swaps = swaps
+        self._whitenings: dict[Joint, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
-        name, own, weight = msg["name"], msg["fn"], msg["scale"]
+        own, weight = msg["fn"], msg["scale"] * (msg["mask"] is not False)
         super()._pyro_sample(msg)
-        if (is_new := self.new.get(name)) is None:
-            return
-        loc, scale = self.posterior[name].marginal(name)
-        stand_in = on_support(dist.Normal(loc, scale).to_event(loc.ndim - is_new.ndim), own)
+        for swap in self.swaps.get(msg["name"], ()):
+            if msg["scale"] != 1:  # a subsampled plate
+                events = unconstrained_event_dim(own)
+                loc, scale = (pyro.subsample(each, events) for each in (swap.loc, swap.scale))
+                swap = swap._replace(loc=loc, scale=scale)
+            correction = partial(_correction, swap, own, weight / msg["scale"])
+            msg["fn"] = _Corrected(msg["fn"], correction)
 
-        def correction(value: Tensor) -> Tensor:
-            return (weight * own.log_prob(value) - stand_in.log_prob(value)).where(is_new, 0)
+    def _log_density(self, joint: Joint, rows: Tensor) -> Tensor:
+        """Under vmap, a product shares one matrix among the draws, where a solve would copy it."""
+        if joint.scale is not None:
+            return super()._log_density(joint, rows)
+        if joint not in self._whitenings:
+            self._whitenings[joint] = whitening(as_doubles(joint.factor)).T.to(joint.factor)
+        white = (rows - joint.loc) @ self._whitenings[joint]
+        return -((white.square() + math.log(2 * math.pi)) / 2 + joint.factor.diagonal().log()).sum(
+            1
+        )
 
-        msg["fn"] = _Corrected(msg["fn"], correction)
+
+def _correction(swap: Swap, own: dist.Distribution, weight: Any, value: Tensor) -> Tensor:
+    plates = swap.loc.ndim - unconstrained_event_dim(own)
+    axes = plates if swap.where is None else swap.where.ndim
+    own = own if axes == plates else entrywise(own, value)
+    normal = on_support(dist.Normal(swap.loc, swap.scale).to_event(swap.loc.ndim - axes), own)
+
+    def total(density: Tensor) -> Tensor:
+        density = density if swap.where is None else density.where(swap.where, 0)
+        return sum_rightmost(density, axes - plates)
+
+    return swap.share * (weight * total(own.log_prob(value)) - total(normal.log_prob(value)))
 
 
 class _Corrected(dist.MaskedDistribution):

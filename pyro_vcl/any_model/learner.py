@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import PyroOptim
+from torch import Tensor
 
 from ..arguments import refuses_other_arguments
 from ..catalogue import guide_factory
@@ -19,16 +20,18 @@ from ..core.history import History, Progress
 from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.projection import Inference, Loss, exclusive
-from ..devices import resolve_device
-from ..errors import DivergenceError, InputError
+from ..devices import derive_seed, resolve_device, seeded
+from ..errors import DivergenceError, InputError, require_count
 from ..files import write_atomically
 from ..storage.container import ModelFile, serialise
 from ..storage.guard import KnownFiles
 from .amortised import LocalGuide
 from .buffers import CarriedBuffers
 from .entries import FixedPrior
-from .params import CarriedParams
+from .params import CarriedParams, forget_modules, scoped_params
+from .prediction import draw_sites
 from .state import ContinualSpec, ContinualState, restore, store
+from .supports import TrueSupports
 from .update import Update
 from .watching import Watchers, showing
 
@@ -47,8 +50,10 @@ class Continual:
     Args:
         model: A Pyro model, as a function or a `PyroModule`. `observe` does not modify it.
         guide: An autoguide class, any function from the model to a new guide, or a guide's name.
-            The default treats all latent values as independent. `"full"` and `"low-rank"` also
-            carry their correlations to the next batch.
+            The default carries all the correlations of up to 200 global values to the next
+            batch, as `"full"` does. It treats those of a larger model as independent.
+        forget: The share of the old evidence to keep at each batch. What is discounted gives way
+            to the model's own prior.
         local: Names or wildcard patterns of the latent sites that belong to one batch, such as
             `["z"]`. They are inferred with that batch and then dropped; discrete ones are summed
             out. All other sites are global. `[]` confirms that none is local, which silences
@@ -56,11 +61,11 @@ class Continual:
         local_guide: An ordinary Pyro guide for some or all of the local sites, such as a VAE's
             encoder. It takes the model's arguments. Its parameters are fitted and carried on.
         steps: The number of SVI steps on each batch. By default SVI runs until the ELBO stops
-            rising.
+            rising, which for a small model's later batches takes only a few.
         loss: A Pyro loss, such as `Trace_ELBO(num_particles=4)`. The default is `Trace_ELBO()`,
             or `TraceEnum_ELBO()` if there are discrete sites.
-        optim: An optimizer from `pyro.optim`, which each batch starts afresh. The default is Adam,
-            with each parameter's steps scaled to the guide's standard deviations.
+        optim: An optimizer from `pyro.optim`, which each batch starts afresh. The default takes
+            Newton's steps where it can, or else Adam's, scaled to the guide's deviations.
         point_scale: With a guide that gives point estimates, such as `AutoDelta`, the standard
             deviation of the Normal prior that is centred on each of them for the next batch.
         seed: The seed of every random draw. Torch's global random state is left as it was.
@@ -89,7 +94,8 @@ class Continual:
         self,
         model: Callable[..., Any],
         *,
-        guide: GuideFactory | str = AutoNormal,
+        guide: GuideFactory | str | None = None,
+        forget: float = 1.0,
         local: Collection[str] | None = None,
         local_guide: LocalGuide | None = None,
         steps: int | None = None,
@@ -103,7 +109,9 @@ class Continual:
     ) -> None:
         if not callable(model) or isinstance(model, type):
             raise InputError("model must be a Pyro model: a function, or a PyroModule's instance.")
-        factory = guide_factory(guide)
+        factory = (
+            AutoNormal if guide is None else guide_factory(guide)
+        )  # until a batch's size is known
         if getattr(factory, "needs_network", False):
             raise InputError(
                 f"The guide {guide!r} works on a VCL network only. For a linear-Gaussian model, "
@@ -113,6 +121,7 @@ class Continual:
         self._inference = Inference(factory, point_scale, loss, optim)
         self._spec = ContinualSpec(
             guide=guide,
+            forget=forget,
             local=local,
             local_guide=local_guide,
             steps=steps,
@@ -122,6 +131,7 @@ class Continual:
             seed=seed,
         )
         self._state, self._files = ContinualState(), KnownFiles()
+        self._predictions = 0  # those with no seed, since the last batch
         self.progress, self.callback = progress, callback
 
     @property
@@ -168,7 +178,7 @@ class Continual:
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:
                 raise InputError("A callback taught this learner. Teach a copy of it.")
-            self._state = after
+            self._state, self._predictions = after, 0
         return self
 
     def _watch(self, history: History, state: Callable[[], ContinualState]) -> bool:
@@ -179,6 +189,48 @@ class Continual:
 
         assert self.callback
         return Epoch(self._state.batches + 1, "", history, learner).notify(self.callback)
+
+    def predict(
+        self, /, *args: Any, draws: int = 100, seed: int | None = None, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """Run the model on draws from the posterior. This never changes what is learned later.
+
+        Args:
+            *args: The model's positional arguments, without the data that it should draw.
+            draws: The number of runs. One is enough for a decision by Thompson sampling.
+            seed: Fixes the draws. Without one, each call has fresh draws, which follow from the
+                learner's own seed.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            Each site's values on its own scale, with the draws along a new first axis.
+
+        Example:
+            >>> def model(y=None):
+            ...     mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
+            ...     pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+            >>> vcl.Continual(model).observe(torch.tensor(3.0)).predict(draws=5)["y"].shape
+            torch.Size([5])
+        """
+        require_count("draws", draws)
+        if seed is not None:
+            require_count("seed", seed, least=0)
+        with exclusive():
+            state = self._state
+            if seed is None:
+                seed = derive_seed(self._spec.seed, state.batches, "predict", self._predictions)
+                self._predictions += 1
+            params = CarriedParams(state.params, state.parameters)
+            roots = self._model, self._spec.local_guide
+            buffers = CarriedBuffers(state.buffers, params.leaves, *roots)
+            model = self._with_posterior(buffers(params(self._model)))
+            try:
+                with seeded(derive_seed(int(seed)), self._device), scoped_params():
+                    forget_modules()
+                    return draw_sites(model, draws, args, kwargs)
+            finally:
+                buffers.restore()
+                params.restore()
 
     def as_pyro(self) -> tuple[Callable[..., Any], PosteriorGuide]:
         """The model with the current posterior as its prior, and a guide that starts there.
@@ -195,11 +247,10 @@ class Continual:
             >>> pyro.infer.Predictive(model_now, guide=guide, num_samples=50)()["y"].shape
             torch.Size([50])
         """
-        state = self._state
-        if not state.batches:
+        if not self._state.batches:
             raise InputError("The learner has seen no data yet. Call observe first.")
-        model = FixedPrior(state.posterior)(self._as_learned(self._model))
-        return model, PosteriorGuide(model, state.posterior)
+        model = self._with_posterior(self._as_learned(self._model))
+        return model, PosteriorGuide(model, self.posterior)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the posterior, the parameters, the buffers and the settings, but no code.
@@ -240,6 +291,9 @@ class Continual:
                 learner = cls(model, **settings, device=device)
                 learner._state, learner._files = restore(file, learner._device), files
         return learner
+
+    def _with_posterior(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return FixedPrior(self.posterior)(TrueSupports(self._state.landmarks)(model))
 
     def _as_learned(self, function: Callable[..., Any]) -> Callable[..., Any]:
         state, roots = self._state, (self._model, self._spec.local_guide)

@@ -1,8 +1,12 @@
-"""SVI on a whole batch, in stages of more steps at lower rates, until the ELBO stops rising."""
+"""SVI on a whole batch until the ELBO stops rising.
+
+Newton's steps come first, where they apply. Adam finishes whatever they leave, in stages of more
+steps at lower rates.
+"""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import repeat
@@ -17,7 +21,7 @@ from pyro.nn import PyroModule
 from pyro.poutine.runtime import Message
 from torch import Tensor, nn
 
-from ..core.guides import Fit, covariance_factors, parts
+from ..core.guides import Fit, covariance_factors, parts, start_at
 from ..core.history import History, extended
 from ..core.objective import PathDerivative, WeighTerms
 from ..core.optimizer import FusedAdam
@@ -29,8 +33,11 @@ from ..devices import seeded
 from ..errors import DivergenceError
 from .amortised import LocalGuide, in_turn
 from .comparison import LOSS_DRAWS, has_improved, has_worsened
+from .newton import MAX_ERROR, MAX_STEPS, Newton
+from .runaway import require_confined
 from .scaled_adam import ScaledAdam
 from .survey import SetLatents
+from .warm_start import start_from_prior, warm_start
 
 STAGES = (100, 200, 400, 800, 1600, 3200, 6400)  # the steps in each
 FIRST_RATE = 0.1  # in the units of `_natural_units`
@@ -60,38 +67,63 @@ class StagedProjection(Projection):
             self.svi.guide = in_turn([local_guide, self.guide])
         self.history = History()
         self._done = 0  # the steps of the stages so far
-        # The gradient noise of a whole row of a covariance factor adds up in one variance.
-        rank = max((factor.shape[1] for factor in covariance_factors(self.guide)), default=1)
-        self.rate = FIRST_RATE * min(MAX_STABLE_RANK / rank, 1)
+        self.rate = FIRST_RATE
 
     def step(self, batch: Any) -> float | Tensor:
         with PathDerivative() if self.path_derivative else nullcontext():
             return super().step(batch)
 
     def run(
-        self, steps: int | None, on_step: OnStep | None, on_record: Callable[[History], bool]
+        self,
+        steps: int | None,
+        params: Iterable[Tensor],
+        newton: Newton | None,
+        on_step: OnStep | None,
+        on_record: Callable[[History], bool],
     ) -> None:
         """Take `steps` steps, or else run until the loss has settled, or `on_record` says stop."""
         self._on_step, self._on_record = on_step, on_record
+        start, self._spreads = start_from_prior(self.fit)
+        is_later = any(name in self.fit.prior for name in self.fit.model.active)
+        found = None
+        if newton and is_later:  # the last posterior is probably near, and then needs no search
+            start_at(self.guide, start)
+            found = newton.run(self._after_newton_step)
+        if not found:
+            start_at(self.guide, warm_start(self.fit, self.guide, params, start, self._spreads))
+            self._require_confined()
+            found = newton and newton.run(self._after_newton_step)
         with suppress(_StoppedError):
-            if steps:
+            if found and found.error < MAX_ERROR:
+                self._require_confined()
+                self._note(self._done, found.log_likelihood, found.loss + found.log_likelihood)
+                self.history = replace(self.history, converged=True)
+            elif steps:
                 self._recorded_stage(steps, self._losses())
             else:
-                has_settled = self._until_settled()
+                # One stage cannot vouch for an encoder, which has had no warm start.
+                has_settled = self._until_settled(1 if is_later and not self.local_guide else 2)
                 self.history = replace(self.history, converged=has_settled)
 
-    def _until_settled(self) -> bool:
-        """It has once a later stage brings no improvement, and that is known to a small margin."""
+    def _after_newton_step(self, loss: float) -> None:
+        self._done += 1
+        if self._on_step:
+            self._on_step(self._done, MAX_STEPS * math.ceil(self._done / MAX_STEPS), loss)
+
+    def _until_settled(self, fewest_stages: int) -> bool:
+        """It has once a stage brings no improvement, and that is known to a small margin."""
         losses = self._losses()
         size = sum(math.prod(site.shape) for site in self.fit.model.active.values())
-        for number, length in enumerate(STAGES):
+        for number, length in enumerate(STAGES, 1):
+            length = min(length, sum(STAGES) - self._done)
             before, losses = losses, self._recorded_stage(length, losses)
             is_rising = has_improved(before, losses)
             is_precise = margin_of_error(before, losses) < SETTLED_MARGIN * math.sqrt(size)
-            if number > 0 and is_precise and not is_rising:
+            if number >= fewest_stages and is_precise and not is_rising:
                 return True
         if not is_rising:
             return True
+        self._require_confined(is_still_rising=True)
         warnings.warn(
             f"The ELBO still rose by {(before - losses).mean():.3g} nats in the last {length:,} "
             "steps, so this posterior has not converged. Scale the data, or give more steps=...",
@@ -99,16 +131,23 @@ class StagedProjection(Projection):
         )
         return False
 
+    def _require_confined(self, is_still_rising: bool = False) -> None:
+        require_confined(self.guide, self.fit, self._spreads, self._losses, is_still_rising)
+
     def _recorded_stage(self, steps: int, before: Tensor) -> Tensor:
         losses = self._stage(steps, before)
         self._done += steps
+        self._require_confined()
         self._record(self._done, losses)
         return losses
 
     def _record(self, step: int, losses: Tensor) -> None:
         with seeded(0, self.fit.model.device), WeighTerms(likelihood=0.0, kl=1.0):
             kl = fmean(self._loss() for _ in range(KL_DRAWS))
-        self.history = extended(self.history, step, kl - float(losses.mean()), {OTHER: kl})
+        self._note(step, kl - float(losses.mean()), kl)
+
+    def _note(self, step: int, log_likelihood: float, kl: float) -> None:
+        self.history = extended(self.history, step, log_likelihood, {OTHER: kl})
         if self._on_record(self.history):
             raise _StoppedError
 
@@ -121,6 +160,9 @@ class StagedProjection(Projection):
         # A network's weight that barely moves the guide now may do so soon, so its unit is fixed.
         weights = {leaf for leaf in units if isinstance(leaf, nn.Parameter) and leaf not in own}
         units |= {leaf: torch.full_like(leaf, NETWORK_UNIT) for leaf in weights}
+        # The gradient noise of a whole row of a covariance factor adds up in one variance.
+        for factor in covariance_factors(self.guide):
+            units[factor] *= min(MAX_STABLE_RANK / factor.shape[1], 1)
         saved, history = {leaf: leaf.detach().clone() for leaf in units}, self.history
         for tries_left in reversed(range(TRIES)):
             self.svi.optim = ScaledAdam(self.rate, units, weights)

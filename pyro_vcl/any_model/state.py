@@ -13,6 +13,7 @@ from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.projection import Loss
 from ..core.stored import restore_history, restore_posterior, store_history, store_posterior
+from ..core.tempering import require_rate
 from ..errors import InputError, require_count
 from ..storage.container import ModelFile
 from .amortised import LocalGuide
@@ -22,7 +23,8 @@ from .amortised import LocalGuide
 class ContinualSpec:
     """The arguments of `Continual`, which documents them. A file stores them by these names."""
 
-    guide: GuideFactory | str
+    guide: GuideFactory | str | None
+    forget: float
     local: Collection[str] | None
     local_guide: LocalGuide | None
     steps: int | None
@@ -33,6 +35,8 @@ class ContinualSpec:
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
+        require_rate(self.forget)
+        object.__setattr__(self, "forget", float(self.forget))
         if self.steps is not None:
             require_count("steps", self.steps)
         if isinstance(self.local_guide, type) or not (

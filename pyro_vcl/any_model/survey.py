@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to
 
 from ..core.model import Shape, Site
-from ..core.priors import is_real
+from ..core.priors import is_real, unconstrained_event_dim
 from ..errors import InputError, listing
 
 
@@ -27,6 +27,7 @@ class Latent(Site):
     Attributes:
         transform: The bijection from unconstrained space to its support.
         plates: The start of its shape, that its plates give it.
+        growing_axes: How many of its first axes may grow: those, and any that `entrywise` finds.
         prototype: An empty tensor with its dtype and device.
         landmark: The images of 0 and 1 under that bijection. Supports cannot be compared or
             stored, but these can. It is empty for a real-valued site.
@@ -38,6 +39,7 @@ class Latent(Site):
     prototype: Tensor = field(default_factory=lambda: torch.empty(0))
     landmark: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     is_subsampled: bool = False
+    growing_axes: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Survey:
         local: The sites that the user's `local` patterns match.
         unmatched: Those patterns that match no site.
         per_row: Global sites with an entry for each observation, which may be meant as local.
+        data_sizes: The lengths of the observed sites' axes.
         plate_nesting: The model's `max_plate_nesting`.
     """
 
@@ -64,6 +67,7 @@ class Survey:
     local: set[str]
     unmatched: list[str]
     per_row: list[str]
+    data_sizes: set[int]
     plate_nesting: int
 
     @property
@@ -121,6 +125,7 @@ def survey(
         local=local,
         unmatched=[pattern for pattern, names in matches.items() if not names],
         per_row=[name for name in per_row if name not in local],
+        data_sizes={size for name in observed for size in sites[name]["fn"].shape()},
         plate_nesting=max((-frame.dim for frame in frames if frame.dim), default=0),
     )
 
@@ -135,6 +140,18 @@ def observed_values(
 def corner(shape: Shape) -> tuple[slice, ...]:
     """The index of the entries that a site had, when its shape was this."""
     return tuple(slice(size) for size in shape)
+
+
+def entrywise(prior: dist.Distribution, value: Tensor) -> dist.Distribution:
+    """Each entry's distribution given the entries of `value` before it, as far as that is known."""
+    while isinstance(prior, torch.distributions.Independent | ExpandedDistribution):
+        prior = prior.base_dist
+    if not isinstance(prior, torch.distributions.MultivariateNormal):
+        return prior
+    root, offset = prior.scale_tril, (value - prior.loc)[..., None]
+    scale = root.diagonal(dim1=-2, dim2=-1)
+    surprise = scale * torch.linalg.solve_triangular(root, offset, upper=False)[..., 0]
+    return dist.Normal(value - surprise, scale, validate_args=False)
 
 
 def unconstrained_draws(prior: dist.Distribution, latent: Latent, count: int) -> Tensor:
@@ -239,7 +256,14 @@ def _latent(site: Message) -> Latent:
             )
         shape[len(prior.batch_shape) + frame.dim] = frame.full_size or frame.size
     plates, prototype = tuple(shape[: len(prior.batch_shape)]), site["value"].new_empty(0)
-    latent = Latent(tuple(shape), transform, plates, prototype, is_subsampled=shape != [*drawn])
+    latent = Latent(
+        tuple(shape),
+        transform,
+        plates,
+        prototype,
+        is_subsampled=shape != [*drawn],
+        growing_axes=len(shape) - unconstrained_event_dim(entrywise(prior, site["value"])),
+    )
     if is_real(prior):
         return latent
     images = [transform(prototype.new_full(drawn, point)) for point in (0, 1)]

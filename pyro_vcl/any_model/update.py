@@ -1,7 +1,7 @@
 """Learning one batch with any Pyro model: q_t(θ) ≈ p(batch_t | θ) q_{t−1}(θ) / Z.
 
 `survey` finds the model's sites, `BatchModel` puts the last posterior in place of their priors,
-`warm_start` finds where the guide should start, and `StagedProjection` runs SVI from there.
+and `StagedProjection` runs SVI on that model.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +13,8 @@ import pyro
 import torch
 from pyro.infer import TraceEnum_ELBO, TraceMeanField_ELBO
 
-from ..core.guides import Fit, start_at
-from ..core.history import History
+from ..core.guides import Fit
+from ..core.history import History, with_newest
 from ..core.posterior import Posterior
 from ..core.priors import is_real
 from ..core.projection import Inference, fitting
@@ -24,13 +24,16 @@ from . import checks
 from .amortised import LocalGuide, for_globals, in_turn, own_parts, sites_and_params
 from .batch_model import BatchModel
 from .buffers import CarriedBuffers
-from .entries import Entries, arriving_entries, with_stand_ins
+from .default_guide import default_guide, detach_subsampled
+from .entries import Entries, Swap, arriving_entries, with_stand_ins
+from .forgetting import forget
+from .newton import Newton
 from .params import CarriedParams, forget_modules, scoped_params
-from .reach import Reach, find_reach
+from .reach import Reach, by_entry, find_reach
 from .stages import StagedProjection
 from .state import ContinualSpec, ContinualState
+from .supports import TrueSupports, require_densities
 from .survey import Survey, observed_values, survey
-from .warm_start import warm_start
 from .watching import Watchers
 
 START_DRAWS, FINAL_DRAWS = 30, 400  # behind a stand-in: for a fit's start, and for predictions
@@ -55,16 +58,17 @@ class Update:
         self.args, self.kwargs = args, kwargs
         self.params = CarriedParams(state.params, state.parameters)
         self.buffers = CarriedBuffers(state.buffers, self.params.leaves, model, spec.local_guide)
-        self.model = self.buffers(self.params(model))
+        self.model = self.buffers(self.params(TrueSupports(state.landmarks)(model)))
 
     def run(self, inference: Inference, watchers: Watchers) -> ContinualState:
         seed = derive_seed(self.spec.seed, self.state.batches, "observe")
         with seeded(seed, self.device), scoped_params(), self._cleaning_up():
             forget_modules()
             local_guide = self._survey(inference)
-            prior = self._with_stand_ins(self.state.posterior, START_DRAWS, after_fit=False)
-            new = {name: entries.new for name, entries in self.arriving.items()}
-            model = BatchModel(self.model, self.sites, prior, new, self.device)
+            prior, swaps = self._prior()
+            model = BatchModel(self.model, self.sites, prior, swaps, self.device)
+            if self.spec.guide is None:
+                inference = replace(inference, guide=default_guide(self.sites, prior))
             inference = _adapted_to(model, inference)
             fit = Fit(model, self.args, prior, inference.point_scale, self.args, self.kwargs)
             # Only the model's parameters stay visible. A guide of the user's may have our names.
@@ -108,6 +112,21 @@ class Update:
             return bool(site.shape)
         return name in self.state.unreached or posterior[name].shapes[name] != site.shape
 
+    def _prior(self) -> tuple[Posterior, dict[str, list[Swap]]]:
+        """This batch's Gaussian prior, and the parts of it that stand for the model's own."""
+        sites, carried = self.sites, self.state.posterior
+        prior = detach_subsampled(sites, carried) if self.spec.guide is None else carried
+        checks.require_subsampled_apart(sites, prior)
+        prior = self._with_stand_ins(prior, START_DRAWS, after_fit=False)
+        with pyro.validation_enabled(False):
+            prior, forgotten = forget(
+                prior, self.spec.forget, set(carried), self.arriving, self._run_model, sites
+            )
+        swaps = {name: [swap] for name, swap in forgotten.items()}
+        for name, entries in self.arriving.items():
+            swaps.setdefault(name, []).append(Swap(entries.new, 1.0, *prior[name].marginal(name)))
+        return prior, swaps
+
     def _with_stand_ins(self, posterior: Posterior, draws: int, after_fit: bool) -> Posterior:
         known = {name: each.known | (each.new & after_fit) for name, each in self.arriving.items()}
         known = {name: mask for name, mask in known.items() if not mask.all()}
@@ -120,7 +139,7 @@ class Update:
     def _project(
         self, fit: Fit, inference: Inference, local_guide: LocalGuide | None, watchers: Watchers
     ) -> ContinualState:
-        """Fit a new guide, from a warm start, and freeze it as a posterior."""
+        """Fit a new guide, and freeze it as a posterior."""
         validates = pyro.poutine.util.is_validation_enabled()
         with fitting():
             # The path derivative has less variance, but would bias some of the user's losses.
@@ -128,8 +147,7 @@ class Update:
             # One evaluation with validation, so that Pyro reports any bad shapes or data.
             with pyro.validation_enabled(validates):
                 projection.svi.evaluate_loss(*fit.example, **fit.keywords)
-            start = warm_start(fit, projection.guide, self.params.leaves.values())
-            start_at(projection.guide, start)
+            newton = Newton.for_guide(fit, projection.guide) if self._suits_newton() else None
 
             def on_record(history: History) -> bool:
                 if watchers.on_record is None:
@@ -137,9 +155,16 @@ class Update:
                 with seeded(history.epochs[-1], self.device), self._undisturbed():
                     return watchers.on_record(history, lambda: self._after(projection))
 
-            projection.run(self.spec.steps, watchers.on_step, on_record)
+            params = self.params.leaves.values()
+            projection.run(self.spec.steps, params, newton, watchers.on_step, on_record)
             checks.warn_of_unsaved(self.buffers.changed_without_name())
             return self._after(projection)
+
+    def _suits_newton(self) -> bool:
+        """Whether the fit is left to us, and has nothing to learn but an autoguide."""
+        chosen = self.spec.steps, self.spec.loss, self.spec.optim, self.spec.local_guide
+        has_more = self.sites.amortised or self.params.leaves or self.buffers.changed()
+        return all(each is None for each in chosen) and not has_more
 
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -149,13 +174,15 @@ class Update:
 
     def _after(self, projection: StagedProjection) -> ContinualState:
         state, sites = self.state, self.sites
-        posterior = projection.posterior().without(sites.local)
+        fitted = projection.posterior()
+        require_densities(sites, set(state.posterior), fitted)
+        posterior = fitted.without(sites.local)
         unreached = {
             name: mask for name, mask in state.unreached.items() if name not in sites.globals
         }
         for name, (known, new) in self.arriving.items():
             if not (known | new).all():
-                unreached[name] = ~(known | new)
+                unreached[name] = by_entry(~(known | new), sites.latents[name])
         return ContinualState(
             params=self.params.learned(),
             parameters={**state.parameters, **self.params.of_modules()},
@@ -164,12 +191,12 @@ class Update:
             posterior=self._with_stand_ins(posterior, FINAL_DRAWS, after_fit=True),
             landmarks={**state.landmarks, **{n: s.landmark for n, s in sites.globals.items()}},
             unreached=unreached,
-            history=(*state.history, projection.history),
+            history=with_newest(state.history, projection.history),
         )
 
     @contextmanager
     def _cleaning_up(self) -> Iterator[None]:
-        """Blame a failure on any NaN in the data, and leave the user's modules as they were."""
+        """Blame a failure on a NaN or a support, and leave the user's modules as they were."""
         try:
             yield
         except (DivergenceError, ValueError) as error:
@@ -178,6 +205,8 @@ class Update:
                 with suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
                     observed = observed_values(self.model, self.args, self.kwargs)
                 checks.require_finite_data(self.args, self.kwargs, observed)
+                if hasattr(self, "sites"):
+                    require_densities(self.sites, set(self.state.posterior), None)
             raise
         finally:
             self.buffers.restore()

@@ -18,8 +18,10 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.autograd.functional import jacobian
 
+from ..core.factors import Diagonal, Factor, Joint, flatten
+from ..core.gaussians import covariance_parts
 from ..core.guides import Fit, parts, sites_of
-from ..core.posterior import Diagonal, Factor, Joint, Posterior
+from ..core.posterior import Posterior
 from ..devices import seeded
 from .comparison import LOSS_DRAWS, has_worsened
 from .survey import SetLatents, centre_and_spread, unconstrained_draws
@@ -30,15 +32,17 @@ NOISE_PAIRS = 2
 MAX_SEARCH_SIZE, MAX_HESSIAN_SIZE = 5000, 400  # in latent values; larger models skip that step
 SEARCH_ROUNDS, ITERATIONS_IN_A_ROUND = 8, 40
 MIN_GAIN = 0.1  # nats: a round that gains less may end the search
+CARRIED_SHARES = (1.0, 0.5, 0.2)  # of the last posterior's wide directions, to try as a start
 OVERFLOW_LOSS = 100.0  # stands in for a loss that is not finite, so that the line search backs off
 
 
-def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
-    """Where `guide` should start, for every active site of a `BatchModel`.
+def warm_start(
+    fit: Fit, guide: Any, params: Iterable[Tensor], start: Posterior, spreads: Mapping[str, Tensor]
+) -> Posterior:
+    """Where `guide` should start, searching from what `start_from_prior` gives.
 
     The search also moves the model's own `params`, in place.
     """
-    start, spreads = _start_from_prior(fit)
     if fit.model.amortised:  # the search would need a value for each of those sites
         return start
     energy = _Energy(fit, params, start)
@@ -50,7 +54,7 @@ def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
     loc, scale = _search(energy, loc, scale, unit=energy.flatten(spreads))
     mean_field = energy.mean_field(loc, scale)
     if energy.size > MAX_HESSIAN_SIZE:
-        return mean_field
+        return _with_carried_directions(guide, energy, mean_field, fit.prior)
     try:
         laplace = _in_family_of(guide, energy, loc, _hessian(energy, loc, scale))
     except torch.linalg.LinAlgError:  # the log-density is not concave there
@@ -59,7 +63,7 @@ def warm_start(fit: Fit, guide: Any, params: Iterable[Tensor]) -> Posterior:
     return mean_field if is_worse else laplace
 
 
-def _start_from_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
+def start_from_prior(fit: Fit) -> tuple[Posterior, dict[str, Tensor]]:
     """The last posterior, with each new site at its prior's median; and every prior's spread."""
     carried = fit.prior.covering(fit.model.active)
     spreads = {name: carried[name].marginal(name)[1] for name in carried}
@@ -198,6 +202,32 @@ def _search_round(
     options = {"maxiter": ITERATIONS_IN_A_ROUND, "maxcor": 30, "ftol": 1e-7, "gtol": 1e-2}
     found = minimize(objective, origin.numpy(), jac=True, method="L-BFGS-B", options=options)
     return *apply(torch.from_numpy(found.x)), -found.fun
+
+
+def _with_carried_directions(
+    guide: Any, energy: _Energy, mean_field: Posterior, prior: Posterior
+) -> Posterior:
+    """For a low-rank guide, add the directions in which `prior` is widest beside `mean_field`."""
+    part = next((p for p in parts(guide) if isinstance(p, AutoLowRankMultivariateNormal)), None)
+    shapes = {name: energy.shapes[name] for name in sites_of(part)} if part else {}
+    joints = [factor for factor in prior.covering(shapes).factors if isinstance(factor, Joint)]
+    if part is None or not joints:
+        return mean_field
+    joint = max(joints, key=lambda each: len(each.loc))
+    columns = {name: joint.loc.new_zeros(joint.factor.shape[1], *shapes[name]) for name in shapes}
+    columns |= {name: covariance_parts(joint, name)[1] for name in joint.shapes}
+    loc = flatten(shapes, {name: mean_field.mean(name) for name in shapes})
+    scale = flatten(shapes, {name: mean_field.stddev(name) for name in shapes})
+    _, widths, directions = torch.linalg.svd(flatten(shapes, columns) / scale, full_matrices=False)
+    wide = scale[:, None] * (directions.T * widths)[:, : part.rank]
+    tries = [Posterior([Joint(shapes, loc, share * wide, scale)]) for share in CARRIED_SHARES]
+    starts = [mean_field, *map(mean_field.updated, tries)]
+
+    def loss(start: Posterior) -> float:
+        with seeded(0, energy.fit.model.device):
+            return float(energy.losses(start).mean().nan_to_num(math.inf))
+
+    return min(starts, key=loss)
 
 
 def _hessian(energy: _Energy, loc: Tensor, scale: Tensor) -> Tensor:

@@ -96,8 +96,11 @@ class PosteriorAsPrior(Messenger):
             joint, count = joint.marginalised(reached), math.prod(self._particles)
             rows = [self._values[s].reshape(-1, math.prod(joint.shapes[s])) for s in reached]
             flat = torch.cat([row.expand(count, -1) for row in rows], 1)
-            unit = dist.Unit(joint.distribution().log_prob(flat).view(self._particles))
+            unit = dist.Unit(self._log_density(joint, flat).view(self._particles))
             pyro.sample(name, unit, obs=unit.sample(), infer={"is_auxiliary": True, IS_PRIOR: True})
+
+    def _log_density(self, joint: Joint, rows: Tensor) -> Tensor:
+        return joint.distribution().log_prob(rows)
 
 
 def _outer_plates() -> Shape:

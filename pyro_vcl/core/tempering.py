@@ -2,15 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .factors import Diagonal, Factor, Joint
 from .posterior import Posterior
 
 Moments = tuple[Tensor, Tensor]
 """The means and the variances of a site's independent Normals."""
+
+
+def require_rate(forget: object) -> None:
+    if isinstance(forget, bool) or not isinstance(forget, Real) or not 0 < float(forget) <= 1:
+        raise InputError(
+            "forget must be the share of the old evidence to keep at each batch, above 0 and at "
+            f"most 1, but is {forget!r}. Try 0.9, or 1 to forget nothing."
+        )
 
 
 def tempered(posterior: Posterior, prior: Mapping[str, Moments], rate: float) -> Posterior:
