@@ -1,4 +1,4 @@
-"""A later batch of `Continual`: its CPU time beside an earlier commit's, and its error from NUTS."""
+"""A later batch of `Continual`: CPU time beside an earlier commit's, and the error from NUTS."""
 
 import json
 import os

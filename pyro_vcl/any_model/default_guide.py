@@ -13,11 +13,13 @@ from pyro.infer.autoguide import (
     AutoMultivariateNormal,
     AutoNormal,
 )
+from pyro.poutine.runtime import Message
+from torch import Tensor
 
 from ..core.factors import Diagonal, Joint
 from ..core.guides import GuideFactory
 from ..core.posterior import Posterior
-from .survey import Survey
+from .survey import Survey, value_at
 
 MAX_FULL_SIZE = 200  # in latent values
 # Dropping the correlations of a model that has grown would make it overconfident all at once.
@@ -41,15 +43,20 @@ def _by_size(local: Collection[str], has_correlations: bool, model: Any) -> Auto
     dtypes = {model.active[name].prototype.dtype for name in joined}  # one vector has only one
     if len(dtypes) != 1 or (size(joined) > MAX_FULL_SIZE and not has_correlations):
         return AutoNormal(model)
-    kind = AutoMultivariateNormal
+    kind = partial(AutoMultivariateNormal, init_loc_fn=_origin)
     if size(joined) > MAX_GROWN_SIZE:
-        kind = partial(AutoLowRankMultivariateNormal, rank=RANK)
+        kind = partial(AutoLowRankMultivariateNormal, init_loc_fn=_origin, rank=RANK)
     if len(joined) == len(model.active):
         return kind(model)
     guide = AutoGuideList(model)
     guide.append(kind(poutine.block(model, expose=joined)))
     guide.append(AutoNormal(poutine.block(model, hide=joined)))
     return guide
+
+
+def _origin(site: Message) -> Tensor:
+    """A placeholder, as the fit sets the start. A vague prior's own median may underflow."""
+    return value_at(0.0, site)
 
 
 def detach_subsampled(sites: Survey, posterior: Posterior) -> Posterior:

@@ -166,7 +166,7 @@ class BatchPrior(PosteriorAsPrior):
         for swap in self.swaps.get(msg["name"], ()):
             if msg["scale"] != 1:  # a subsampled plate
                 events = unconstrained_event_dim(own)
-                loc, scale = (pyro.subsample(each, events) for each in (swap.loc, swap.scale))
+                loc, scale = (pyro.subsample(m, event_dim=events) for m in (swap.loc, swap.scale))
                 swap = swap._replace(loc=loc, scale=scale)
             correction = partial(_correction, swap, own, weight / msg["scale"])
             msg["fn"] = _Corrected(msg["fn"], correction)

@@ -22,7 +22,8 @@ from ..core.guides import Fit
 from ..core.objective import is_data
 from ..devices import seeded
 
-NUMBERS_IN_A_PASS = 2**24  # that its draws may keep for their gradients
+NUMBERS_IN_A_PASS = 2**22  # that its draws may keep for their gradients
+DATA_DISCOUNT = 8  # on the size of a tensor that all draws share
 
 
 class FixedDrawELBO(Trace_ELBO):
@@ -82,7 +83,11 @@ class FixedDrawELBO(Trace_ELBO):
         sizes: list[int] = []
 
         def keep(tensor: Tensor) -> Tensor:
-            sizes.append(tensor.numel())
+            # A square tensor may be for a solve, which copies it for each draw.
+            is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]
+            sizes.append(
+                tensor.numel() // (1 if tensor.requires_grad or is_square else DATA_DISCOUNT)
+            )
             return tensor.detach()
 
         def uncounted(*args: Any, **kwargs: Any) -> None:

@@ -27,12 +27,12 @@ from .fixed_draws import FixedDrawELBO, balanced_noise
 
 GUIDES = (AutoNormal, AutoMeanField, AutoDiagonalNormal, AutoMultivariateNormal)
 MAX_INDEPENDENT_SIZE = 200  # a step builds a full matrix, even for values that the guide parts
-MAX_STEPS = 30
+ROUNDS, STEPS_IN_A_ROUND, MAX_PASSES_IN_ALL = 6, 30, 3000
 TOLERANCE, NEARLY = 5e-4, 0.02  # nats left to gain, for each square root of the latent values
 MAX_GROWTH = 16  # of a variance in one step
 MIN_RATE = 1e-4
 MIN_PAIRS, USUAL_PAIRS, MAX_PAIRS = 16, 256, 4096  # of opposite draws
-USUAL_WORK, MAX_WORK = 2**19, 2**25  # a draw's cost times the pairs
+USUAL_WORK, MAX_WORK = 2**19, 2**23  # a draw's cost times the pairs
 MAX_PASSES = 100  # through the model in a step. Beyond that, Adam is quicker
 USUAL_ERROR, MAX_ERROR = 0.04, 0.1  # from having few draws, in the guide's deviations
 
@@ -70,17 +70,27 @@ class Newton:
         pairs = max(min(USUAL_PAIRS, USUAL_WORK // self.loss.cost, self._most), self._fewest)
         if self.loss.at_once == 1:
             pairs = self._fewest
-        found = self._settle(pairs, on_step)
-        if found and found.error > USUAL_ERROR and self._most > 2 * pairs:
-            enough = math.ceil(2 * pairs * (found.error / USUAL_ERROR) ** 2)
-            found = self._settle(min(enough, self._most), on_step)
-        return found
+        passes = 0
+        for _ in range(ROUNDS):
+            optimizer, steps = self._round(pairs, on_step)
+            best = optimizer.best
+            passes += steps * math.ceil(2 * pairs / self.loss.at_once)
+            if best is None or optimizer.rate < MIN_RATE:
+                return None
+            # A guide can exploit too few draws, and then settles slowly, in the wrong place.
+            enough = min(math.ceil(2 * pairs * min(best.error / USUAL_ERROR, 2) ** 2), self._most)
+            needs_more = best.error > USUAL_ERROR and enough > 1.5 * pairs
+            if passes > MAX_PASSES_IN_ALL or (optimizer.has_settled and not needs_more):
+                break
+            pairs = enough if needs_more else pairs
+        return best if optimizer.has_settled else None
 
-    def _settle(self, pairs: int, on_step: Callable[[float], None]) -> "Estimate | None":
+    def _round(self, pairs: int, on_step: Callable[[float], None]) -> tuple["NewtonStep", int]:
+        """Steps on one set of draws. Returns their optimizer, and their number."""
         self.loss.noise = balanced_noise(pairs, self.size)
         optimizer = NewtonStep(self.guide, freeze(self.guide, self.fit), self.loss)
         svi = SVI(self.fit.model, self.guide, optimizer, self.loss)
-        for _ in range(MAX_STEPS):
+        for steps in range(1, STEPS_IN_A_ROUND + 1):
             try:
                 loss = svi.step(*self.fit.example, **self.fit.keywords)
             except torch.linalg.LinAlgError:
@@ -88,11 +98,11 @@ class Newton:
             else:
                 on_step(loss)
             if optimizer.has_settled:
-                return optimizer.best
+                return optimizer, steps
             if optimizer.best is None or optimizer.rate < MIN_RATE:
                 break
         optimizer.move(0.0)
-        return None
+        return optimizer, steps
 
 
 class Estimate(NamedTuple):

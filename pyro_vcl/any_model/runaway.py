@@ -28,12 +28,21 @@ def require_confined(
     """
     q = freeze(guide, fit)
     suspects = {name: q.stddev(name) > SUSPECT_RATIO * spread for name, spread in spreads.items()}
-    unconfined = [
-        name
-        for name, is_suspect in suspects.items()
-        if is_suspect.any()
-        and (is_still_rising or _gains_by_widening(guide, q, name, is_suspect, losses))
-    ]
+    _refuse(
+        [
+            name
+            for name, is_suspect in suspects.items()
+            if is_suspect.any()
+            and (is_still_rising or _gains_by_widening(guide, q, name, is_suspect, losses))
+        ]
+    )
+
+
+def require_finite_variances(q: Posterior) -> None:
+    _refuse([name for name in q if q.stddev(name).square().isinf().any()])
+
+
+def _refuse(unconfined: list[str]) -> None:
     if unconfined:
         raise DivergenceError(
             f"diverged: the variance of {listing(unconfined)} grows without limit, as neither its "
@@ -48,7 +57,7 @@ def _gains_by_widening(
 ) -> bool:
     loc, scale = q[name].marginal(name)
     wide = scale.where(~where, WIDENING * scale)
-    if not wide.square().isfinite().all():
+    if wide.square().isinf().any():
         return True
     if not isinstance(guide, torch.nn.Module):
         return False

@@ -33,8 +33,8 @@ from ..devices import seeded
 from ..errors import DivergenceError
 from .amortised import LocalGuide, in_turn
 from .comparison import LOSS_DRAWS, has_improved, has_worsened
-from .newton import MAX_ERROR, MAX_STEPS, Newton
-from .runaway import require_confined
+from .newton import MAX_ERROR, STEPS_IN_A_ROUND, Newton
+from .runaway import require_confined, require_finite_variances
 from .scaled_adam import ScaledAdam
 from .survey import SetLatents
 from .warm_start import start_from_prior, warm_start
@@ -90,12 +90,13 @@ class StagedProjection(Projection):
             start_at(self.guide, start)
             found = newton.run(self._after_newton_step)
         if not found:
-            start_at(self.guide, warm_start(self.fit, self.guide, params, start, self._spreads))
-            self._require_confined()
-            found = newton and newton.run(self._after_newton_step)
+            start = warm_start(self.fit, self.guide, params, start, self._spreads)
+            require_finite_variances(start)
+            start_at(self.guide, start)
+            found = newton.run(self._after_newton_step) if newton else None
+        self._require_confined()
         with suppress(_StoppedError):
             if found and found.error < MAX_ERROR:
-                self._require_confined()
                 self._note(self._done, found.log_likelihood, found.loss + found.log_likelihood)
                 self.history = replace(self.history, converged=True)
             elif steps:
@@ -108,7 +109,7 @@ class StagedProjection(Projection):
     def _after_newton_step(self, loss: float) -> None:
         self._done += 1
         if self._on_step:
-            self._on_step(self._done, MAX_STEPS * math.ceil(self._done / MAX_STEPS), loss)
+            self._on_step(self._done, max(self._done, STEPS_IN_A_ROUND), loss)
 
     def _until_settled(self, fewest_stages: int) -> bool:
         """It has once a stage brings no improvement, and that is known to a small margin."""

@@ -21,9 +21,11 @@ from ..core.model import Shape
 from ..core.posterior import Posterior
 from ..core.priors import base_support, is_real
 from ..errors import InputError
-from .survey import Latent, Survey, centre_and_spread, unconstrained_draws
+from .survey import Survey, centre_and_spread, unconstrained_draws
 
-FITTED_PROBES, PRIOR_PROBES = (-3, 3), (-12, -6, -3, 3, 6, 12)  # in deviations
+PROBES = (-6, -3, 3, 6)  # in deviations
+PRIOR_DRAWS = 50
+Wrapper = stock.Independent | ExpandedDistribution | dist.MaskedDistribution
 
 
 class TrueSupports(Messenger):
@@ -42,7 +44,7 @@ class TrueSupports(Messenger):
             msg["fn"] = self._declare(msg["fn"], msg["name"])
 
     def _declare(self, prior: Any, name: str) -> Any:
-        if isinstance(prior, stock.Independent | ExpandedDistribution | dist.MaskedDistribution):
+        if isinstance(prior, Wrapper):
             base = self._declare(prior.base_dist, name)
             if base is prior.base_dist:
                 return prior
@@ -52,8 +54,7 @@ class TrueSupports(Messenger):
         if isinstance(prior, stock.MixtureSameFamily) and not prior.support.is_discrete:
             components = self._declare(prior.component_distribution, name)
             return _Declared(prior, _shared_support(components, name))
-        is_plain = type(prior) in (dist.TransformedDistribution, stock.TransformedDistribution)
-        if is_plain and name not in self.real and is_real(prior):
+        if _is_chain(prior) and name not in self.real and is_real(prior):
             support = _shifted_support(self._declare(prior.base_dist, name), prior.transforms)
             return prior if support is None else _Declared(prior, support)
         return prior
@@ -73,6 +74,11 @@ class _Declared(dist.MaskedDistribution):
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> "_Declared":
         return _Declared(self.base_dist.expand(batch_shape), self._support)
+
+
+def _is_chain(prior: Any) -> bool:
+    """Whether its support is merely that of its last transform."""
+    return type(prior) in (dist.TransformedDistribution, stock.TransformedDistribution)
 
 
 def _bounds(support: constraints.Constraint) -> list[Any]:
@@ -118,37 +124,45 @@ def _shifted_support(base: dist.Distribution, transforms: list[Any]) -> Any:
     return None if all(bound is None for bound in bounds) else _between(*bounds)
 
 
-def require_densities(sites: Survey, carried: Collection[str], fitted: Posterior | None) -> None:
-    """Refuse a site whose own prior has no density near its `fitted` values.
-
-    After a fit that failed, there are none, so this looks around the prior's own draws.
-    """
+def require_densities(
+    sites: Survey, carried: Collection[str], fitted: Posterior | None = None
+) -> None:
+    """Refuse a site whose own prior has no density near its own draws, or its `fitted` values."""
     for name, site in sites.latents.items():
-        if name in carried or name in sites.amortised or site.is_subsampled:
-            continue
         prior = sites.priors[name]
-        if fitted is None:
-            loc, scale = centre_and_spread(unconstrained_draws(prior, site, 50))
+        if name in carried or name in sites.amortised or _knows_its_support(prior):
+            continue
+        if fitted is None or site.is_subsampled:
+            loc, scale = centre_and_spread(unconstrained_draws(prior, site, PRIOR_DRAWS))
         else:
             loc, scale = fitted[name].marginal(name)
-        # Elsewhere, an infinite density may be only an overflow.
-        must_be_finite = fitted is None and is_real(prior)
-        for probe in PRIOR_PROBES if fitted is None else FITTED_PROBES:
-            if not _has_density(prior, site, loc + probe * scale, must_be_finite):
-                raise InputError(
-                    f"The prior of {name!r} has no density on part of the support that it "
-                    "declares. Declare its true `support`, or sample a standard distribution "
-                    "and transform the value in the model."
-                )
+        values = (site.transform(loc + probe * scale) for probe in PROBES)
+        if not all(_has_density(prior, value, fitted is None) for value in values):
+            raise InputError(
+                f"The prior of {name!r} has no density on part of the support that it declares. "
+                "Declare its true `support`, or sample a standard distribution and transform the "
+                "value in the model."
+            )
+
+
+def _knows_its_support(prior: Any) -> bool:
+    """The standard distributions do, and a probe could fail on them by rounding alone."""
+    if isinstance(prior, _Declared) and _is_chain(prior.base_dist):
+        return True
+    if isinstance(prior, Wrapper):
+        return _knows_its_support(prior.base_dist)
+    if isinstance(prior, stock.MixtureSameFamily):
+        return _knows_its_support(prior.component_distribution)
+    return type(prior).__module__.startswith(("torch.", "pyro.")) and not _is_chain(prior)
 
 
 @torch.no_grad()
-def _has_density(prior: Any, site: Latent, point: Tensor, must_be_finite: bool) -> bool:
-    value = site.transform(point)
-    if not prior.support.check(value).all():  # by rounding
+def _has_density(prior: Any, value: Tensor, is_near_draws: bool) -> bool:
+    if not (value.isfinite().all() and prior.support.check(value).all()):  # by rounding
         return True
     try:
         with pyro.validation_enabled(True):
-            return bool(prior.log_prob(value).isfinite().all()) or not must_be_finite
+            is_finite = bool(prior.log_prob(value).isfinite().all())
     except ValueError:
         return False
+    return is_finite or not (is_near_draws and is_real(prior))  # or else it may only overflow

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import pyro.distributions as dist
@@ -193,20 +194,22 @@ class SetLatents(Messenger):
             msg["value"] = self.choose(msg)
 
 
+def value_at(point: float, site: Message) -> Tensor:
+    """The site's value when each unconstrained entry equals `point`. A discrete one is drawn."""
+    if site["fn"].support.is_discrete:
+        return site["fn"].sample()
+    transform = _transform(site)
+    shape = transform.inverse_shape(site["fn"].shape())
+    return transform(_prototype(site).new_full(shape, point))
+
+
 def _sites_at(
     point: float, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 ) -> dict[str, Message]:
     """The model's sample sites, when every unconstrained latent value equals `point`."""
-
-    def value(site: Message) -> Tensor:
-        if site["fn"].support.is_discrete:
-            return site["fn"].sample()
-        transform = _transform(site)
-        shape = transform.inverse_shape(site["fn"].shape())
-        return transform(_prototype(site).new_full(shape, point))
-
+    model = _CheckPlates()(SetLatents(partial(value_at, point))(model))
     with torch.no_grad():
-        trace = poutine.trace(_CheckPlates()(SetLatents(value)(model))).get_trace(*args, **kwargs)
+        trace = poutine.trace(model).get_trace(*args, **kwargs)
     nodes = prune_subsample_sites(trace).nodes
     return {name: site for name, site in nodes.items() if site["type"] == "sample"}
 

@@ -96,6 +96,7 @@ class Update:
     def _check_sites(self, params: set[str]) -> None:
         spec, state, sites = self.spec, self.state, self.sites
         checks.require_consistent(sites, state, params, shares_rows=spec.local == [])
+        require_densities(sites, set(state.posterior))
 
         reach = Reach()
         twins = checks.sites_with_twins(sites, params)
@@ -196,7 +197,7 @@ class Update:
 
     @contextmanager
     def _cleaning_up(self) -> Iterator[None]:
-        """Blame a failure on a NaN or a support, and leave the user's modules as they were."""
+        """Blame a failure on any NaN in the data, and leave the user's modules as they were."""
         try:
             yield
         except (DivergenceError, ValueError) as error:
@@ -205,8 +206,6 @@ class Update:
                 with suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
                     observed = observed_values(self.model, self.args, self.kwargs)
                 checks.require_finite_data(self.args, self.kwargs, observed)
-                if hasattr(self, "sites"):
-                    require_densities(self.sites, set(self.state.posterior), None)
             raise
         finally:
             self.buffers.restore()

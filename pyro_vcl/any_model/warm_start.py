@@ -18,8 +18,7 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.autograd.functional import jacobian
 
-from ..core.factors import Diagonal, Factor, Joint, flatten
-from ..core.gaussians import covariance_parts
+from ..core.factors import Diagonal, Joint, unflatten
 from ..core.guides import Fit, parts, sites_of
 from ..core.posterior import Posterior
 from ..devices import seeded
@@ -32,7 +31,7 @@ NOISE_PAIRS = 2
 MAX_SEARCH_SIZE, MAX_HESSIAN_SIZE = 5000, 400  # in latent values; larger models skip that step
 SEARCH_ROUNDS, ITERATIONS_IN_A_ROUND = 8, 40
 MIN_GAIN = 0.1  # nats: a round that gains less may end the search
-CARRIED_SHARES = (1.0, 0.5, 0.2)  # of the last posterior's wide directions, to try as a start
+KRYLOV_BLOCKS = 3
 OVERFLOW_LOSS = 100.0  # stands in for a loss that is not finite, so that the line search backs off
 
 
@@ -53,12 +52,14 @@ def warm_start(
     scale = energy.flatten({name: start.stddev(name) for name in start})
     loc, scale = _search(energy, loc, scale, unit=energy.flatten(spreads))
     mean_field = energy.mean_field(loc, scale)
-    if energy.size > MAX_HESSIAN_SIZE:
-        return _with_carried_directions(guide, energy, mean_field, fit.prior)
     try:
-        laplace = _in_family_of(guide, energy, loc, _hessian(energy, loc, scale))
+        if energy.size <= MAX_HESSIAN_SIZE:
+            joints = _in_family_of(guide, energy, loc, _hessian(energy, loc, scale))
+        elif not (joints := _near_carried_directions(guide, energy, loc, scale, fit.prior)):
+            return mean_field
     except torch.linalg.LinAlgError:  # the log-density is not concave there
         return mean_field
+    laplace = mean_field.updated(Posterior(joints))
     is_worse = has_worsened(energy.losses(mean_field), energy.losses(laplace))
     return mean_field if is_worse else laplace
 
@@ -96,8 +97,7 @@ class _Energy:
         self.fit = fit
         self.params = [param for param in dict.fromkeys(params) if param.requires_grad]
         self.shapes = {name: site.shape for name, site in fit.model.active.items()}
-        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
-        self.size = sum(self.sizes)
+        self.size = sum(map(math.prod, self.shapes.values()))
         self._elbo = fit.model.default_loss()
         self._prototypes = {name: start.mean(name) for name in self.shapes}
 
@@ -107,8 +107,13 @@ class _Energy:
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Each site's part of the vector, in that site's shape, dtype and device."""
-        pieces = zip(self.shapes.items(), flat.split(self.sizes), strict=True)
-        return {name: part.view(shape).to(self._prototypes[name]) for (name, shape), part in pieces}
+        pieces = unflatten(self.shapes, flat)
+        return {name: piece.to(self._prototypes[name]) for name, piece in pieces.items()}
+
+    def rows(self, sites: Iterable[str]) -> Tensor:
+        """Where the entries of `sites` lie in the vector."""
+        rows = unflatten(self.shapes, torch.arange(self.size, device="cpu"))
+        return torch.cat([rows[name].flatten() for name in sites])
 
     def mean_field(self, loc: Tensor, scale: Tensor) -> Posterior:
         locs, scales = self.unflatten(loc), self.unflatten(scale)
@@ -204,58 +209,69 @@ def _search_round(
     return *apply(torch.from_numpy(found.x)), -found.fun
 
 
-def _with_carried_directions(
-    guide: Any, energy: _Energy, mean_field: Posterior, prior: Posterior
-) -> Posterior:
-    """For a low-rank guide, add the directions in which `prior` is widest beside `mean_field`."""
-    part = next((p for p in parts(guide) if isinstance(p, AutoLowRankMultivariateNormal)), None)
-    shapes = {name: energy.shapes[name] for name in sites_of(part)} if part else {}
-    joints = [factor for factor in prior.covering(shapes).factors if isinstance(factor, Joint)]
-    if part is None or not joints:
-        return mean_field
-    joint = max(joints, key=lambda each: len(each.loc))
-    columns = {name: joint.loc.new_zeros(joint.factor.shape[1], *shapes[name]) for name in shapes}
-    columns |= {name: covariance_parts(joint, name)[1] for name in joint.shapes}
-    loc = flatten(shapes, {name: mean_field.mean(name) for name in shapes})
-    scale = flatten(shapes, {name: mean_field.stddev(name) for name in shapes})
-    _, widths, directions = torch.linalg.svd(flatten(shapes, columns) / scale, full_matrices=False)
-    wide = scale[:, None] * (directions.T * widths)[:, : part.rank]
-    tries = [Posterior([Joint(shapes, loc, share * wide, scale)]) for share in CARRIED_SHARES]
-    starts = [mean_field, *map(mean_field.updated, tries)]
-
-    def loss(start: Posterior) -> float:
-        with seeded(0, energy.fit.model.device):
-            return float(energy.losses(start).mean().nan_to_num(math.inf))
-
-    return min(starts, key=loss)
+def _curvatures(energy: _Energy, loc: Tensor, steps: Tensor) -> Tensor:
+    """The Hessian times each row of `steps`. Differences over a deviation smooth any kinks."""
+    rows = [jacobian(energy, loc + step) - jacobian(energy, loc - step) for step in steps]
+    return torch.stack(rows) / 2
 
 
 def _hessian(energy: _Energy, loc: Tensor, scale: Tensor) -> Tensor:
-    """By central differences of the gradient. Steps of a standard deviation smooth any kinks."""
-    rows = [jacobian(energy, loc + step) - jacobian(energy, loc - step) for step in scale.diag()]
-    hessian = torch.stack(rows) / (2 * scale[:, None])
+    hessian = _curvatures(energy, loc, scale.diag()) / scale[:, None]
     hessian = (hessian + hessian.T) / 2
     torch.linalg.cholesky(hessian)  # raises unless it is positive definite
     return hessian
 
 
-def _in_family_of(guide: Any, energy: _Energy, loc: Tensor, precision: Tensor) -> Posterior:
-    """An approximation to N(loc, precision⁻¹) with the correlations that `guide` can hold."""
-    scale = precision.diagonal().rsqrt()
-    positions = torch.arange(len(loc), device="cpu").split(energy.sizes)
-    positions_of = dict(zip(energy.shapes, positions, strict=True))
-    joints: list[Factor] = []
+def _in_family_of(guide: Any, energy: _Energy, loc: Tensor, precision: Tensor) -> list[Joint]:
+    """Approximations to N(loc, precision⁻¹) with the correlations that `guide` can hold."""
+    scale, joints = precision.diagonal().rsqrt(), []
     for part in parts(guide):
         if not isinstance(part, AutoMultivariateNormal | AutoLowRankMultivariateNormal):
             continue
-        shapes = {name: energy.shapes[name] for name in sites_of(part)}
-        rows = torch.cat([positions_of[name] for name in shapes])
+        rows = energy.rows(sites_of(part))
         unit = scale[rows, None]  # gives the precision a diagonal of ones, for stability
         values, vectors = torch.linalg.eigh(precision[rows][:, rows] * unit * unit.T)
-        if isinstance(part, AutoMultivariateNormal):
-            covariance = [unit * torch.linalg.cholesky(vectors / values @ vectors.T)]
-        else:  # keep the widest directions, whose variance independent Normals miss the most
-            missed = (1 / values[: part.rank] - 1).clamp_min(INITIAL_SCALE**2)
-            covariance = [unit * vectors[:, : part.rank] * missed.sqrt(), unit[:, 0]]
-        joints.append(Joint(shapes, *(tensor.to(part.loc) for tensor in (loc[rows], *covariance))))
-    return energy.mean_field(loc, scale).updated(Posterior(joints))
+        joints.append(_joint(part, energy, loc[rows], unit, values, vectors))
+    return joints
+
+
+def _near_carried_directions(
+    guide: Any, energy: _Energy, loc: Tensor, scale: Tensor, prior: Posterior
+) -> list[Joint]:
+    """For a low-rank guide, with no whole Hessian: search from where `prior` is widest.
+
+    The curvature along those directions leads to the entries that are new in this batch.
+    """
+    joints = []
+    for part in parts(guide):
+        if not isinstance(part, AutoLowRankMultivariateNormal):
+            continue
+        carried = [f for f in prior.covering(sites_of(part)).factors if isinstance(f, Joint)]
+        if not carried:
+            continue
+        widest, rows = max(carried, key=lambda f: len(f.loc)), energy.rows(sites_of(part))
+        columns = loc.new_zeros(widest.factor.shape[1], len(loc))
+        columns[:, energy.rows(widest.shapes)] = widest.factor.T.cpu().double()
+        block = torch.linalg.svd((columns / scale)[:, rows], full_matrices=False).Vh[: part.rank]
+        basis, images = block[:0], block[:0]
+        for _ in range(min(KRYLOV_BLOCKS, max(len(rows) // len(block), 1))):
+            block = torch.linalg.qr(torch.cat([basis, block]).T).Q.T[len(basis) :]
+            steps = loc.new_zeros(len(block), len(loc)).index_copy(1, rows, block) * scale
+            image = (_curvatures(energy, loc, steps) * scale)[:, rows]
+            basis, images, block = torch.cat([basis, block]), torch.cat([images, image]), image
+        values, vectors = torch.linalg.eigh((basis @ images.T + images @ basis.T) / 2)
+        joints.append(_joint(part, energy, loc[rows], scale[rows, None], values, basis.T @ vectors))
+    return joints
+
+
+def _joint(
+    guide: Any, energy: _Energy, loc: Tensor, unit: Tensor, values: Tensor, vectors: Tensor
+) -> Joint:
+    """From eigenvalues and eigenvectors of the precision, in `unit`s that make its diagonal one."""
+    if isinstance(guide, AutoMultivariateNormal):
+        covariance = [unit * torch.linalg.cholesky(vectors / values @ vectors.T)]
+    else:  # keep the widest directions, whose variance independent Normals miss the most
+        missed = (1 / values[: guide.rank] - 1).clamp_min(INITIAL_SCALE**2)
+        covariance = [unit * vectors[:, : guide.rank] * missed.sqrt(), unit[:, 0]]
+    shapes = {name: energy.shapes[name] for name in sites_of(guide)}
+    return Joint(shapes, *(tensor.to(guide.loc) for tensor in (loc, *covariance)))

@@ -119,7 +119,7 @@ def test_the_users_loss_and_optimizer_take_the_steps():
     )
     learner = fitted(steps=3, loss=Counting(num_particles=2), optim=optim).observe(X, y=Y)
     assert particles == [2] * 6
-    assert rates[::6] == [0.01, 0.005, 0.0025] * 2  # of six parameters, and anew for each batch
+    assert rates[::3] == [0.01, 0.005, 0.0025] * 2  # of three parameters, and anew for each batch
     learner.save("model.safetensors")
     with pytest.raises(vcl.InputError, match=r"load\(path, model, loss=..., optim=...\)"):
         vcl.Continual.load("model.safetensors", line)
