@@ -16,7 +16,7 @@ Scenario = Literal["task", "domain", "class"]
 the class's place in its task, which is not given; or the class among all."""
 SCENARIOS = get_args(Scenario)
 NETWORKS = ("mlp", "cnn", "patches")
-DEFAULT_HEAD = "default"
+DEFAULT_HEAD, DEFAULT_PRIOR = "default", "centred"
 
 # The settings that say how a model learns, in the groups that guides and methods declare.
 STEPS = frozenset({"epochs", "init_epochs", "batch_size", "lr", "lr_decay", "start", "loss"})
@@ -24,7 +24,7 @@ VARIANCES = frozenset({"variances", "start_log_variance", "precision"})
 OBJECTIVE = frozenset({"objective", "kl_weight"})
 PRIOR = frozenset({"prior", "prior_scale", "centre_prior"})
 REFINEMENT = frozenset({"refine_epochs", "refine_lr", "refine_batch_size", "refine_kl_weight"})
-SVI_SETTINGS = STEPS | VARIANCES | OBJECTIVE | PRIOR | REFINEMENT | {"draws"}
+SVI_SETTINGS = STEPS | VARIANCES | OBJECTIVE | PRIOR | REFINEMENT | {"draws", "coreset_use"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Baseline:
     @property
     def guide_entry(self) -> Guide:
         """Its guide, with this baseline's defaults."""
-        return replace(GUIDES[self.guide], defaults=self.defaults)
+        return replace(GUIDES[self.guide], defaults={**_AROUND_ZERO, **self.defaults})
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,13 @@ class Benchmark(Entry):
 
 
 _MEANS_ONLY: dict[str, Any] = {"variances": "adam", "init_epochs": 0, "start": "capped"}
+_AROUND_ZERO: dict[str, Any] = {"prior": "normal"}
+
+
+def _term_baseline(source: str) -> Guide:
+    source = f".networks.methods.baselines.{source}"
+    return Guide(source, ("strength",), is_point=True, is_offered=False)
+
 
 GUIDES = {
     "normal": Guide(".core.mean_field:AutoMeanField", is_mean_field=True),
@@ -137,9 +144,7 @@ GUIDES = {
     "low-rank": Guide("pyro.infer.autoguide:AutoLowRankMultivariateNormal", ("rank",)),
     "full": Guide("pyro.infer.autoguide:AutoMultivariateNormal"),
     "delta": Guide("pyro.infer.autoguide:AutoDelta", departure="point estimates", is_point=True),
-    "eigen": Guide(
-        ".networks.methods.eigen:AutoEigen", defaults={"prior": "centred"}, is_mean_field=True
-    ),
+    "eigen": Guide(".networks.methods.eigen:AutoEigen", is_mean_field=True),
     "kronecker": Guide(
         ".networks.methods.kronecker:AutoKronecker",
         ("curvature_weight",),
@@ -151,7 +156,7 @@ GUIDES = {
     "tempered": Guide(  # `kronecker` with a `temperature`
         ".networks.methods.tempered:AutoTempered",
         ("curvature_weight", "temperature"),
-        defaults=_MEANS_ONLY | {"lr": 4e-3},
+        defaults=_MEANS_ONLY | _AROUND_ZERO | {"lr": 4e-3},
         departure="curvature with λ = {curvature_weight:g}, τ = {temperature:g}",
         is_mean_field=True,
         is_offered=False,
@@ -159,6 +164,7 @@ GUIDES = {
     "exact": Guide(
         ".networks.methods.conjugate:Conjugate",
         uses=OBJECTIVE | {"prior", "prior_scale", "refine_kl_weight", "draws"},
+        defaults=_AROUND_ZERO,
         departure="exact linear regression on one-hot targets, over fixed features",
         dense_network=Entry(".config.build:random_layer"),
         requires={"shared_layers": 1, "head_layers": 1},
@@ -168,16 +174,29 @@ GUIDES = {
         labels=("classes",),
     ),
     "ewc": Guide(
-        ".networks.methods.ewc:AutoEWC", ("curvature_weight",), is_point=True, is_offered=False
+        ".networks.methods.baselines.ewc:AutoEWC",
+        ("curvature_weight",),
+        is_point=True,
+        is_offered=False,
     ),
-    "frozen": Guide(".networks.methods.frozen:AutoFrozenTrunk", is_point=True, is_offered=False),
-    "replay": Guide(".networks.methods.replay:Replay", is_point=True, is_offered=False),
+    "frozen": Guide(
+        ".networks.methods.baselines.frozen:AutoFrozenTrunk", is_point=True, is_offered=False
+    ),
+    "replay": Guide(".networks.methods.baselines.joint:Replay", is_point=True, is_offered=False),
+    "er": _term_baseline("er:ExperienceReplay"),
+    "der++": _term_baseline("der:DarkReplay"),
+    "si": _term_baseline("si:SynapticIntelligence"),
+    "lwf": _term_baseline("lwf:LearningWithoutForgetting"),
 }
 
 BASELINES = {
     "finetune": Baseline("delta", STEPS, {"init_epochs": 0, "lr": 3e-4}),
     "frozen": Baseline("frozen", STEPS, {"init_epochs": 0, "lr": 1e-2}),
     "ewc": Baseline("ewc", STEPS | OBJECTIVE | PRIOR, {"init_epochs": 0, "curvature_weight": 1e4}),
+    "si": Baseline("si", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}),
+    "lwf": Baseline("lwf", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}),
+    "er": Baseline("er", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 1.0}, True),
+    "der++": Baseline("der++", STEPS, {"init_epochs": 0, "lr": 1e-3, "strength": 0.3}, True),
     "coreset-only": Baseline("replay", STEPS, {"init_epochs": 0}, needs_coreset=True),
     "joint": Baseline("replay", STEPS, {"init_epochs": 0}),
 }
