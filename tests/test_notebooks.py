@@ -63,8 +63,7 @@ def test_notebook_3_is_unsure_of_unseen_digits_and_fits_the_curve(monkeypatch):
 
 
 def test_notebook_4_finds_the_slope_that_nuts_does():
-    smaller = {'guide="full"': 'guide="full", steps=150', "steps=300": "steps=5"}
-    smaller |= {"num_samples=600, warmup_steps=200": "num_samples=60, warmup_steps=60", "600": "60"}
+    smaller = {"num_samples=600, warmup_steps=200": "num_samples=60, warmup_steps=60", "600": "60"}
     names = run("4-any-pyro-model", smaller | {"jit_compile=True": "jit_compile=False"})
     ours = names["results"]["full covariance"][-1]["slope"]
     assert abs(ours.mean() - names["nuts"]["slope"].mean()) < 0.15

@@ -4,9 +4,8 @@ With z = m + Lε, and U for −log p(data, z), the ELBO's natural gradient moves
 
     precision = E_q[∇²U],    m ← m − precision⁻¹ E_q[∇U]
 
-(Khan and Rue, 2023, "The Bayesian Learning Rule"). By Stein's lemma, Lᵀ E_q[∇²U] L is
-E[Lᵀ∇U εᵀ], so the draws' gradients are all that it takes. One step is exact for a Gaussian
-posterior. A step that lowers the ELBO is undone and shortened.
+By Stein's lemma, Lᵀ E_q[∇²U] L is E[Lᵀ∇U εᵀ], so the draws' gradients are all that it takes. One
+step is exact for a Gaussian posterior. A step that lowers the ELBO is undone and shortened.
 """
 
 import math
@@ -26,7 +25,7 @@ from ..core.posterior import Posterior
 from .fixed_draws import FixedDrawELBO, balanced_noise
 
 GUIDES = (AutoNormal, AutoMeanField, AutoDiagonalNormal, AutoMultivariateNormal)
-MAX_INDEPENDENT_SIZE = 200  # a step builds a full matrix, even for values that the guide parts
+MAX_INDEPENDENT_SIZE = 200  # a step builds a full matrix, even for a mean-field guide
 ROUNDS, STEPS_IN_A_ROUND, MAX_PASSES_IN_ALL = 6, 30, 3000
 TOLERANCE, NEARLY = 5e-4, 0.02  # nats left to gain, for each square root of the latent values
 MAX_GROWTH = 16  # of a variance in one step
@@ -38,7 +37,7 @@ USUAL_ERROR, MAX_ERROR = 0.04, 0.1  # from having few draws, in the guide's devi
 
 
 class Newton:
-    """Steps on `guide`. They are `precise` once it has settled, and the draws were enough."""
+    """Rounds of steps on `guide`, each on more draws if the last had too few."""
 
     def __init__(self, fit: Fit, guide: Any, size: int) -> None:
         self.fit, self.guide, self.size = fit, guide, size

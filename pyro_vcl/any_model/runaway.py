@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.factors import Diagonal
+from ..core.factors import Diagonal, Factor, Joint
 from ..core.guides import Fit, freeze, start_at
 from ..core.posterior import Posterior
 from ..errors import DivergenceError, listing
@@ -24,18 +24,25 @@ def require_confined(
 ) -> None:
     """A deviation far above its prior's may be right, as under a parent that has grown.
 
-    But then a far wider one must raise the `losses`.
+    But then a far wider one must raise the `losses`. That misses a flat ridge across sites, which
+    shows as a huge deviation in a fit that `is_still_rising` at its end, or that rounding stopped.
     """
-    q = freeze(guide, fit)
-    suspects = {name: q.stddev(name) > SUSPECT_RATIO * spread for name, spread in spreads.items()}
-    _refuse(
-        [
-            name
-            for name, is_suspect in suspects.items()
-            if is_suspect.any()
-            and (is_still_rising or _gains_by_widening(guide, q, name, is_suspect, losses))
-        ]
-    )
+    q, unconfined = freeze(guide, fit), []
+    for name, spread in spreads.items():
+        ratios = q.stddev(name) / spread
+        is_suspect = ratios > SUSPECT_RATIO
+        is_huge = (ratios > WIDENING).any() and (is_still_rising or _is_singular(q[name]))
+        if is_huge or (is_suspect.any() and _gains_by_widening(guide, q, name, is_suspect, losses)):
+            unconfined.append(name)
+    _refuse(unconfined)
+
+
+def _is_singular(factor: Factor) -> bool:
+    """Whether some entry follows from the others, up to about the rounding of its own width."""
+    if not isinstance(factor, Joint) or factor.scale is not None:
+        return False
+    rounding = 100 * torch.finfo(factor.loc.dtype).eps * factor.factor.norm(dim=1)
+    return bool((factor.factor.diagonal() < rounding).any())
 
 
 def require_finite_variances(q: Posterior) -> None:

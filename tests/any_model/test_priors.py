@@ -152,6 +152,15 @@ def test_a_variance_that_runs_away_is_an_error(prior, guide):
         vcl.Continual(model, guide=guide).observe(Y[0])
 
 
+def test_a_flat_ridge_across_two_sites_is_an_error():
+    def model(y):
+        a, b = (pyro.sample(name, dist.Normal(0.0, 1.0).mask(False)) for name in "ab")
+        pyro.sample("y", dist.Normal(a + b, 1.0), obs=y)
+
+    with pytest.raises(vcl.DivergenceError, match="variance of 'a', 'b' grows without limit"):
+        vcl.Continual(model).observe(torch.tensor(1.0))
+
+
 def test_a_wide_posterior_that_the_data_confines_is_no_runaway():
     def model(y):
         mean = pyro.sample("mean", dist.ImproperUniform(constraints.real, (), ()))
