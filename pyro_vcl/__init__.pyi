@@ -1,10 +1,10 @@
 # The public API. lazy_loader reads this file, and so do editors and type checkers.
 from . import plots as plots
 from .any_model.learner import Continual as Continual
+from .core.factors import Diagonal as Diagonal
+from .core.factors import Joint as Joint
 from .core.history import History as History
 from .core.mean_field import AutoMeanField as AutoMeanField
-from .core.posterior import Diagonal as Diagonal
-from .core.posterior import Joint as Joint
 from .core.posterior import Posterior as Posterior
 from .core.schedule import Schedule as Schedule
 from .errors import DivergenceError as DivergenceError

@@ -24,7 +24,7 @@ def migrate_model(source: object, document: Document, tensors: dict[str, Any]) -
     if document["kind"] == "VCL":
         _migrate_network(document, tensors, found)
     elif document["kind"] == "Continual":
-        document["settings"].setdefault("local_guide", None)
+        document["settings"] = {"local_guide": None, "forget": 1.0} | document["settings"]
         _migrate_posterior(document["posterior"], "posterior", tensors)
         _complete_history(document, document.pop("batches"))
     else:

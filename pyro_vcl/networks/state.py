@@ -14,6 +14,7 @@ from ..core.history import History
 from ..core.posterior import Posterior
 from ..core.projection import Loss
 from ..core.schedule import Fits, Schedule, resolve_fits
+from ..core.tempering import require_rate
 from ..devices import derive_seed, seeded
 from ..errors import InputError, require_count, require_positive
 from .coresets import Coreset, TaskRows
@@ -64,9 +65,7 @@ class Spec:
             require_count("init_epochs", self.init_epochs, least=0)
         require_count("seed", self.seed, least=0)
         require_positive("point_scale", self.point_scale)
-        require_positive("forget", self.forget)
-        if self.forget > 1:
-            raise InputError("forget is the share of the old evidence to keep, so at most 1.")
+        require_rate(self.forget)
         if not (self.augment is None or callable(self.augment)):
             raise InputError("augment must be a function of a batch, such as FlipsAndCrops(shape).")
         if not isinstance(self.terms, list | tuple) or not all(map(callable, self.terms)):
