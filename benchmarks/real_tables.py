@@ -46,3 +46,10 @@ HELD_OUT = [
     RealTable("carData", "BEPS", "vote", "vote"),
     RealTable("DAAG", "spam7", "yesno", "crl.tot"),
 ]
+RARE_OR_WIDE = [
+    RealTable("ISLR", "Default", "default", "balance"),
+    RealTable("ISLR", "Caravan", "Purchase", "Purchase"),
+    RealTable("modeldata", "ad_data", "Class", "age"),
+    RealTable("modeldata", "permeability_qsar", "permeability", "permeability", True),
+]
+"""Also held out."""

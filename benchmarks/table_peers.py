@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from real_tables import RealTable
-from sklearn import ensemble, neural_network
+from sklearn import ensemble, linear_model, neural_network
 from sklearn.preprocessing import StandardScaler
 
 Batches = Sequence[pd.DataFrame]
@@ -43,11 +43,32 @@ def boosted_trees(table: RealTable, batches: Batches, test: pd.DataFrame, seed: 
     return loss(table, test, model.predict_proba(x[len(train) :]), model.classes_)
 
 
+def _standardised(table: RealTable, train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
+    """The training rows, and then the test rows."""
+    x = pd.get_dummies(pd.concat([train, test]).drop(columns=table.label), dtype=float)
+    return np.nan_to_num(StandardScaler().fit(x[: len(train)]).transform(x))
+
+
+def sparse_linear(table: RealTable, batches: Batches, test: pd.DataFrame, seed: int) -> float:
+    """The lasso, or L1 logistic regression, cross-validated on all the rows at once."""
+    train = pd.concat(batches)
+    x, test_x = np.split(_standardised(table, train, test), [len(train)])
+    if table.regression:
+        return loss(table, test, linear_model.LassoCV().fit(x, train[table.label]).predict(test_x))
+    model = linear_model.LogisticRegressionCV(
+        Cs=np.logspace(-2, 1, 7),
+        l1_ratios=[1],
+        solver="liblinear",
+        scoring="neg_log_loss",
+        random_state=seed,
+    ).fit(x, train[table.label])
+    return loss(table, test, model.predict_proba(test_x), model.classes_)
+
+
 def partial_fit(table: RealTable, batches: Batches, test: pd.DataFrame, seed: int) -> float:
     """scikit-learn's MLP. It is told every category, class and scale in advance."""
     train = pd.concat(batches)
-    x = pd.get_dummies(pd.concat([train, test]).drop(columns=table.label), dtype=float)
-    x = np.nan_to_num(StandardScaler().fit(x[: len(train)]).transform(x))
+    x = _standardised(table, train, test)
     y, options = train[table.label].to_numpy(), {}
     if table.regression:
         centre, scale = y.mean(), y.std()

@@ -21,6 +21,7 @@ from .units import OWN, Units, odds_of_columns
 
 MAX_FEATURES = 2048  # half of their Gram matrix takes 17 MB
 MAX_UNITS, UNITS_FOR_A_COLUMN, ROOM_BESIDE_PIXELS = 1000, 150, 100
+LEAST_UNITS, ROOM_FOR_A_COLUMN = 150, 4  # a wide table gives up units for its columns' own terms
 EMBEDDING_FEATURES = 4096  # beyond those: the vectors of text and images, and units of their own
 RAMPS_FOR_A_COLUMN, RAMPS_IN_ALL = 24, 250
 LEAST_WIDENING = 0.25  # of a range, so that a steady drift adds ramps ever more rarely
@@ -67,7 +68,8 @@ class Basis:
         """The basis for a first batch's inputs, which decide how many units it has."""
         founders = odds_of_columns(inputs)
         if founders:
-            count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders))
+            room = max(MAX_FEATURES - ROOM_FOR_A_COLUMN * len(founders), LEAST_UNITS)
+            count = min(MAX_UNITS, UNITS_FOR_A_COLUMN * len(founders), room)
         elif any(source.place is not None for source in inputs):
             count = MAX_FEATURES - 1 - ROOM_BESIDE_PIXELS
         else:
@@ -113,7 +115,8 @@ class Basis:
         room = 3 * (self.limit - len(self)) // 4
         ramps = [term for term in widening if term.gate is None]
         gated = [term for term in widening if term.gate is not None]
-        linear = linear[: max(room - len(ramps), 2 * room // 3)]
+        founders = 0 if rows_before else len(self.units.founders)
+        linear = linear[: max(room - len(ramps), 2 * room // 3, founders)]
         terms = (*self.terms, *vectors, *[*linear, *ramps, *gated][:room])
         return replace(self, inputs=everything, terms=terms, ranges=ranges, periods=periods)
 

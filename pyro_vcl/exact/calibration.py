@@ -89,6 +89,10 @@ class Calibration:
 
     def fit(self, records: Tensor) -> list[float]:
         """The parameters of the `link`."""
+        return self.link.fit(*self.examples(records))
+
+    def examples(self, records: Tensor) -> Examples:
+        """The records in each of their three forms. The weights add up to their effective count."""
         classes = len(self.shares)
         weights, y, outputs, errors = records.split([1, 1, classes, classes], 1)
         weights, y = weights[:, 0] / weights.sum(), y[:, 0].long()
@@ -103,7 +107,7 @@ class Calibration:
         effective_rows = 1 / weights.square().sum()
         all_outputs, all_y, all_weights = zip(*forms, strict=True)
         trusted = [effective_rows * t * w for t, w in zip(trusts, all_weights, strict=True)]
-        return self.link.fit(torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted))
+        return torch.cat(all_outputs), torch.cat(all_y), torch.cat(trusted)
 
     def _around_class_means(self, errors: Tensor, y: Tensor, weights: Tensor) -> Examples:
         """The errors around today's means, with today's shares of the classes.
@@ -138,10 +142,14 @@ def _trust_in_each_form(outputs: Tensor, errors: Tensor, y: Tensor, weights: Ten
     return F.normalize(biases.clamp_min(1e-9) ** -2, p=1, dim=0)
 
 
-def with_classes_moved(records: Tensor, move: Tensor) -> Tensor:
-    """`move` has a row for each old class, with a 1 in the column of its new place."""
+def with_classes_moved(records: Tensor, move: Tensor, fits: int = 1) -> Tensor:
+    """`move` has a row for each old class, with a 1 in the column of its new place.
+
+    A record has outputs and errors for each of the `fits` in turn.
+    """
     old, new = move.shape
-    weights, y, outputs, errors = records.reshape(-1, 2 + 2 * old).split([1, 1, old, old], 1)
+    widths = [1, 1, *[old] * 2 * fits]
+    weights, y, *blocks = records.reshape(-1, sum(widths)).split(widths, 1)
     weights = weights * min(old / new, 1) ** 2  # they never met the new classes
     y = move[y[:, 0].long()].argmax(1)
-    return torch.column_stack([weights, y, outputs @ move, errors @ move])
+    return torch.column_stack([weights, y, *(block @ move for block in blocks)])

@@ -1,7 +1,7 @@
 """Bayesian linear regression whose prior is chosen by the evidence (MacKay, 1992).
 
 Weight j has the prior N(0, σ² vⱼ), and log vⱼ is a sum of one log-scale for each of its groups.
-The noise σ² is profiled out. Each log-scale has a Normal hyperprior, which matters on few rows.
+The noise σ² is profiled out. Each log-scale has a hyperprior, which matters on few rows.
 """
 
 import math
@@ -16,6 +16,10 @@ from .solver import Solution
 from .sums import CPU, Centred
 
 KIND_SPREAD, COLUMN_SPREAD = 3.0, 1.0  # the hyperprior's deviations
+# Where a prior selects columns, these roles' log-scales have the upper tail of Student's t.
+SPARSE_ROLES, SPARSE_SPREAD, TAIL_FREEDOM = ("linear:", "ramp:", "indicator:"), 0.8, 2
+ROWS_FOR_A_COLUMN = 30  # with fewer, its other roles get a narrower hyperprior
+HALF_HEARD_ROWS = 10  # a class with this many has half of a common class's say
 # The most that the data may outweigh one weight's prior. Beyond it, rounding in the sums counts.
 MAX_SIGNAL = 1e5
 MAX_TRIALS, MAX_STEP = 12, 2.0
@@ -36,12 +40,17 @@ def every_target(misfit: Tensor) -> tuple[slice, float]:
 class Prior:
     """The prior's structure: each weight's groups, and its variance when every log-scale is 0.
 
-    Its solutions are found on `device`.
+    Attributes:
+        device: Where its solutions are found.
+        selects_columns: Whether a few columns may stand far above the rest. The rest then stay
+            close together where the rows are few, since many free scales would fit the noise.
+            Each target is standardised too, so that a rare class's columns are found.
     """
 
     groups: Sequence[Sequence[str]]
     base: Tensor
     device: torch.device = CPU
+    selects_columns: bool = False
 
     def solve(self, data: Centred, scales: Mapping[str, float]) -> Solution:
         return Solution(data, self._variances(data, self._vector(scales)), self.device)
@@ -94,8 +103,10 @@ class Prior:
         chosen, extra = choose(solution.misfit)
         misfit = solution.misfit[chosen]
         half_log_determinant = solution.root.diagonal().log().sum().cpu()
-        fit = (data.rows - 1) / 2 * misfit.sum().log() + half_log_determinant
-        penalty = (self._precision * theta**2).sum() / 2
+        fit = (data.rows - 1) / 2 * (
+            misfit * self._say(data, chosen)
+        ).sum().log() + half_log_determinant
+        penalty, _ = self._hyperprior(theta, data.rows)
         return float(extra - _free_targets(misfit) * fit - penalty), solution, chosen
 
     def _step(self, solution: Solution, theta: Tensor, chosen: slice) -> tuple[Tensor, float]:
@@ -103,17 +114,25 @@ class Prior:
         misfit, freedom = solution.misfit[chosen], solution.data.rows - 1
         is_free = solution.scale**2 < 0.99 * _max_variances(solution.data)
         determined = solution.determined_shares
-        slope = freedom * solution.whitened[:, chosen].square().sum(1) / misfit.sum() - determined
+        say = self._say(solution.data, chosen)
+        squares = (solution.whitened[:, chosen].square() * say).sum(1)
+        slope = freedom * squares / (misfit * say).sum() - determined
         design = self._design * (is_free | (slope < 0))[:, None]
         information = solution.overlap(design)
         shared = design.T @ determined  # the information that each scale shares with the noise
         targets = _free_targets(misfit)
         information = information.addr_(shared, shared, alpha=-1 / freedom) * targets / 2
-        gradient = design.T @ slope * targets / 2 - self._precision * theta
+        _, precision = self._hyperprior(theta, solution.data.rows)
+        gradient = design.T @ slope * targets / 2 - precision * theta
         # Where the data pull hard, the expected curvature is far too low.
-        curvature = information + (self._precision + gradient.abs() / MAX_STEP / 2).diag()
+        curvature = information + (precision + gradient.abs() / MAX_STEP / 2).diag()
         step = torch.linalg.solve(curvature, gradient).clamp(-MAX_STEP, MAX_STEP)
         return step, float(gradient @ step) / 2
+
+    def _say(self, data: Centred, chosen: slice) -> Tensor | float:
+        """What each target's squared errors are multiplied by."""
+        squares = data.squares[chosen]
+        return 1 / (squares + HALF_HEARD_ROWS) if self.selects_columns and len(squares) > 1 else 1.0
 
     def _variances(self, data: Centred, theta: Tensor) -> Tensor:
         return (self.base * (self._design @ theta).exp()).minimum(_max_variances(data))
@@ -134,10 +153,20 @@ class Prior:
         design[rows, [self._names[name] for groups in self.groups for name in groups]] = 1
         return design
 
-    @cached_property
-    def _precision(self) -> Tensor:
-        spreads = [COLUMN_SPREAD if ":" in name else KIND_SPREAD for name in self._names]
-        return self.base.new_tensor(spreads) ** -2
+    def _hyperprior(self, theta: Tensor, rows: float) -> tuple[Tensor, Tensor]:
+        """Its negative log-density, and that function's gradient divided by `theta`."""
+        column_spread, names = COLUMN_SPREAD, self._names
+        if self.selects_columns:
+            columns = max(sum(name.startswith("any:") for name in names), 1)
+            column_spread *= min(rows / columns / ROWS_FOR_A_COLUMN, 1) ** 0.5
+        has_tail = [self.selects_columns and name.startswith(SPARSE_ROLES) for name in names]
+        tails = theta.new_tensor(has_tail, dtype=torch.bool)
+        spreads = theta.new_tensor([column_spread if ":" in n else KIND_SPREAD for n in names])
+        precision = spreads.masked_fill(tails, SPARSE_SPREAD) ** -2
+        squares, is_in_tail = precision * theta**2, tails & (theta > 0)
+        excess = squares / (TAIL_FREEDOM + 1)
+        penalties = torch.where(is_in_tail, (TAIL_FREEDOM + 1) * excess.log1p(), squares)
+        return penalties.sum() / 2, precision / (1 + excess * is_in_tail)
 
 
 def _free_targets(misfit: Tensor) -> int:

@@ -71,6 +71,7 @@ class Head:
         gradients: The recent sizes of the scales' gradients, if each next batch tunes the prior.
             `None` if the evidence does.
         device: Where features are made, multiplied and solved for. The fields stay on the CPU.
+        selects_columns: As for `Prior`.
     """
 
     basis: Basis
@@ -83,6 +84,7 @@ class Head:
     device: torch.device = CPU
     novelties: Tensor = field(default_factory=lambda: Sums.empty().squares)
     mean_leverage: float = 0.0
+    selects_columns: bool = False
 
     @cached_property
     def solution(self) -> Solution:
@@ -91,14 +93,14 @@ class Head:
 
     def centred(self) -> Centred:
         """The regression whose posterior predicts."""
-        raise NotImplementedError
+        return self.sums.centred(slice(1, None), slice(None))
 
     def features(self, x: Tensor) -> Tensor:
         """Of rows that are aligned with the basis, on the head's device."""
         return self.basis(x.to(self.device))
 
     def prior(self, groups: list[list[str]], data: Centred) -> Prior:
-        return Prior(groups, _base_variances(groups, data), self.device)
+        return Prior(groups, _base_variances(groups, data), self.device, self.selects_columns)
 
     def with_batch(
         self, x: Matrix, inputs: Sequence[Input], targets: Tensor, weights: Tensor, source: int
@@ -246,7 +248,7 @@ class Head:
             phi = self.features(chunk)
             # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
             for rows, terms in self.basis.forecasts(chunk):
-                trust = 1 - 1 / (1 + (self._signal_to_noise(terms) / LEAST_TREND) ** 2)
+                trust = 1 - 1 / (1 + (self.signal_to_noise(terms) / LEAST_TREND) ** 2)
                 cells = rows[:, None], terms
                 phi[:, 1:][cells] = means[terms].to(phi).lerp(phi[:, 1:][cells], trust)
             yield phi, self.solution.leverage(phi[:, 1:]) + variance
@@ -262,10 +264,10 @@ class Head:
             rows = x[:, places].any(1)
             if rows.any():
                 features = [at for at, groups in enumerate(self.basis.groups) if group in groups]
-                variances[rows] += self._signal_to_noise(features)
+                variances[rows] += self.signal_to_noise(features)
         return variances
 
-    def _signal_to_noise(self, features: list[int]) -> float:
+    def signal_to_noise(self, features: list[int]) -> float:
         """The variance of these features' part in the fit, in units of the noise's."""
         misfit = float(self.solution.misfit[self.predicted].sum())
         return self.solution.explained_squares(features, self.predicted) / misfit if misfit else 0.0

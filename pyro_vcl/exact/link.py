@@ -2,14 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The prior's means and deviations: for the slopes a, b, c and d, and for each class's bias.
-SLOPE_MEANS, SLOPE_SPREADS, BIAS_SPREAD = (1.0, 0.0, 0.0, 0.0), (1.0, 5.0, 1.0, 1.0), 0.3
+BIAS_SPREAD = 0.3
+MIXING_SPREAD, MAX_MIXED_CLASSES = 0.6, 10
+HALF_TRUSTED_ROWS = 30
+
+
+class Slope(NamedTuple):
+    """A Normal prior, cut off at two ends. By default no output may count against its class."""
+
+    mean: float
+    spread: float
+    least: float | None = 0.0
+    most: float | None = None
+
+
+SLOPES = Slope(1, 1), Slope(0, 5), Slope(0, 1, least=None), Slope(0, 1)
+# The full fit's logits have been calibrated already, so a pool may only soften them.
+POOL_SLOPES = Slope(1, 1, most=1), Slope(0, 0.15), Slope(1, 0.5), Slope(0, 0.5)
 
 
 def moderated(outputs: Tensor, leverage: Tensor, shares: Tensor) -> Tensor:
@@ -33,41 +49,56 @@ class Link:
         has_biases: If not, d zₖ takes the place of biasₖ, where z is f − π standardised within its
             row. That suits many classes that arrive apart: biases would favour the newest ones,
             and z holds while the outputs shrink.
+        mixes: Whether, among a few classes, every output also counts for every class. Least
+            squares leaves a class that lies between two others with too weak an output.
     """
 
     shares: Tensor
     spread: float
     floor: float
     has_biases: bool = True
+    mixes: bool = False
 
     def probabilities(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
-        logits = self._logits(self._terms(outputs), outputs.new_tensor(parameters))
-        return self._floored(logits.softmax(1))
+        return self._floored(self.logits(outputs, parameters).softmax(1))
+
+    def logits(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
+        terms, covariates = self._terms(outputs), self._covariates(outputs)
+        return self._logits(terms, covariates, outputs.new_tensor(parameters))
 
     def fit(self, outputs: Tensor, y: Tensor, weights: Tensor) -> list[float]:
-        """The most probable parameters: a, b and c, and then d or each class's bias."""
+        """The most probable parameters: the slopes, and then each covariate's for each class."""
         from scipy.optimize import minimize  # slow to import
 
-        classes, terms = len(self.shares), self._terms(outputs)
-        slopes, biases = len(terms), classes if self.has_biases else 0
-        centre = np.array([*SLOPE_MEANS[:slopes], *[0.0] * biases])
-        precision = np.array([*SLOPE_SPREADS[:slopes], *[BIAS_SPREAD] * biases]) ** -2
+        classes, terms, covariates = (
+            len(self.shares),
+            self._terms(outputs),
+            self._covariates(outputs),
+        )
+        spreads = [BIAS_SPREAD, *[MIXING_SPREAD] * classes][: covariates.shape[1]]
+        priors = [*self._slopes, *(Slope(0, s, least=None) for s in np.repeat(spreads, classes))]
+        centre = np.array([prior.mean for prior in priors], float)
+        precision = np.array([prior.spread for prior in priors], float) ** -2
         targets = F.one_hot(y, classes)
 
         def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            probs = self._logits(terms, torch.from_numpy(parameters)).softmax(1)
+            probs = self._logits(terms, covariates, torch.from_numpy(parameters)).softmax(1)
             true = probs.gather(1, y[:, None])[:, 0]
             floored = self._floored(true)
             errors = (probs - targets) * (weights * (1 - self.floor) * true / floored)[:, None]
             gradient = torch.cat(
-                [terms.flatten(1) @ errors.flatten(), errors.sum(0)[:biases]]
+                [terms.flatten(1) @ errors.flatten(), (covariates.T @ errors).flatten()]
             ).numpy()
             prior_gradient = precision * (parameters - centre)
             penalty = prior_gradient @ (parameters - centre) / 2
             return penalty - float(weights @ floored.log()), gradient + prior_gradient
 
-        bounds = [(0, None), (0, None), (None, None), (0, None)][:slopes] + [(None, None)] * biases
+        bounds = [(prior.least, prior.most) for prior in priors]
         return minimize(loss, centre, jac=True, bounds=bounds, method="L-BFGS-B").x.tolist()
+
+    @property
+    def _slopes(self) -> Sequence[Slope]:
+        return SLOPES[:3] if self.has_biases else SLOPES
 
     @property
     def _log_shares(self) -> Tensor:
@@ -87,7 +118,52 @@ class Link:
             terms.append(centred / (variance + softness**2).sqrt())
         return torch.stack(terms)
 
-    def _logits(self, terms: Tensor, parameters: Tensor) -> Tensor:
-        slopes, biases = parameters.tensor_split([len(terms)])
+    def _covariates(self, outputs: Tensor) -> Tensor:
+        """What each class has a coefficient of its own for."""
+        ones = outputs.new_ones(len(outputs), int(self.has_biases))
+        is_mixed = self.mixes and 2 < len(self.shares) <= MAX_MIXED_CLASSES
+        return torch.cat([ones, outputs - self.shares], 1) if is_mixed else ones
+
+    def _logits(self, terms: Tensor, covariates: Tensor, parameters: Tensor) -> Tensor:
+        slopes, others = parameters.tensor_split([len(terms)])
         logits = self._log_shares + torch.tensordot(slopes, terms, 1)
-        return logits + biases if self.has_biases else logits
+        return logits + covariates @ others.reshape(-1, len(self.shares))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(Link):
+    """logitₖ = log πₖ + tₖ a hₖ + (1 − tₖ) (b hₖ + c gₖ) + d gₖ + biasₖ.
+
+    It takes the full fit's logits and a second fit's outputs, side by side. The first give h, and
+    the second give g by linear discriminant analysis. That sets each class against the rest, since
+    a rare one may straddle the others. The trust tₖ grows with a class's rows.
+
+    Attributes:
+        counts: Each class's rows.
+        variances, residuals: Of each class's one-hot target, and of the second fit's errors on it.
+    """
+
+    counts: Tensor
+    variances: Tensor
+    residuals: Tensor
+
+    def log_odds(self, outputs: Tensor) -> Tensor:
+        """Of each class against the rest.
+
+        By Bayes's rule, with a Normal for the target both before and after the inputs are known.
+        """
+        before = (self.shares - 0.5) / self.variances.clamp_min(1e-9)
+        return self.shares.logit(1e-9) + (outputs - 0.5) / self.residuals.clamp_min(1e-9) - before
+
+    @property
+    def _slopes(self) -> Sequence[Slope]:
+        return POOL_SLOPES
+
+    def _terms(self, outputs: Tensor) -> Tensor:
+        logits, second = outputs.chunk(2, 1)
+        trust = 1 - 1 / (1 + (self.counts / HALF_TRUSTED_ROWS) ** 2)
+        both = torch.stack([logits, F.logsigmoid(self.log_odds(second))]) - self._log_shares
+        # Each fit's logits are fixed only up to a constant. The trusted classes give them one zero.
+        anchors = (trust * self.shares).log().log_softmax(0)
+        h, g = both - (both + anchors).logsumexp(2, keepdim=True)
+        return torch.stack([trust * h, (1 - trust) * h, (1 - trust) * g, g])

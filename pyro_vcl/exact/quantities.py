@@ -50,7 +50,7 @@ def _student_quantiles(shares: Tensor) -> Tensor:
     return 2 * (shares - 0.5).sign() * ((root.acos() / 3).cos() / root - 1).sqrt()
 
 
-def _duplicates_as_weights(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tensor, Tensor]:
+def duplicates_as_weights(x: Matrix, y: Tensor, weights: Tensor) -> tuple[Matrix, Tensor, Tensor]:
     """Copies of a row become its weight, or the evidence would take them for a lack of noise.
 
     Where equal inputs can have different targets, equal rows are taken for separate observations.
@@ -112,7 +112,7 @@ class QuantityHead(Head):
     def learn(
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int = 0
     ) -> Self:
-        x, y, weights = _duplicates_as_weights(x, y, weights)
+        x, y, weights = duplicates_as_weights(x, y, weights)
         head = replace(self, origin=self.origin if self.sums.rows else float(y.median()))
         ends = float(y.min()), float(y.max()), float(y.where(y > 0, 1e300).min())
         head = head.with_ranges({**self.ranges, source: ends}).plus_logs(y, weights)
@@ -124,7 +124,7 @@ class QuantityHead(Head):
     def unlearn(
         self, x: Matrix, inputs: Sequence[Input], y: Tensor, weights: Tensor, source: int
     ) -> Self:
-        x, y, weights = _duplicates_as_weights(x, y, weights)
+        x, y, weights = duplicates_as_weights(x, y, weights)
         head = self.without_batch(x, inputs, y, weights, source)
         head = head.with_ranges({key: ends for key, ends in self.ranges.items() if key != source})
         head = replace(head, squares={k: own for k, own in self.squares.items() if k != source})

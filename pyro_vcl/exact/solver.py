@@ -130,7 +130,8 @@ class Solution:
     def overlap(self, design: Tensor) -> Tensor:
         """`determined`, squared, summed over each pair of groups. For many weights, a bound."""
         if not self.is_large:
-            return design.T @ (self.determined.square() @ design.to(self.root)).cpu()
+            members = design.T.to(self.root).to_sparse()  # a weight is in only a few groups
+            return (members @ (members @ self.determined.square()).T.contiguous()).cpu()
         _, products = self._probes
         return design.T @ (products.square().mean(1, keepdim=True) * design)
 

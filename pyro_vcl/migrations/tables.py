@@ -54,7 +54,10 @@ def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
     for number, head in enumerate(heads):
         # Format 4 did not tell batches apart. All of its own count as the source 0.
         head |= {"regret": 0.0, "gradients": None, "ledger": {"0": 1.0}} | head
-        if head["kind"] == "quantity":
+        head["selects_columns"] = False
+        if head["kind"] == "classes":
+            head |= {"line_scales": None, "pool": []}
+        else:
             ends = [head[key] for key in ("least", "greatest", "least_positive")]
             head |= {"ranges": {"0": ends}, "squares": {}, "mean_leverage": 0.0} | head
         records = tensors[f"exact/{number}/records"]

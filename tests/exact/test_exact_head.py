@@ -67,12 +67,20 @@ def test_the_posterior_and_left_out_rows_are_those_of_weighted_ridge_regression(
         torch.testing.assert_close(leverage, own @ covariance @ own)
 
 
-def test_tuning_finds_the_peak_of_the_rows_marginal_likelihood(monkeypatch):
+@pytest.mark.parametrize("selects_columns", [False, True])
+def test_tuning_finds_the_peak_of_the_rows_marginal_likelihood(monkeypatch, selects_columns):
     monkeypatch.setattr(evidence, "TOLERANCE", 1e-9)
     monkeypatch.setattr(evidence, "MAX_TRIALS", 200)
     phi, y, sums = regression()
-    prior = Prior([["kind", "column:used"]] + [["kind", "column:idle"]] * 4, torch.full((5,), 0.3))
+    groups = [["kind", "linear:used"]] + [["kind", "linear:idle"]] * 4
+    prior = Prior(groups, torch.full((5,), 0.3), selects_columns=selects_columns)
     contrasts = np.linalg.svd(np.ones((1, 30)))[2][1:]  # they do not depend on the intercept
+
+    def penalty(scale):
+        if selects_columns and scale > 0:
+            student = stats.t(2, scale=0.8 * 1.5**0.5)  # with the Normal's curvature at zero
+            return student.logpdf(0) - student.logpdf(scale)
+        return (scale / (0.8 if selects_columns else 1)) ** 2 / 2
 
     def loss(parameters):
         kind, used, idle, noise = parameters
@@ -80,11 +88,11 @@ def test_tuning_finds_the_peak_of_the_rows_marginal_likelihood(monkeypatch):
         x = contrasts @ phi.numpy()
         covariance = np.exp(noise) * (np.eye(29) + x * variances @ x.T)
         fit = stats.multivariate_normal(cov=covariance).logpdf(contrasts @ y[:, 0].numpy())
-        return (kind / 3) ** 2 / 2 + (used**2 + idle**2) / 2 - fit
+        return (kind / 3) ** 2 / 2 + penalty(used) + penalty(idle) - fit
 
     scales, _ = prior.tune(centred(sums), {})
     assert list(scales.values()) == pytest.approx(optimize.minimize(loss, [0] * 4).x[:3], abs=0.01)
-    assert scales["column:used"] > scales["column:idle"] + 1
+    assert scales["linear:used"] > scales["linear:idle"] + 1
 
 
 def test_a_long_batch_in_single_precision_predicts_as_in_double(monkeypatch):

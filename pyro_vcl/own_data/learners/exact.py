@@ -14,9 +14,9 @@ from ...config.settings import ModelConfig
 from ...core.history import Progress
 from ...devices import for_doubles, resolve_device
 from ...errors import InputError
-from ...exact.basis import Basis
 from ...exact.blend import RATES, Blend
 from ...exact.classes import ClassHead
+from ...exact.founding import found_head
 from ...exact.matrix import counting
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
@@ -84,14 +84,13 @@ class ExactLearner:
     def learn(self, batch: Batch, update: Update, progress: Progress | None) -> tuple[Self, Rates]:
         """Learn a batch, for the task and with the forgetting that its record `update` gives."""
         inputs, task, forget = batch.schema.inputs, update["task"], update["forget"]
-        kind = QuantityHead if batch.schema.regression else ClassHead
-        blend = self.blends.get(task)
-        if blend is None:
-            blend = Blend([kind(Basis.founded(inputs, self.config.seed), device=self.device)])
-        classes = {"classes": len(batch.target.classes)} if kind is ClassHead else {}
         y, weights = _tensors(batch)
+        blend = self.blends.get(task) or Blend(
+            [found_head(batch.x, inputs, y, weights, self.config.seed, self.device)]
+        )
+        classes = {} if batch.schema.regression else {"classes": len(batch.target.classes)}
         # A regression passes over its rows again, for the sizes of their errors.
-        passes = (2 if kind is QuantityHead else 1) * (len(RATES) if forget == "auto" else 1)
+        passes = (2 if batch.schema.regression else 1) * (len(RATES) if forget == "auto" else 1)
         with counting(progress, "learn", passes * len(y)):
             blend = blend.learn(
                 batch.x, inputs, y, forget, weights=weights, source=update["id"], **classes
