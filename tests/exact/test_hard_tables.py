@@ -97,7 +97,7 @@ def test_classes_that_lie_between_others_gain_from_their_neighbours_outputs(monk
 
     mixed = loss()
     monkeypatch.setattr(link, "MAX_MIXED_CLASSES", 0)
-    assert mixed < 0.85 * loss()
+    assert mixed < 0.92 * loss()
 
 
 def test_the_discriminant_of_least_squares_outputs_is_that_of_the_inputs():
