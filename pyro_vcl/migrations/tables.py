@@ -26,6 +26,7 @@ def migrate_table(table: Document) -> None:
     if table.pop("format", None) == 1:
         table["config"] = without_ignored_weights(table["config"])
     schema = table["schema"] = SCHEMA | table["schema"]
+    schema["habits"] = schema["habits"] | {"zones": {}}
     schema.pop("grows", None)  # which the kind of learner implies
     for feature in schema["features"]:
         feature |= FEATURE | feature

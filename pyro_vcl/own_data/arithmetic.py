@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .encoders.targets import Target
 from .journal import Update, described, erased, identity, standing
 from .model import TableModel
 from .profiles import Profile, rows_by_category
+from .readers.cells import Cells, Habits
 from .readers.table import Table, name_key
 
 NOT_APART = "is stored in one sum with other batches"
@@ -78,9 +80,10 @@ def _without_unused_inputs(model: TableModel) -> TableModel:
     schema = model.schema
     unused = frozenset.intersection(*(_added_since(model, u) for _, u in standing(model.updates)))
     gone = set(map(name_key, unused))
-    units = {key: unit for key, unit in schema.habits.units.items() if key not in gone}
+    remembered = schema.habits.units, schema.habits.zones
+    kept: list[Any] = [{k: v for k, v in each.items() if k not in gone} for each in remembered]
     features = [pruned(feature) for feature in schema.features if feature.name not in unused]
-    schema = replace(schema, features=features, habits=replace(schema.habits, units=units))
+    schema = replace(schema, features=features, habits=Habits(schema.habits.dialect, *kept))
     profiles = {task: profile.within(schema) for task, profile in model.profiles.items()}
     learner = model.learner.as_exact("unlearn a batch").within(schema)
     return replace(model, learner=learner, schema=schema, profiles=profiles)
@@ -97,7 +100,8 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
 
     @cache
     def as_learned(weight: str | None, unused: frozenset[str]) -> Batch:
-        target, cells = replace(model.targets[task], weight=weight), model.cells(reading)
+        target = replace(model.targets[task], weight=weight)
+        cells = Cells(reading.dialect, model.schema.habits, reading.embedder, is_strict=False)
         with warnings.catch_warnings(action="ignore"):  # they were given when it was learned
             rows = labelled(table.without(unused), target, cells, model.schema.regression)
             columns = model.schema.read(rows.table, cells, allow_missing=True)

@@ -44,17 +44,16 @@ Labeller = Callable[[Table, Target, Cells, bool], Labelled]
 """`labelled`, or a stand-in for a caller whose labels are not in the table."""
 
 
-def labelled(
-    table: Table, target: Target, cells: Cells, regression: bool, keeps_totals: bool = False
-) -> Labelled:
+def labelled(table: Table, target: Target, cells: Cells, regression: bool) -> Labelled:
     """Parse the labels and weights of `table`, and leave out the rows that teach nothing."""
     table.require([target.label])
-    if not keeps_totals:
+    if cells.is_strict:
         refuse_totals(table, target.label)
     [column] = table.select([target.label])
     if regression:
-        remedy, is_new = "Correct it, or learn it as a class.", target.scaling is None
-        [y] = cells.numbers(table, {target.label: column}, remedy, is_new).values()
+        remedy = "Correct it, or learn it as a class."
+        sizes = {target.label: sum(map(abs, target.scaling))} if target.scaling else {}
+        [y] = cells.numbers(table, {target.label: column}, remedy, sizes).values()
         is_missing = np.isnan(y)
     else:
         text = as_text(column)
@@ -62,6 +61,7 @@ def labelled(
             raise _too_many(table, target, len(text.cells))
         y, keys, spellings = cells.names(table, text)
         is_missing = np.array([not key for key in keys])[y]
+        _require_no_doubtful_gap(table, target, cells, text, [*keys, *target.classes])
     if is_missing.any():
         _report_missing(table, target, is_missing)
         table, y = table.take(~is_missing), y[~is_missing]
@@ -89,6 +89,18 @@ def labelled(
     return Labelled(table, target, y, (codes, keys), weights)
 
 
+def _require_no_doubtful_gap(
+    table: Table, target: Target, cells: Cells, text: Text, keys: list[str]
+) -> None:
+    """Among names, NA may be North America, and N/A an answer."""
+    is_doubtful = matches(text.cells, r"(?i:\s*n/?a\s*)")
+    are_names = any(_natural(key)[0] for key in set(keys) - {"", "true", "false"})
+    if cells.is_strict and cells.dialect.missing is None and are_names and is_doubtful.any():
+        index, cell = text.first(is_doubtful)
+        remedy = f'To skip such rows, add --missing {cell.strip()}. To learn them, --missing "".'
+        raise table.error(index, target.label, f"{cell!r} could be a class or a gap. {remedy}")
+
+
 def _report_missing(table: Table, target: Target, is_missing: np.ndarray) -> None:
     [column] = table.select([target.label])
     why = "An image's label is the subfolder that it is in." if table.has_images else ""
@@ -114,7 +126,7 @@ def _weights(table: Table, target: Target, cells: Cells) -> np.ndarray:
     if name_key(name) == name_key(target.label):
         raise InputError(f"{target.label!r} is the label. Give --weight another column.")
     [column] = table.select([name])
-    [weights] = cells.numbers(table, {name: column}, "Correct it.", are_new=True).values()
+    [weights] = cells.numbers(table, {name: column}, "Correct it.", sizes={}).values()
     is_wrong = np.isnan(weights) | (weights < 0)
     if is_wrong.any():
         problem = "a weight must be a number, zero or above. Correct it, or delete the row."

@@ -78,4 +78,6 @@ def _merged_habits(habits: Sequence[Habits]) -> Habits:
                 f"The copies learned {name!r} in {units[name]!r} and in {unit!r}. Convert one "
                 "copy's batches, and learn them again."
             )
-    return Habits(reduce(Dialect.over, (each.dialect for each in habits)), units)
+    ends = {k: [end for h in habits for end in h.zones.get(k, ())] for e in habits for k in e.zones}
+    zones = {key: (min(offsets), max(offsets)) for key, offsets in ends.items()}
+    return Habits(reduce(Dialect.over, (each.dialect for each in habits)), units, zones)

@@ -25,7 +25,8 @@ def parse_columns(
         remedy = "Correct it, or list the column in --ignore or --categorical."
     pairs = list(zip(features, table.select([f.name for f in features]), strict=True))
     numbers = {feature.name: column for feature, column in pairs if feature.is_numeric}
-    columns: Columns = cells.numbers(table, numbers, remedy, are_new)
+    sizes = {} if are_new else {f.name: abs(f.offset) + f.scale for f in features}
+    columns: Columns = cells.numbers(table, numbers, remedy, sizes)
     columns |= cells.days(table, {f.name: (column, f.clock) for f, column in pairs if f.clock})
     for feature, column in pairs:
         if isinstance(feature, Embedded):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Self
@@ -33,6 +33,7 @@ from .table import Table, name_key
 # Where a value must be a number or a date, these cannot be anything but a gap.
 GAPS = MISSING | {"none", "nat", "?", "-", "--", "–", "—", ".", "\\n"}
 MAX_MAGNITUDE = 1e30
+SUMMER_HOURS = 1
 _NUMBERS = {
     mark: re.compile(rf"[+-]?(?=\{mark}?\d){spelling}", re.ASCII)
     for mark, spelling in SPELLINGS.items()
@@ -41,14 +42,20 @@ _NUMBERS = {
 
 @dataclass(frozen=True)
 class Habits:
-    """What a model remembers of how its files are written, and each column's unit."""
+    """What a model remembers of how its files are written.
+
+    Attributes:
+        units: Each column's, by its key.
+        zones: The least and the greatest offset from UTC, in hours, that a column's times had.
+    """
 
     dialect: Dialect = field(default_factory=Dialect)
     units: Mapping[str, str] = field(default_factory=dict)
+    zones: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(Dialect(**stored["dialect"]), dict(stored["units"]))
+        return cls(Dialect(**stored["dialect"]), dict(stored["units"]), dict(stored["zones"]))
 
 
 class Cells:
@@ -58,6 +65,7 @@ class Cells:
         given: The user's flags.
         habits: What the model remembers of its earlier files.
         embedder: Runs the pretrained encoders of text and image columns.
+        is_strict: Whether to refuse what is doubtful. Rows that were learned already are not.
     """
 
     def __init__(
@@ -65,10 +73,12 @@ class Cells:
         given: Dialect | None = None,
         habits: Habits | None = None,
         embedder: Embedder | None = None,
+        is_strict: bool = True,
     ) -> None:
-        self.embedder = embedder or Embedder()
+        self.embedder, self.is_strict = embedder or Embedder(), is_strict
         given, habits = given or Dialect(), habits or Habits()
         self.dialect, self.units = given.over(habits.dialect), dict(habits.units)
+        self.learned_zones, self.zones = habits.zones, dict(habits.zones)
         self.given, self.missing = given, self.dialect.missing_words
         self.missing_numbers = [
             float(word) for word in self.missing if _NUMBERS["."].fullmatch(word)
@@ -81,7 +91,7 @@ class Cells:
         dialect = replace(
             self.dialect, decimal=self.marks.to_remember, dates=self.orders.to_remember
         )
-        return Habits(dialect, dict(self.units))
+        return Habits(dialect, dict(self.units), dict(self.zones))
 
     def is_gap(self, cells: pa.Array) -> np.ndarray:
         """Which cells mean a missing value in a column of numbers or dates."""
@@ -95,9 +105,12 @@ class Cells:
         return np.where(np.isin(values, self.missing_numbers), np.nan, values)
 
     def numbers(
-        self, table: Table, columns: Mapping[str, Column], remedy: str, are_new: bool = False
+        self, table: Table, columns: Mapping[str, Column], remedy: str, sizes: Mapping[str, float]
     ) -> dict[str, np.ndarray]:
-        """Floats, with NaN for gaps. `remedy` ends an error. Columns that `are_new` set units."""
+        """Floats, with NaN for gaps. `remedy` ends an error.
+
+        `sizes` has a usual magnitude for each column that the model knows. The others set units.
+        """
         amounts = {name: Amounts(c) for name, c in columns.items() if isinstance(c, Text)}
         self.marks.settle(table, list(columns), amounts)
         read = {}
@@ -113,7 +126,7 @@ class Cells:
                 cell = as_text(column[index : index + 1]).cell(0)
                 problem = f"{cell!r} is infinite, or beyond {MAX_MAGNITUDE:g}."
                 raise table.error(index, name, f"{problem} Correct it, or leave the cell empty.")
-            self._check_unit(table, name, unit, values, are_new)
+            self._check_unit(table, name, unit, values, sizes.get(name))
             read[name] = values
         return read
 
@@ -152,21 +165,42 @@ class Cells:
         return values[text.codes], unit
 
     def _check_unit(
-        self, table: Table, name: str, unit: str, values: np.ndarray, is_new: bool
+        self, table: Table, name: str, unit: str, values: np.ndarray, size: float | None
     ) -> None:
-        known, where = self.units.get(name_key(name), ""), f"{table.path}, column {name!r}"
+        def refuse(is_wrong: np.ndarray, problem: str) -> None:
+            if self.is_strict and is_wrong.any():
+                raise table.error(int(is_wrong.argmax()), name, problem)
+
+        known = self.units.get(name_key(name), "")
         if unit and known and unit != known:
             problem = f"it is in {unit!r}, and the model learned it in {known!r}. Convert it."
-            problem += _advice_for_names(known)
-            raise table.error(int(np.isfinite(values).argmax()), name, problem)
-        if unit and not known and not is_new and not is_currency(unit):
-            taken = "12% is read as 0.12" if unit == "%" else "It is dropped"
-            warnings.warn(f"{where}: the unit {unit!r} is new to the model. {taken}.", stacklevel=1)
-        if known == "%" and not unit and (np.abs(values) > 1).any():
-            message = "the model learned it in percent. With no sign, 12 is read as 1200%."
-            warnings.warn(f"{where}: {message}", stacklevel=1)
-        if unit and (is_new or is_currency(unit)):
-            self.units[name_key(name)] = unit
+            refuse(np.isfinite(values), problem + _advice_for_names(known))
+        elif known == "%" and not unit:
+            problem = "the model learned it in percent, so a bare 12 could be 12% or 1200%."
+            refuse(np.abs(values) > 1, f"{problem} Write the column with its % signs.")
+        elif unit == "%" and not known and size and size > 1:
+            problem = "12% is read as 0.12, and the model learned it as bare numbers beyond 1."
+            refuse(np.isfinite(values), f"{problem} Write the column as it was then.")
+        elif size is None or is_currency(unit):
+            self.units |= {name_key(name): unit} if unit else {}
+        elif unit not in (known, "", "%"):
+            message = f"the unit {unit!r} is new to the model. It is dropped."
+            warnings.warn(f"{table.path}, column {name!r}: {message}", stacklevel=1)
+
+    def _check_zone(self, table: Table, name: str, dates: Dates) -> None:
+        """Times are learned as they are written, so a column that had one zone must stay in it."""
+        offsets, key = dates.offsets, name_key(name)
+        if np.isnan(offsets).all():
+            return
+        ends = [np.nanmin(offsets), np.nanmax(offsets), *self.zones.get(key, ())]
+        self.zones[key] = float(min(ends)), float(max(ends))
+        low, high = self.learned_zones.get(key, (-np.inf, np.inf))
+        is_other = (offsets < high - SUMMER_HOURS) | (offsets > low + SUMMER_HOURS)
+        if self.is_strict and high - low <= SUMMER_HOURS and is_other.any():
+            index, cell = dates.text.first(is_other)
+            problem = f"{cell!r} is in another time zone than the model's, which is UTC{low:+g}."
+            remedy = "Convert the column to that, or remove its zones to take the times as written."
+            raise table.error(index, name, f"{problem} {remedy}")
 
     def days(
         self, table: Table, columns: Mapping[str, tuple[Column, Clock]]
@@ -190,6 +224,7 @@ class Cells:
                 index, cell = dates.text.first(is_open)
                 message = f"{cell!r} stands for no date, so it counts as missing."
                 warnings.warn(f"{table.at(index, name)}: {message}", stacklevel=1)
+            self._check_zone(table, name, dates)
             read[name] = np.where(is_open, np.nan, days)[dates.text.codes]
         return read
 

@@ -49,7 +49,8 @@ _FORMATS_BY_ORDER = {
 }
 _TIME = (
     r"(?P<hour>\d\d?)[:时時](?P<minute>\d\d)分?(?::?(?P<second>\d\d(?:[.,]\d+)?)秒?)?"
-    r" ?(?:(?P<half>[ap])\.?m\.?)?(?: ?(?:z|utc|gmt|[a-z]{2,3}t)?(?:[+-]\d\d?(?::?\d\d)?)?)?"
+    r" ?(?:(?P<half>[ap])\.?m\.?)? ?(?:(?P<utc>z|utc|gmt)|[a-z]{2,3}t)?"
+    r"(?:(?P<sign>[+-])(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?"
 )
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _PATTERNS = {
@@ -63,7 +64,7 @@ _OPEN_ENDS = np.array(["0001-01-01", "1677-09-21", "2262-04-11", "9999-12-31"], 
 class Dates:
     """A column's distinct cells, as days since 1970 or since midnight.
 
-    A zone is dropped: the cycles of the day and the week follow the clock as it was written.
+    The cycles of the day and the week follow the clock as it was written, whatever its zone.
     """
 
     def __init__(self, text: Text, clock: Clock) -> None:
@@ -125,15 +126,24 @@ class Dates:
         """The cells without their times, so that each day is parsed once."""
         return Text.of(pc.struct_field(self._parts, "date"))
 
+    def _number(self, part: str) -> np.ndarray:
+        cells = substituted(pc.struct_field(self._parts, part), {"^$": "0", ",": "."})
+        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Each cell's hours ahead of UTC, or NaN if it does not say."""
+        if self._iso_days is not None:
+            return np.full(len(self.cells), np.nan)
+        sign, utc = (pc.struct_field(self._parts, part) for part in ("sign", "utc"))
+        hours = self._number("zone_hour") + self._number("zone_minute") / 60
+        cases = [matches(sign, "-"), matches(sign, r"\+") | matches(utc, ".+")]
+        return np.select(cases, [-hours, hours], np.nan)
+
     @cached_property
     def _time_of_day(self) -> np.ndarray:
         """As a fraction of a day. A date with no time is at midnight."""
-        hour, minute, second = (
-            substituted(pc.struct_field(self._parts, name), {"^$": "0", ",": "."})
-            .cast(pa.float64())
-            .to_numpy(zero_copy_only=False)
-            for name in ("hour", "minute", "second")
-        )
+        hour, minute, second = map(self._number, ("hour", "minute", "second"))
         is_am, is_pm = (matches(pc.struct_field(self._parts, "half"), half) for half in "ap")
         is_valid = (hour <= np.where(is_am | is_pm, 12, 24)) & (minute < 60) & (second < 61)
         hour = np.select([is_am, is_pm], [hour % 12, hour % 12 + 12], hour)

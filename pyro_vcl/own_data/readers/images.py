@@ -20,7 +20,7 @@ FILE_COLUMN, LABEL_COLUMN, IMAGE_COLUMN = "file", "label", "image"
 MAX_SIDE = 32  # a dense network gains little from more
 DRAFT_SIDE = 8 * MAX_SIDE  # a JPEG need not be decoded any larger
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".svg"}  # the last three only to count as skipped
+SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".svg"}  # the last three only for a message
 TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")  # the first that exists is used
 SAMPLE = 200
@@ -150,7 +150,7 @@ def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
 def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
     """A folder, or one image."""
     folder, paths = (source, _image_files(source)) if source.is_dir() else (source.parent, [source])
-    broken, off_scale = list[str](), list[str]()
+    broken = list[str]()
     if paths and all(len(path.relative_to(folder).parts) > 2 for path in paths):
         warnings.warn(
             f"The classes are the folders directly under {folder}, though every image lies deeper.",
@@ -169,7 +169,10 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
                 continue
             pixels = _pixels(picture, shape).ravel()
             if _is_off_scale(picture, pixels, shape):
-                off_scale.append(name.as_posix())
+                raise InputError(
+                    f"{path} seems to have another bit depth than the model's first batch, so its "
+                    "brightness is off that scale. Convert such images to that depth."
+                )
             yield name, pixels
 
     count = shape.width * shape.height * (3 if shape.colour else 1)
@@ -187,13 +190,6 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
         yield Table(source, names, columns, rows, pixel_row=pixel_row, has_images=True)
     if broken:
         warnings.warn(f"Skipped {len(broken)} unreadable images: {listing(broken)}.", stacklevel=2)
-    if off_scale:
-        warnings.warn(
-            f"{len(off_scale)} images seem to have another bit depth than the model's first batch, "
-            f"so their brightness is off its scale: {listing(off_scale)}. Convert them to that "
-            "depth.",
-            stacklevel=2,
-        )
 
 
 def _is_off_scale(picture: Picture, pixels: np.ndarray, shape: ImageShape) -> bool:

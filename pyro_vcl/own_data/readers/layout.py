@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from .columns import Column, Text, blank_column, from_arrow_text, strings_of, to_mask
+from .columns import Column, Text, blank_column, from_arrow_text, matches, strings_of, to_mask
 from .header import NumberedRow, find_header, is_blank, seems_to_be_data
 from .numbers import parse_plain_numbers
 from .request import Request
 from .table import Table, chunk_rows, name_key, require_width
-from .totals import TOTAL
+from .totals import SUBTOTAL
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Layout:
             )
         columns, with_points = list[Column](), set()
         for name, cells in zip(self.names, arrays, strict=True):
-            if self.request.skips(name) and not _may_label_a_total(cells):
+            # The word "Total" often stands in a column of ids, which is otherwise skipped.
+            if self.request.skips(name) and not matches(cells, SUBTOTAL).any():
                 columns.append(blank_column(len(rows)))
             elif self.request.keeps_text(name):
                 columns.append(Text.of(pc.ascii_ltrim(cells, " ") if self.delimiter else cells))
@@ -106,11 +107,6 @@ class Layout:
                 "Check its separators, or delete it."
             )
         return [*cells[:width], *[""] * (width - len(cells))]
-
-
-def _may_label_a_total(column: pa.Array) -> bool:
-    """The word "Total" often stands in a column of ids, which is otherwise skipped."""
-    return any(map(TOTAL.fullmatch, column[:1].to_pylist() + column[-1:].to_pylist()))
 
 
 def _has_row_names(width: int, rows: Sequence[Sequence[str]]) -> bool:

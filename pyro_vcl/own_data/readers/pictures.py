@@ -12,6 +12,7 @@ from ...errors import InputError
 from .table import MAX_IMAGE_PIXELS
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # none runs another program
+NEWER_FORMATS = {".heic": "HEIF", ".heif": "HEIF", ".avif": "AVIF"}  # such a photo is not broken
 
 Picture = list[Image.Image]
 """One RGB image, or for more than 8 bits a plane of floats for each colour, as they were stored."""
@@ -34,7 +35,11 @@ def open_picture(path: Path, side: int) -> Picture | None:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
+    except PermissionError:
+        raise InputError(f"You may not read {path}. Change its permissions, or move it.") from None
     except Exception:  # Pillow's decoders raise errors of every kind
+        if NEWER_FORMATS.get(path.suffix.lower(), "PNG") not in formats:
+            raise InputError(f"{path} is in a format that is not read. Save it as JPEG.") from None
         return None
 
 

@@ -1,27 +1,41 @@
-"""A spreadsheet's row of totals, which is not an observation."""
+"""A spreadsheet's rows of totals and subtotals, which are not observations."""
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from ...errors import InputError
-from .columns import Column, Text, as_text
+from .columns import Column, Text, as_text, matches
 from .numbers import Amounts
 from .table import FRAME, Table
 
-TOTAL = re.compile(
-    r"\s*((grand )?totals?|sum|(gesamt)?summe|(ins)?gesamt|gesamtergebnis|totale|totaal|totalt|"
-    r"somme|suma|soma|summa|razem|celkem|итого|всего|合计|总计|合計|総計|합계)\s*:?\s*",
-    re.IGNORECASE,
+_WORDS = (
+    "(grand )?totals?|sum|(gesamt)?summe|(ins)?gesamt|gesamtergebnis|totale|totaal|totalt|"
+    "somme|suma|soma|summa|razem|celkem|итого|всего|合计|总计|合計|総計|합계"
 )
+TOTAL = re.compile(rf"\s*({_WORDS})\s*:?\s*", re.IGNORECASE)
+_SUB_WORDS = f"(sub|zwischen|teil)?({_WORDS})|ergebnis|小计|小計|汇总|集計|소계"
+SUBTOTAL = rf"(?i:(.{{0,40}}\W)?({_SUB_WORDS})(\W.{{0,40}})?)"
+"""A cell such as `Subtotal`, or `North Total`."""
 ROUNDING = 1e-3  # a spreadsheet adds up more digits than it saves
+KEY_COLUMNS = 3  # the first columns of text, where a subtotal with no word leaves a gap
 MIN_ROWS_TO_SUSPECT_A_SUM = 6  # with fewer, a row may add up by chance
 
 
 def refuse_totals(table: Table, label: str) -> None:
-    """Refuse a first or last row that adds up the others, unless it has no label to learn."""
+    """Refuse a row that adds up others, unless it has no label to learn."""
     [labels] = table.select([label])
+    for index in chain(_find_totals(table), _find_subtotals(table)):
+        if as_text(labels[index : index + 1]).cell(0).strip():
+            raise InputError(
+                f"{table.path}, row {table.rows[index]} seems to hold the totals of other rows. "
+                "Delete it and any like it. If it is an ordinary row, move it up or down."
+            )
+
+
+def _find_totals(table: Table) -> Iterator[int]:
     for index in end_rows(table):
         sums = find_sums(table, index, ROUNDING)
         if says_total(table, index):
@@ -29,11 +43,31 @@ def refuse_totals(table: Table, label: str) -> None:
         else:  # it takes two sums, and no other number
             is_long = len(table) >= MIN_ROWS_TO_SUSPECT_A_SUM
             is_totals = is_long and next(sums, False) and set(sums) == {True}
-        if is_totals and as_text(labels[index : index + 1]).cell(0).strip():
-            raise InputError(
-                f"{table.path}, row {table.rows[index]} seems to hold the totals of the others. "
-                "Delete it and any subtotals. If it is an ordinary row, move it up or down."
-            )
+        if is_totals:
+            yield index
+
+
+def _find_subtotals(table: Table) -> Iterator[int]:
+    """Rows that a word or a gap marks, if most of them add up the rows between the marks."""
+    texts = [column for column in table.columns if isinstance(column, Text) and end_rows(table)]
+    for pattern, keys, least in ((SUBTOTAL, texts, 1), (r"\s*", texts[:KEY_COLUMNS], 3)):
+        for text in keys:
+            marks = np.flatnonzero(matches(text.cells, pattern)[text.codes])
+            for column in table.columns if least <= len(marks) < len(table) / 2 else ():
+                for values in _readings(column, marks[0]):
+                    for is_sum in _add_up_neighbours(values, marks):
+                        if is_sum.sum() >= max(least, len(marks) / 2):
+                            yield from marks[is_sum]
+
+
+def _add_up_neighbours(values: np.ndarray, marks: np.ndarray) -> Iterator[np.ndarray]:
+    """Which marked values are the sums of several above them, and which of several below."""
+    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    totals = np.cumsum(np.pad([values, values != 0], ((0, 0), (1, 0))), axis=1)
+    sums, counts = totals[:, np.append(marks, len(values))] - totals[:, np.append(0, marks + 1)]
+    for side in (slice(-1), slice(1, None)):
+        is_sum = np.isclose(values[marks], sums[side], ROUNDING, atol=0)
+        yield is_sum & (counts[side] > 1) & (values[marks] != 0)
 
 
 def end_rows(table: Table) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from ...errors import InputError
+from ...errors import InputError, listing
 from .columns import cell_text
 from .header import HEADER_SEARCH_ROWS, find_header, is_blank
 from .layout import Layout
@@ -21,7 +21,7 @@ _UNCALCULATED = re.compile(
 
 
 def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
-    """The first visible sheet that has the expected columns, with formulas' last values."""
+    """The one visible sheet that has the expected columns, with formulas' last values."""
     with source.reporting_damage("xlsx", TypeError, AttributeError), source.file.open("rb") as file:
         source.archive_size()  # refuses one that is too large
         sheets = []
@@ -31,12 +31,16 @@ def read_xlsx(source: Source, request: Request) -> Iterator[Table]:
             rows = (row for row in texts if not is_blank(row[1]))
             top = list(islice(rows, HEADER_SEARCH_ROWS)) if sheet.sheet_state == "visible" else []
             if top:
-                sheets.append((find_header(top, request.expected).matches, sheet, top, rows))
+                sheets.append((find_header(top, request.expected), sheet, top, rows))
         if not sheets:
             return
-        matches, sheet, top, rows = max(sheets, key=lambda found: found[0])
-        if matches and sum(found[0] == matches for found in sheets) > 1:
-            warnings.warn(f"Only the sheet {sheet.title!r} of {source.name} is read.", stacklevel=1)
+        header, sheet, top, rows = max(sheets, key=lambda found: found[0].matches)
+        rivals = [each.title for other, each, *_ in sheets if other[:2] >= header[:2]]
+        if len(rivals) > 1 and (header.matches or request.dialect.header is False):
+            raise InputError(
+                f"{source.name} has the columns in several sheets: {listing(rivals)}. Hide all but "
+                "one, or give each as a file of its own."
+            )
         layout = Layout.from_sample(source.name, top, request, None)
         _check_formulas(sheet, layout)
         yield from layout.tables_from_rows(chain(top, rows))

@@ -74,21 +74,38 @@ def test_units_that_differ_get_a_message():
     for cells in (["2 High"], ["1 Low", "2 High"]):
         with pytest.raises(InputError, match="If they are names, start a new model"):
             later(read(table(a=["1 Low"] * 2)), table(a=cells))
-    with pytest.warns(UserWarning, match="12 is read as 1200%"):
-        later(first, table(a=[3], b=[12], c=[1]))
-    with pytest.warns(UserWarning, match="the unit '%' is new"):
+    with pytest.raises(InputError, match=r"row 3, column 'b'.*12% or 1200%"):
+        later(first, table(a=[3, 4], b=[0.5, 12], c=[1, 2]))
+    with pytest.raises(InputError, match=r"column 'c': 12% is read as 0.12"):
         later(first, table(a=[3], b=["1%"], c=["1%"]))
+    assert values_of(later(read(table(a=[0.1, 0.4])), table(a=["25%"])), "a") == [0.25]
+    with pytest.warns(UserWarning, match="the unit 'kg' is new"):
+        later(first, table(a=[3], b=["1%"], c=["1 kg"]))
 
 
-@pytest.mark.parametrize("delimiter", ",;\t")
-def test_one_columns_commas_do_not_change_anothers_mark(delimiter):
-    path = table(delimiter, lists=["1,2", "1,3"], q=["1.025", "2.125"])
-    with pytest.raises(InputError, match=r"Column 'lists' has decimal commas.*--decimal"):
-        read(path)
-    assert values_of(read(path, decimal="."), "q") == [1.025, 2.125]
-    with pytest.warns(UserWarning, match="is read so. Column .* has decimal"):
-        batch = read(table(delimiter, lists=["1,2", "1,3"], q=["1.025", "2.5"]))
-    assert values_of(batch, "q") == [1.025, 2.5]
+@pytest.mark.parametrize(
+    ("learned", "given", "is_refused"),
+    [
+        (["+01:00"], "+02:00", False),  # summer time
+        (["+01:00", "+02:00"], "Z", True),
+        (["Z"], "-0500", True),
+        ([" UTC"], "+05:30", True),
+        (["-05:00"], "", False),
+        ([""], "+09:00", False),
+        (["-05:00", "+01:00"], "+09:00", False),  # each row has its own local time
+    ],
+)
+def test_a_column_that_had_one_time_zone_stays_in_it(learned, given, is_refused):
+    def times(zones):
+        return table(t=[f"2024-03-0{n + 1} 14:30{zone}" for n, zone in enumerate(zones * 2)])
+
+    vcl.Model("grade", progress=False).learn(times(learned)).save("model")
+    model = vcl.Model.load("model")
+    if is_refused:
+        with pytest.raises(InputError, match=r"row 2, column 't'.*another time zone"):
+            model.predict(times([given]))
+    else:
+        pd.testing.assert_frame_equal(model.predict(times([given])), model.predict(times([""])))
 
 
 def test_one_typo_does_not_turn_a_column_into_thousands():
@@ -170,8 +187,12 @@ def test_listed_codes_keep_their_spelling():
 
 def test_a_flag_says_what_is_missing():
     path = save("a,grade\n1,NA\nNA,EU\n-999,NA\n4,EU\n")
-    with pytest.warns(UserWarning, match="'NA' counts as missing.*--missing"):
-        assert labels_of(read(path)) == ["EU", "EU"]
+    with pytest.raises(InputError, match=r"row 2, column 'grade': 'NA' could be.*--missing NA"):
+        read(path)
+    with pytest.warns(UserWarning, match="Skipped 2 of 4"):
+        assert labels_of(read(path, missing="NA")) == ["EU", "EU"]
+    with pytest.warns(UserWarning, match="Skipped 1 of 3"):
+        assert labels_of(read(save("a,grade\n1,NA\n2,0\n3,1\n", "numbers.csv"))) == ["0", "1"]
     first = read(path, missing="-999")
     for batch in (first, later(first, path)):
         assert labels_of(batch) == ["NA", "EU"] * 2

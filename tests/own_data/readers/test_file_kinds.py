@@ -260,3 +260,17 @@ def test_a_random_table_reads_back_equal_or_is_refused(
     assert values_of(batch, "when") == [(when - date(1970, 1, 1)).days for when in days]
     assert values_of(batch, "name") == [" ".join(name.split()) for name in names]
     assert labels_of(batch) == list(labels)
+
+
+def test_a_second_sheet_of_the_table_is_refused_and_a_narrower_one_is_passed_over():
+    def workbook(second):
+        with pd.ExcelWriter("book.xlsx") as writer:
+            pd.DataFrame({"a": [1, 2], "b": 3, "grade": ["x", "y"]}).to_excel(
+                writer, sheet_name="May", index=False
+            )
+            pd.DataFrame(second).to_excel(writer, sheet_name="June", index=False)
+        return "book.xlsx"
+
+    with pytest.raises(InputError, match="several sheets: 'May', 'June'"):
+        read(workbook({"a": [5], "b": 3, "grade": "x"}))
+    assert values_of(read(workbook({"grade": ["x", "y"], "count": 1})), "a") == [1, 2]

@@ -47,10 +47,10 @@ def test_deep_images_keep_their_contrast_on_the_first_batchs_scale(depth):
     np.testing.assert_allclose(darker.x[:], clean.x[:] / 4, atol=0.004)
 
 
-def test_a_later_batch_of_another_depth_gets_a_warning():
+def test_a_later_batch_of_another_depth_is_refused():
     shallow, deep = folder_of(SHADES.astype(np.uint8)), folder_of(DEPTHS["12 bits"](SHADES), "deep")
     for first, second in ((shallow, deep), (deep, shallow)):
-        with pytest.warns(UserWarning, match="another bit depth"):
+        with pytest.raises(InputError, match="another bit depth"):
             later(read(first, None), second)
 
 
@@ -131,6 +131,10 @@ def test_an_image_folder_gives_the_result_of_its_arrays(monkeypatch):
     np.testing.assert_allclose(batch.x[:], x.reshape(5, -1) / 255)
     arrays = read(Path("arrays.npz"), None)
     assert arrays.x[:].equal(batch.x[:]) and labels_of(arrays) == labels_of(batch)
+
+    Path("images/light/phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match=r"phone\.heic is in a format that is not read"):
+        read(Path("images"), None)
 
     monkeypatch.setattr("pyro_vcl.own_data.readers.pictures.MAX_IMAGE_PIXELS", 60)
     with pytest.raises(InputError, match=r"b\.bmp has over 60 pixels"):

@@ -1,6 +1,7 @@
 """A row of totals is neither learned nor dropped on a guess."""
 
 import io
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -46,10 +47,55 @@ def test_totals_with_no_label_are_skipped_as_any_such_row_is():
 
 @pytest.mark.parametrize(
     "rows",
-    [[*BODY, ["Total", 3, 2, "a"]], [*BODY, ["shop 1", 72, 2, "a"]], [*BODY, TOTALS, BODY[0]]],
+    [
+        [*BODY, ["Total", 3, 2, "a"]],
+        [*BODY, ["shop 1", 72, 2, "a"]],
+        [*BODY[:6], TOTALS, *BODY[6:]],
+    ],
 )
 def test_any_other_row_is_learned(rows):
     assert values_of(read(save(as_csv([HEADER, *rows])), None), "v") == [row[1] for row in rows]
+
+
+def with_subtotals(name, is_above=False, cell=float, seed=0):
+    random, rows = np.random.default_rng(seed), [HEADER]
+    for region in ("North", "South", "East", "West"):
+        group = [
+            [region, random.integers(1, 9), n % 3, "ab"[n % 2]]
+            for n in range(random.integers(2, 7))
+        ]
+        total = [name.format(region), sum(row[1] for row in group), 1, "a"]
+        rows += [total, *group] if is_above else [*group, total]
+    return [HEADER, *([shop, cell(v), *others] for shop, v, *others in rows[1:]), BODY[0]]
+
+
+@pytest.mark.parametrize("cell", [float, "${:,.2f}".format])
+@pytest.mark.parametrize("is_above", [False, True])
+@pytest.mark.parametrize("name", ["Subtotal", "{} Total", "Total", "Zwischensumme {}", ""])
+def test_subtotals_are_refused(name, is_above, cell):
+    path = save(as_csv(with_subtotals(name, is_above, cell)))
+    for ignore in [[], ["shop"]] if name else [[]]:
+        with pytest.raises(vcl.InputError, match="seems to hold the totals of other rows"):
+            read(path, None, ignore=ignore)
+
+
+@pytest.mark.parametrize("name", ["total loss", ""])
+def test_a_category_or_a_gap_whose_rows_add_up_by_chance_is_learned(name):
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        rows = (
+            random.choice([name, "dent", "scratch", "theft"], 60),
+            *random.integers(0, 3, (3, 60)),
+        )
+        assert len(read(save(as_csv([HEADER, *zip(*rows, strict=True)])), None).y) == 60
+
+
+def test_a_batch_with_subtotals_that_was_learned_can_be_unlearned():
+    header, *rows = with_subtotals("Subtotal")
+    model = vcl.Model().learn(pd.DataFrame(BODY, columns=header))
+    with warnings.catch_warnings(action="ignore"):
+        model.learn(pd.DataFrame(rows, columns=header))
+    assert "unlearned" in model.unlearn(save(as_csv([header, *rows]))).summary()["updates"][1]
 
 
 @pytest.mark.parametrize(("last", "rows"), [(TOTALS, 12), (["Total", 72.01, 21, "a"], 13)])
