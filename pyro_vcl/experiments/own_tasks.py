@@ -64,9 +64,9 @@ def _dataset(config: RunConfig, embedder: Embedder, rules: Rules) -> Dataset:
     train, test = folders or (path, None)
     table, images = (read_plainly if is_plain else read_first)(train, reading)
     target = Target(find_label(table, config.label, images))
-    cells = Cells(dialect, embedder=embedder)
+    cells = Cells(dialect, embedder=embedder, is_strict=not (is_plain or rules.drops_totals))
     table = drop_totals(table) if rules.drops_totals else table
-    rows = labelled(table, target, cells, False, keeps_totals=is_plain or rules.drops_totals)
+    rows = labelled(table, target, cells, False)
     classes = list(rows.target.classes.values())
     if len(classes) < 2:
         raise InputError(f"{config.tasks} has one class, {classes[0]!r}. Check --label.")
