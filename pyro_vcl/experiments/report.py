@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 
 from .. import pages, plots
 from ..catalogue import guide_named
-from ..files import write_atomically
+from ..files import Barriers, barriers_of, write_atomically
 from ..text import spreadsheet_safe
 from . import latex
 from .differences import differences, used_settings
-from .results import UNCHECKED, Cell, Study, has_unchecked_fits, read_studies, scenario_in
+from .replacement import CONFIG
+from .results import RUNS, UNCHECKED, Cell, Study, has_unchecked_fits, read_studies, scenario_in
 from .sweep import slug
 
 MAX_LINES = 12  # more settings than this in one figure cannot be told apart
@@ -200,7 +201,7 @@ def _csv(studies: list[Study]) -> str:
     return text.getvalue()
 
 
-def _section(study: Study, figures: Path) -> Iterator[str]:
+def _section(study: Study, figures: Path, barriers: Barriers) -> Iterator[str]:
     yield pages.element("h2", study.title)
     if study.preview:
         yield pages.element("p", PREVIEW, "preview")
@@ -209,22 +210,24 @@ def _section(study: Study, figures: Path) -> Iterator[str]:
     yield from (pages.element("p", note, "note") for note in notes(study) if note != PREVIEW)
     for name, caption, figure in _figures(study):
         png = plots.render(figure, "png")
-        write_atomically(figures / f"{name}.png", png)
-        write_atomically(figures / f"{name}.pdf", plots.render(figure, "pdf"))
+        write_atomically(figures / f"{name}.png", png, barriers)
+        write_atomically(figures / f"{name}.pdf", plots.render(figure, "pdf"), barriers)
         yield pages.picture(png, figure.get_figwidth(), caption)
 
 
 def write_report(folder: Path) -> list[Study]:
     """Write report.html, report.tex, results.csv and figures/ into `folder`."""
     studies = read_studies(folder)
+    # Each run's config is as private as its data, which may have moved since.
+    barriers = barriers_of([folder / CONFIG, *folder.glob(f"{RUNS}/*/{CONFIG}")])
     (folder / "figures").mkdir(exist_ok=True)
     parts = [
         "<h1>Variational Continual Learning</h1>",
         "<p>Bands and bars show one standard deviation over seeds.</p>",
-        *(part for study in studies for part in _section(study, folder / "figures")),
+        *(part for study in studies for part in _section(study, folder / "figures", barriers)),
     ]
-    write_atomically(folder / "results.csv", _csv(studies))
+    write_atomically(folder / "results.csv", _csv(studies), barriers)
     tables = [latex.section(s.title, COLUMNS, summary_rows(s), notes(s)) for s in studies]
-    write_atomically(folder / "report.tex", latex.document(tables))
-    write_atomically(folder / "report.html", pages.page("pyro-vcl report", parts))
+    write_atomically(folder / "report.tex", latex.document(tables), barriers)
+    write_atomically(folder / "report.html", pages.page("pyro-vcl report", parts), barriers)
     return studies

@@ -80,6 +80,16 @@ def test_the_commands_keep_a_private_batch_private(cli):
 
 
 @POSIX
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_a_sweeps_report_is_as_private_as_its_data(cli, mode):
+    data = batch_file("data.csv", mode)
+    Path("study.toml").write_text(f'tasks = "{data}"\nepochs = 1\nwidth = 2\n[grid]\nseed = [0]')
+    cli("sweep study.toml --out out --jobs 1")
+    files = [*Path("out").glob("re*.*"), *Path("out/figures").iterdir()]
+    assert len(files) > 3 and set(map(mode_of, files)) == {mode}
+
+
+@POSIX
 def test_a_closed_folder_a_closed_part_or_another_group_counts_too():
     Path("closed").mkdir(0o700)
     barriers = barriers_of([batch_file("closed/a.csv", 0o644)])
