@@ -23,6 +23,7 @@ from .sums import Centred, Sums
 # The share of the targets' variance that is added as noise. Without it, separable classes have
 # the greatest evidence when every row is fitted exactly.
 LEAST_NOISE = 0.02
+MIXING, STALE_MIXING = 1.0, 0.3  # records from before a class arrived hardly show its neighbours
 
 
 def _with_least_noise(sums: Sums) -> Centred:
@@ -132,7 +133,7 @@ class ClassHead(Head):
 
     @cached_property
     def _link(self) -> Link:
-        return replace(self.calibration.link, mixes=self.line_scales is not None)
+        return replace(self.calibration.link, mixing=0 if self.line_scales is None else MIXING)
 
     @cached_property
     def _pool(self) -> Pool:
@@ -175,9 +176,11 @@ class ClassHead(Head):
         pairs = zip(self.calibrations, blocks, strict=True)
         examples = [fit.examples(torch.cat([start, block], 1)) for fit, block in pairs]
         outputs, y, weights = examples[0]
-        link = self._link.fit(outputs, y, weights)
         if self.line_scales is None:
-            return self.changed(link=link)
+            return self.changed(link=self._link.fit(outputs, y, weights))
+        fresh = float((weights[: len(start)].sum() / weights.sum()).nan_to_num())
+        mixing = fresh * MIXING + (1 - fresh) * STALE_MIXING
+        link = replace(self._link, mixing=mixing).fit(outputs, y, weights)
         both = torch.cat([self._link.logits(outputs, link), examples[1][0]], 1)
         return self.changed(link=link, pool=self._pool.fit(both, y, weights))
 

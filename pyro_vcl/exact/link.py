@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BIAS_SPREAD = 0.3
-MIXING_SPREAD, MAX_MIXED_CLASSES = 0.6, 10
+MAX_MIXED_CLASSES = 10
 HALF_TRUSTED_ROWS = 30
 
 
@@ -49,15 +49,16 @@ class Link:
         has_biases: If not, d zₖ takes the place of biasₖ, where z is f − π standardised within its
             row. That suits many classes that arrive apart: biases would favour the newest ones,
             and z holds while the outputs shrink.
-        mixes: Whether, among a few classes, every output also counts for every class. Least
-            squares leaves a class that lies between two others with too weak an output.
+        mixing: If above 0, every output of a few classes also counts for every class, by a
+            coefficient with this prior deviation. Least squares leaves a class that lies between
+            two others with too weak an output.
     """
 
     shares: Tensor
     spread: float
     floor: float
     has_biases: bool = True
-    mixes: bool = False
+    mixing: float = 0.0
 
     def probabilities(self, outputs: Tensor, parameters: Sequence[float]) -> Tensor:
         return self._floored(self.logits(outputs, parameters).softmax(1))
@@ -75,7 +76,7 @@ class Link:
             self._terms(outputs),
             self._covariates(outputs),
         )
-        spreads = [BIAS_SPREAD, *[MIXING_SPREAD] * classes][: covariates.shape[1]]
+        spreads = [BIAS_SPREAD, *[self.mixing] * classes][: covariates.shape[1]]
         priors = [*self._slopes, *(Slope(0, s, least=None) for s in np.repeat(spreads, classes))]
         centre = np.array([prior.mean for prior in priors], float)
         precision = np.array([prior.spread for prior in priors], float) ** -2
@@ -121,7 +122,7 @@ class Link:
     def _covariates(self, outputs: Tensor) -> Tensor:
         """What each class has a coefficient of its own for."""
         ones = outputs.new_ones(len(outputs), int(self.has_biases))
-        is_mixed = self.mixes and 2 < len(self.shares) <= MAX_MIXED_CLASSES
+        is_mixed = self.mixing and 2 < len(self.shares) <= MAX_MIXED_CLASSES
         return torch.cat([ones, outputs - self.shares], 1) if is_mixed else ones
 
     def _logits(self, terms: Tensor, covariates: Tensor, parameters: Tensor) -> Tensor:
