@@ -36,14 +36,10 @@ def refuse_totals(table: Table, label: str) -> None:
 
 
 def _find_totals(table: Table) -> Iterator[int]:
-    for index in end_rows(table):
+    """A first or last row that no word marks. It takes two sums, and no other number."""
+    for index in end_rows(table) if len(table) >= MIN_ROWS_TO_SUSPECT_A_SUM else ():
         sums = find_sums(table, index, ROUNDING)
-        if says_total(table, index):
-            is_totals = any(sums)
-        else:  # it takes two sums, and no other number
-            is_long = len(table) >= MIN_ROWS_TO_SUSPECT_A_SUM
-            is_totals = is_long and next(sums, False) and set(sums) == {True}
-        if is_totals:
+        if next(sums, False) and set(sums) == {True}:
             yield index
 
 
