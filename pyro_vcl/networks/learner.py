@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -24,8 +25,8 @@ from ..core.posterior import Posterior
 from ..core.posterior_guide import PosteriorGuide
 from ..core.projection import Loss, exclusive, isolated
 from ..core.schedule import Schedule, without_natural_steps
-from ..devices import derive_seed, resolve_device
-from ..errors import DivergenceError, InputError, listing, require_count, unknown
+from ..devices import default_dtype, derive_seed, resolve_device
+from ..errors import DivergenceError, InputError, listing, unknown
 from ..files import write_atomically
 from ..storage.container import TABLE_NOTE, ModelFile, Notes
 from ..storage.guard import KnownFiles
@@ -34,19 +35,23 @@ from .codecs import CODECS
 from .coresets import Coreset, TaskRows
 from .datasets import checked_rows
 from .diagnosis import with_diagnosis
+from .forgetting import refuse_late_classes
 from .likelihoods.base import Function, Likelihood
 from .likelihoods.classes import CalibratedOneHot
 from .model.as_pyro import HeadModel
 from .model.export import plain_module
 from .model.multi_head import MultiHead
 from .model.network import Network
-from .model.predictive import predictive
+from .model.past import class_counts
+from .model.predictive import predictive, require_draws
 from .model.priors import Prior
 from .model.terms import Term
 from .parts import as_given
 from .recursion import Progress
 from .rows.arrays import checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
+from .rows.memory import count_classes
+from .scale import require_ordinary_scale
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
 
@@ -72,7 +77,7 @@ class VCL:
         guide: An autoguide class, any function from the model to a guide, or a guide's name.
         likelihood: A `Likelihood`, or a function from a head's outputs to a distribution. By
             default `Categorical()`, or `OneHot()` under the exact guide.
-        coreset: Which rows to keep for refinement. By default, none.
+        coreset: Which rows to keep, for refinement or rehearsal. By default, none.
         schedule: How each task is fitted. What it leaves out takes the guide's default, as on the
             command line. The learner's `schedule` then says what really runs.
         refinement: How the coreset is fitted. By default at half the rate, for 20 passes and at
@@ -86,6 +91,8 @@ class VCL:
         augment: A function that perturbs the inputs of each step, such as `FlipsAndCrops(shape)`.
         terms: Functions from a `Step` to a loss that each task's fit adds to −ELBO, in nats for
             the whole task. They take no part in a refinement.
+        forget: The share of the old evidence that each update keeps, for data that drifts. At 0.8,
+            a batch's weight halves over the next three.
         seed: Fixes every draw. The learner leaves torch's own random state as it was.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`.
 
@@ -104,8 +111,9 @@ class VCL:
     refinement = _setting("refinement", lambda learner: learner._spec.fits.refinement)
     init_epochs = _setting("init_epochs", lambda learner: learner._spec.fits.init_epochs)
     centre_prior, terms = _setting("centre_prior"), _setting("terms")
-    loss, optim = _setting("loss"), _setting("optim")
+    loss, optim, forget = _setting("loss"), _setting("optim"), _setting("forget")
     point_scale, seed = _setting("point_scale"), _setting("seed")
+    _checks_scale = True
 
     def __init__(
         self,
@@ -124,6 +132,7 @@ class VCL:
         optim: PyroOptim | None = None,
         augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
         terms: Sequence[Term] = (),
+        forget: float = 1.0,
         seed: int = 0,
         device: str | torch.device = "cpu",
     ) -> None:
@@ -142,6 +151,7 @@ class VCL:
             optim=optim,
             augment=augment,
             terms=terms,
+            forget=forget,
             seed=seed,
         )
         with exclusive():
@@ -183,6 +193,7 @@ class VCL:
         head: str = DEFAULT_HEAD,
         *,
         classes: int | None = None,
+        allow_forgetting: bool = False,
         progress: Progress | None = None,
         callback: Callback | None = None,
     ) -> Self:
@@ -193,18 +204,23 @@ class VCL:
                 If the first task's is a DataFrame, later ones are matched by their columns' names.
                 Or a dict or a tuple of tensors, such as ids and their mask.
                 Or a `Dataset` or `DataLoader` of pairs, in place of both `x` and `y`.
-            y: Class numbers from 0, or whatever targets the likelihood takes.
+            y: Class numbers from 0, or whatever targets the likelihood takes. A row may have a
+                class for each position, with −100 for padding.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
+            allow_forgetting: Learn a batch of new classes even if, with no coreset, its head would
+                forget the old classes that it lacks. By default such a batch is refused.
             progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
                 done, the steps in all, and the loss for each row. It may predict and save.
             callback: Called with an `Epoch` for each record of the fit's `History`. That has the
                 newest figures, a `learner` that predicts from the fit so far, and `stop()`.
         """
-        with exclusive():
+        with self._exclusive():
             before = self._state
             state, task, outputs = self._checked_task(x, y, head, classes)
-            name = f"Task {len(before.memory) + 1} ({task.head!r})"
+            if not allow_forgetting:
+                self._refuse_forgetting(state, task, outputs)
+            name = f"Task {len(before.history) + 1} ({task.head!r})"
             watch = partial(self._watch, callback, task.head)
             try:
                 with self._isolated("observe"):
@@ -222,7 +238,7 @@ class VCL:
         return self
 
     def refine(self, head: str | None = None, *, progress: Progress | None = None) -> Posterior:
-        """The posterior, updated on a head's coreset. It predicts, and never becomes a prior.
+        """The posterior, updated on a head's held-out rows. It predicts, and never becomes a prior.
 
         Args:
             head: Its name, which may be left out if there is only one.
@@ -269,8 +285,8 @@ class VCL:
             and `interval(level)`.
         """
         head = self._known_head(head)
-        require_count("draws", draws, least=0)
-        with exclusive():
+        require_draws(draws)
+        with self._exclusive():
             architecture = self._state.architecture
             x = with_columns_ordered(x, self._state.columns)
             x = architecture.checked(x)
@@ -298,7 +314,7 @@ class VCL:
             torch.Size([7, 20])
         """
         head = self._known_head(head)
-        with exclusive():
+        with self._exclusive():
             posterior = self.refine(head) if refine else self.posterior
             model = HeadModel(MultiHead(self._state.architecture, posterior, [head]), head)
             return model, PosteriorGuide(model, posterior)
@@ -324,7 +340,8 @@ class VCL:
         """One head as a plain torch module, from inputs to outputs such as logits.
 
         It holds nothing of Pyro or of this library, so `torch.export` and ONNX take it. Give it
-        floats in place of bytes, divided by 255, and ids as `torch.long`.
+        floats in place of bytes, divided by 255, and ids as `torch.long`. A network with its own
+        head comes back as it was given, with the learned weights.
 
         Args:
             head: Its name, which may be left out if there is only one.
@@ -338,7 +355,7 @@ class VCL:
             torch.Size([20, 2])
         """
         head = self._known_head(head)
-        with exclusive():
+        with self._exclusive():
             posterior = self.refine(head) if refine else self.posterior
             return plain_module(self._state.architecture, posterior, head, seed)
 
@@ -354,7 +371,7 @@ class VCL:
             write_atomically(path, content)
 
     def _serialise(self, notes: Notes) -> bytes:
-        with exclusive():
+        with self._exclusive():
             spec = replace(self._spec.resolved(), schedule=self.schedule)
             return vcl_file.serialise(spec, self._state, self._refined, notes)
 
@@ -402,7 +419,7 @@ class VCL:
         """Give `callback` the fit so far, and return whether it asks to stop."""
         if callback is None:
             return False
-        task_number = len(self._state.memory) + 1
+        task_number = len(self._state.history) + 1
         epoch = Epoch(task_number, head, history, lambda: self._with_state(state()))
         return epoch.notify(callback)
 
@@ -426,21 +443,41 @@ class VCL:
     ) -> tuple[State, TaskRows, int]:
         """The state, with the form of the first task's rows; the task; and its head's outputs."""
         state, head = self._state, str(head)
-        columns = state.columns if state.memory else column_names(x)
+        columns = state.columns if state.history else column_names(x)
         with self._isolated("read"):
             x = with_columns_ordered(x, state.columns)
             architecture, x, y = checked_rows(x, y, state.architecture)
-        likelihood, known = architecture.likelihood, architecture.heads.get(head)
+        likelihood, known = architecture.likelihood, architecture.known_outputs(head)
         if isinstance(likelihood, CalibratedOneHot) and likelihood.classes_per_task:
             y, classes = checked_targets(y, len(x), likelihood, None, classes, self.device)
             y, outputs = likelihood.numbered_after(known or 0, y, classes)
         else:
             y, outputs = checked_targets(y, len(x), likelihood, known, classes, self.device)
         state = replace(state, architecture=architecture, columns=columns)
-        return state, TaskRows(head, x, y), outputs
+        task = TaskRows(head, x, y)
+        if self._checks_scale and head not in architecture.heads:
+            with self._isolated("scale"):
+                require_ordinary_scale(self._spec, state, task)
+        return state, task, outputs
 
-    def _isolated(self, *phase: str) -> Any:
-        return isolated(derive_seed(self.seed, len(self._state.memory), *phase), self.device)
+    def _refuse_forgetting(self, state: State, task: TaskRows, outputs: int) -> None:
+        spec, architecture = self._spec, state.architecture
+        has_remedy = spec.coreset or spec.terms or spec.forget < 1 or not spec.method.forgets
+        if task.head in architecture.heads and spec.likelihood.has_classes and not has_remedy:
+            before = class_counts(architecture, state.posterior, task.head)
+            refuse_late_classes(before, count_classes(task.y, outputs), task.head)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Sole use of Pyro, in the network's own precision."""
+        with exclusive(), default_dtype(self._state.architecture.trunk.dtype):
+            yield
+
+    @contextmanager
+    def _isolated(self, *phase: str) -> Iterator[None]:
+        seed = derive_seed(self.seed, len(self._state.history), *phase)
+        with self._exclusive(), isolated(seed, self.device):
+            yield
 
     def _known_head(self, head: str | None) -> str:
         heads = self.heads
