@@ -272,7 +272,7 @@ def test_copies_that_scaled_a_new_column_apart_merge_only_approximately(sites):
     with pytest.raises(vcl.InputError, match="scale or hash 'age' differently"):
         vcl.Model.merge(copies, base=sites)
     merged = vcl.Model.merge(copies, base=sites, approximate=True)
-    assert merged.evaluate(customers(7).assign(age=50.0))["accuracy"] > 0.9
+    assert merged.evaluate(customers(7, 1000).assign(age=50.0))["accuracy"] > 0.9
     with pytest.raises(vcl.InputError, match="an approximate merge"):
         merged.unlearn(frames[1])
     copies[1] = deepcopy(sites).learn(

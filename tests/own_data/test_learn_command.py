@@ -28,7 +28,7 @@ def test_weights_are_relative_and_a_zero_drops_its_row(random, config):
 
 
 def test_rows_with_no_label_are_skipped_and_counted(cli):
-    Path("a.csv").write_text("x,y\n1,a\n2,\n3,b\n4,NA\n")
+    Path("a.csv").write_text("x,y\n1,a\n2,\n3,b\n4,NaN\n")
     output = cli("learn m a.csv")
     assert "Skipped 2 of 4 rows of a.csv for having no label, from row 3" in output.stderr
     assert "Learned 2 rows" in output.stdout

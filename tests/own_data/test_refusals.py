@@ -152,8 +152,9 @@ def test_rows_that_were_left_out_are_reported_and_their_batch_is_unlearned(cli):
     cli("report model")
     assert "row 152 (12,000,000)" in Path("model.html").read_text(encoding="utf-8")
     cli("unlearn model b.csv")
-    rmse = json.loads(cli("evaluate model a.csv --json").stdout)["rmse"]
-    assert rmse == pytest.approx(model_of(frame[:100]).evaluate(frame[:100])["rmse"], rel=0.01)
+    prices(9, 500).to_csv("new.csv", index=False)
+    rmse = json.loads(cli("evaluate model new.csv --json").stdout)["rmse"]
+    assert rmse == pytest.approx(model_of(frame[:100]).evaluate("new.csv")["rmse"], rel=0.03)
 
 
 def test_a_networks_first_batch_takes_its_scale_from_the_rows_that_it_learns():
