@@ -26,6 +26,7 @@ def migrate_table(table: Document) -> None:
     if table.pop("format", None) == 1:
         table["config"] = without_ignored_weights(table["config"])
     schema = table["schema"] = SCHEMA | table["schema"]
+    schema["habits"] = schema["habits"] | {"zones": {}}
     schema.pop("grows", None)  # which the kind of learner implies
     for feature in schema["features"]:
         feature |= FEATURE | feature
@@ -54,7 +55,10 @@ def migrate_exact_heads(heads: list[Document], tensors: dict[str, Any]) -> None:
     for number, head in enumerate(heads):
         # Format 4 did not tell batches apart. All of its own count as the source 0.
         head |= {"regret": 0.0, "gradients": None, "ledger": {"0": 1.0}} | head
-        if head["kind"] == "quantity":
+        head["selects_columns"] = False
+        if head["kind"] == "classes":
+            head |= {"line_scales": None, "pool": []}
+        else:
             ends = [head[key] for key in ("least", "greatest", "least_positive")]
             head |= {"ranges": {"0": ends}, "squares": {}, "mean_leverage": 0.0} | head
         records = tensors[f"exact/{number}/records"]
