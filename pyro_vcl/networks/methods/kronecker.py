@@ -33,7 +33,7 @@ from .rates import FULL_RATE_DEVIATION
 BASIS_BATCHES, BASIS_ROWS = 8, 256
 PROBES, PROBE_ROWS = 64, 32
 SPREAD = 0.3
-REHEARSAL_RATE = 0.5  # a few rows stand for many there, so their gradients are noisy
+REHEARSAL_RATE = 0.5  # where a few kept rows stand for many, whose gradients are noisy
 
 
 class _AtMeans(SquaredGradients):
@@ -86,7 +86,8 @@ class KroneckerProjection(NetworkProjection):
         if kind.is_weight:  # a prior such as N(0, 1) is far wider than a layer's weights get
             deviations = deviations.clamp_max(RELATIVE_HEAD / kind.shape[0] ** 0.5)
         past = self.fit.model.past
-        return deviations * (REHEARSAL_RATE if past and past.kept else 1) / FULL_RATE_DEVIATION
+        share = REHEARSAL_RATE if past and past.lacks_classes_of(self.fit.data) else 1
+        return deviations * share / FULL_RATE_DEVIATION
 
 
 class AutoKronecker(AutoMeanField):

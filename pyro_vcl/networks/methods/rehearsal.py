@@ -7,6 +7,10 @@ for w rows, with margins ξ from its class to each other one before the fit and 
 
 Other targets take their likelihood's own curvature. The kept rows' labels are scored too. Neither
 part moves the variances, or old rows would be counted again in every fit.
+
+No prior on the weights can say where old classes end and new ones begin. So when new classes
+arrive, the kept rows stand for all the old ones. Otherwise the prior does most of the work, and
+they stand for no more rows than the task has.
 """
 
 import random
@@ -33,9 +37,7 @@ ROWS, LABELLED_ROWS = 64, 16  # in a step. The others are perturbed, so their la
 MINIBATCHES, USES = 16, 3  # preparing a minibatch costs as much as using it
 NEW_ROWS, MOST_BLEND, MOST_DROPPED = 1024, 0.3, 0.3
 FEW_INPUTS = 30  # with fewer, one that is dropped may be all that tells a row's class
-MOST_LABEL_WEIGHT = 2  # over the new rows'. More would let a few noisy labels outvote the prior
 LEAST_WEIGHT = 1e-6  # so that rows can be drawn even if all the old evidence has been discounted
-
 Cost = Callable[[Tensor], Tensor]
 """From some rows' present outputs, each one's cost of the change in them."""
 
@@ -58,10 +60,14 @@ class Rehearsal:
         self.past, self.draws = past, draws
         self.weights = {head: self._row_weights(rows) for head, rows in past.kept.items()}
         self.old_rows = {head: float(weights.sum()) for head, weights in self.weights.items()}
-        self.total = sum(self.old_rows.values())
-        self.label_weight = min(self.total, MOST_LABEL_WEIGHT * count_rows(data))
-        x, y = next(iter(data.values()))
-        self.new_rows = as_float(x[torch.randperm(len(y), device=y.device)[:NEW_ROWS]])
+        self.total, self.new_rows = sum(self.old_rows.values()), None
+        if past.lacks_classes_of(data):
+            self.label_weight = min(self.total, 2 * count_rows(data))
+            x, y = next(iter(data.values()))
+            self.new_rows = as_float(x[torch.randperm(len(y), device=y.device)[:NEW_ROWS]])
+        else:
+            self.total = min(self.total, count_rows(data))
+            self.label_weight = self.total * LABELLED_ROWS / ROWS
         self._ready: deque[_Minibatch] = deque(maxlen=MINIBATCHES)
         self._random, self._steps = random.Random(int(torch.randint(2**31, (), device="cpu"))), 0
 
@@ -99,7 +105,7 @@ class Rehearsal:
     def _perturbed(self, x: Tensor) -> Tensor:
         """A few hundred rows are soon known by heart. So each is moved a little towards a new row,
         where the new classes would take its ground first, and some of its inputs are dropped."""
-        if x.shape[1:] == self.new_rows.shape[1:]:
+        if self.new_rows is not None and x.shape[1:] == self.new_rows.shape[1:]:
             others = self.new_rows[torch.randint(len(self.new_rows), (len(x),), device=x.device)]
             x = x.lerp(others, x.new_empty(len(x), *[1] * (x.ndim - 1)).uniform_(0, MOST_BLEND))
         inputs = x[0].numel()

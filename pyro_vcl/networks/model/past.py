@@ -12,6 +12,7 @@ from torch import Tensor
 from ...core.posterior import Posterior
 from ..coresets import TaskRows
 from ..layers.substitute import Substitute
+from ..rows.batches import Data
 from ..rows.memory import pooled
 from .architecture import Architecture
 from .multi_head import MultiHead
@@ -51,6 +52,12 @@ class Past:
 
     def counts(self, head: str) -> Tensor:
         return class_counts(self.architecture, self.posterior, head)
+
+    def lacks_classes_of(self, data: Data) -> bool:
+        """Whether `data` brings new classes to a head whose rows are rehearsed."""
+        labels = {head: y for head, (_, y) in data.items() if head in self.kept and y.ndim == 1}
+        has_classes = self.architecture.likelihood.has_classes
+        return has_classes and any((self.counts(h)[y] == 0).any() for h, y in labels.items())
 
     @cached_property
     def _network(self) -> tuple[MultiHead, Substitute]:
