@@ -43,6 +43,8 @@ def score(
         if refine:
             learner.refine(task.head, progress=monitor.step)
         predict = partial(learner.predict, head=task.head, draws=scoring.draws, refine=refine)
+        if isinstance(learner, VCL):  # and not an object that only behaves like one
+            predict = partial(predict, seed=learner.seed)
         x, y = task.test
         prediction = predict(x)
         scores.append(prediction.score(finite_tensor(y, "y")))

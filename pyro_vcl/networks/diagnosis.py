@@ -12,7 +12,10 @@ from ..errors import EarlyStopWarning, FitWarning, InputError
 from ..predictions import PADDING, ClassPrediction, LabelsPrediction, RealPrediction
 from .coresets import TaskRows
 from .likelihoods.classes import aligned
+from .methods.quick_fits import small_rows
+from .model.past import class_counts
 from .model.predictive import Pushforward, predictive
+from .rows.memory import rows_by_class
 from .state import Spec, State
 
 ROWS, DRAWS = 500, 10
@@ -33,6 +36,10 @@ def with_diagnosis(spec: Spec, state: State, task: TaskRows, name: str) -> State
             EarlyStopWarning,
             stacklevel=3,
         )
+    counts = class_counts(state.architecture, state.posterior, task.head)
+    old_rows = float(rows_by_class(counts, task.y).sum()) - len(task.y)
+    if old_rows and len(task.y) <= small_rows(old_rows):
+        return state  # its few rows say little, and the check would cost more than their fit
     draws = 0 if spec.method.is_point else DRAWS
     explained = _explained_variance(state, task, spec.pushforward(draws)(draws, seed=0))
     if explained is not None and explained < LEAST_EXPLAINED:

@@ -1,6 +1,5 @@
 """Forgetting on purpose, and refusing a batch that would cause it by accident."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,10 +14,7 @@ from ..core.tempering import tempered
 from ..errors import ForgettingError, listing
 from .layers.latents import TypicalLatents
 from .model.architecture import Architecture
-from .model.past import COUNTS
-
-LEAST_SHARE = 0.1  # of the batch in new classes, and of the old rows in classes that it lacks
-BY_CHANCE = 1e-6
+from .model.past import COUNTS, LEAST_SHARE, absent_classes
 
 _is_measured = ContextVar("forgetting_is_measured", default=False)
 
@@ -36,15 +32,8 @@ def measuring_forgetting() -> Iterator[None]:
 def refuse_late_classes(before: Tensor, batch: Tensor, head: str) -> None:
     """From the counts of each class's rows, in the earlier batches and in this one."""
     before = F.pad(before, (0, len(batch) - len(before)))
-    is_absent = (before > 0) & (batch == 0)
-    old, new, lost = float(before.sum()), float(batch.sum()), float(before[is_absent].sum())
-    if not lost or _is_measured.get():
-        return
-    # If the rows came in random order, this bounds the chance that any such classes are absent.
-    log_chance = int((before > 0).sum()) * math.log(2) - lost * math.log1p(new / old)
-    is_large = min(lost / old, float(batch[before == 0].sum()) / new) >= LEAST_SHARE
-    if is_large and log_chance < math.log(BY_CHANCE):
-        absent = is_absent.nonzero()[:, 0].tolist()
+    brings_classes = batch[before == 0].sum() >= LEAST_SHARE * batch.sum()
+    if brings_classes and not _is_measured.get() and (absent := absent_classes(before, batch)):
         raise ForgettingError(
             f"This batch brings new classes and has no rows of {listing(absent)}, so the head "
             f"{head!r} would forget those. Start a learner with a coreset, such as "

@@ -26,7 +26,7 @@ from ..core.posterior_guide import PosteriorGuide
 from ..core.projection import Loss, exclusive, isolated
 from ..core.schedule import Schedule, without_natural_steps
 from ..devices import default_dtype, derive_seed, resolve_device
-from ..errors import DivergenceError, InputError, listing, unknown
+from ..errors import DivergenceError, InputError, listing, require_count, unknown
 from ..files import write_atomically
 from ..storage.container import TABLE_NOTE, ModelFile, Notes
 from ..storage.guard import KnownFiles
@@ -114,6 +114,7 @@ class VCL:
     loss, optim, forget = _setting("loss"), _setting("optim"), _setting("forget")
     point_scale, seed = _setting("point_scale"), _setting("seed")
     _checks_scale = True
+    _predictions = 0  # since its last update
 
     def __init__(
         self,
@@ -232,7 +233,7 @@ class VCL:
                 raise DivergenceError(f"{name} {error}") from None
             if self._state is not before:
                 raise InputError("A callback taught this learner. Teach a deepcopy of it.")
-            self._state, self._refined = after, {}
+            self._state, self._refined, self._predictions = after, {}, 0
             if (self.schedule.variances, after.history[-1].variances) == ("natural", "separate"):
                 self._guide_without_natural_steps = self.guide
         return self
@@ -266,6 +267,7 @@ class VCL:
         refine: bool = True,
         keep_outputs: bool = False,
         linearised: bool | None = None,
+        seed: int | None = None,
     ) -> Any:
         """Average the likelihood over networks drawn from the posterior.
 
@@ -278,6 +280,8 @@ class VCL:
                 (draws, rows, outputs).
             linearised: Push the draws through the network's tangent at the posterior's mean, and
                 not through the network itself. By default only the Kronecker guide does.
+            seed: Fixes the draws. Without one, each call has fresh draws, as Thompson sampling
+                needs. They follow from the learner's own seed, and never change what it learns.
 
         Returns:
             For classes or labels, an object with `labels`, `probs`, `entropy` and
@@ -291,7 +295,11 @@ class VCL:
             x = with_columns_ordered(x, self._state.columns)
             x = architecture.checked(x)
             posterior = self.refine(head) if refine else self.posterior
-            seed = derive_seed(self.seed, "predict")
+            if seed is None:
+                seed = derive_seed(self.seed, len(self.history), self._predictions)
+                self._predictions += 1
+            require_count("seed", seed, least=0)
+            seed = derive_seed(int(seed), "predict")
             push = self._spec.pushforward(draws, linearised)(draws, seed, keep_outputs)
             return predictive(architecture, posterior, x, head, push, keep_outputs)
 

@@ -1,6 +1,7 @@
 """The bases of each layer's inputs and outputs, which the eigenbasis and Kronecker guides share."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,11 +40,18 @@ def rotatable_sites(model: MultiHead, guide: str) -> list[str]:
     return sites
 
 
-class Moments:
+class Moments(NamedTuple):
     """Σₙ Jₙ Jₙᵀ and Σₙ Jₙᵀ Jₙ over a layer's gradients Jₙ = aₙ gₙᵀ, added to the prior's."""
 
-    def __init__(self, precision: Tensor) -> None:
-        self.inputs, self.outputs = precision.sum(1).diag(), precision.sum(0).diag()
+    inputs: Tensor
+    outputs: Tensor
+
+    @classmethod
+    def of(cls, precision: Tensor) -> "Moments":
+        return cls(precision.sum(1).diag(), precision.sum(0).diag())
+
+    def in_bases(self, bases: Bases) -> "Moments":
+        return Moments(*(Bases(b, b).turn(sums) for b, sums in zip(bases, self, strict=True)))
 
     def add(self, a: Tensor, g: Tensor, weight: float) -> None:
         self.inputs.addmm_(a.T, a * g.square().sum(1, keepdim=True), alpha=weight)

@@ -9,6 +9,8 @@ from ...core.bases import IDENTITY, Bases
 from ...core.guides import Fit
 from ...core.posterior import Posterior
 from ...errors import InputError
+from ..layers.affine import Dense, Layer
+from ..layers.draws import NoisyAffine
 from ..layers.latents import TypicalLatents
 from ..layers.substitute import Record, Recorder
 from ..likelihoods.classes import without_padding
@@ -30,6 +32,20 @@ def weight_sites(model: object, guide: str) -> list[str]:
 
 def at_means(posterior: Posterior) -> Recorder:
     return Recorder({name: posterior[name].marginal(name)[0] for name in posterior})
+
+
+class NoisyRecorder(Recorder):
+    """It draws each layer's outputs from `posterior`."""
+
+    def __init__(self, posterior: Posterior) -> None:
+        super().__init__(at_means(posterior).values)
+        self.posterior = posterior
+
+    def output_of(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        factor = self.posterior[layer.site]
+        if isinstance(layer, Dense) and not layer.is_reused:
+            return NoisyAffine.apply(x, weight, factor.marginal(layer.site)[1].square())
+        return layer.linear_map(x, factor.draw()[layer.site])
 
 
 def backpropagated(

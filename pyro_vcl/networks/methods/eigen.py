@@ -22,6 +22,7 @@ from .basis import Moments, in_new_bases, rotatable_sites
 from .curvature import backpropagated
 from .natural import MOST_USES
 from .projection import NetworkProjection
+from .quick_fits import Family
 from .rates import RatesByInputs
 
 BASIS_BATCHES = 16
@@ -78,7 +79,7 @@ class EigenProjection(NetworkProjection):
         """For each layer, the eigenvectors of its precision, summed over either of its sides."""
         self.follow_latents()
         model, means = self.fit.model, Posterior(gaussian_factors(self.guide, self.fit))
-        moments = {s: Moments(1 / self.fit.prior_variance(s)) for s in self.guide.weight_sites}
+        moments = {s: Moments.of(1 / self.fit.prior_variance(s)) for s in self.guide.weight_sites}
         sample = list(islice(self.shuffled(self.fit.data), BASIS_BATCHES))
         weight = self.rows / sum(map(count_rows, sample)) / (self.weights[1] or 1)
         batches = ((head, x, y) for batch in sample for head, (x, y) in batch.items())
@@ -148,6 +149,7 @@ class AutoEigen(AutoMeanField):
     """
 
     _projection = EigenProjection
+    _family = Family(has_bases=True, is_at_means=False)
 
     def __init__(self, model: MultiHead) -> None:
         super().__init__(model)

@@ -25,9 +25,10 @@ from ..model.priors import RELATIVE_HEAD
 from ..rows.batches import Data, count_rows, shuffled_batches
 from .basis import Moments, in_new_bases, rotatable_sites
 from .curvature import at_means, backpropagated
-from .held_out_noise import HeldOutNoise
 from .natural import SquaredGradients
+from .noise import HeldOutNoise
 from .projection import NetworkProjection
+from .quick_fits import Family
 from .rates import FULL_RATE_DEVIATION
 
 BASIS_BATCHES, BASIS_ROWS = 8, 256
@@ -86,7 +87,7 @@ class KroneckerProjection(NetworkProjection):
         if kind.is_weight:  # a prior such as N(0, 1) is far wider than a layer's weights get
             deviations = deviations.clamp_max(RELATIVE_HEAD / kind.shape[0] ** 0.5)
         past = self.fit.model.past
-        share = REHEARSAL_RATE if past and past.lacks_classes_of(self.fit.data) else 1
+        share = REHEARSAL_RATE if past and past.is_outweighed_by(self.fit.data) else 1
         return deviations * share / FULL_RATE_DEVIATION
 
 
@@ -114,6 +115,7 @@ class AutoKronecker(AutoMeanField):
     """
 
     _projection = KroneckerProjection
+    _family = Family(has_bases=True, is_at_means=True)
 
     def __init__(self, model: MultiHead, *, curvature_weight: float = 2.0) -> None:
         require_positive("curvature_weight", curvature_weight)
@@ -177,7 +179,7 @@ class _Curvature:
         return rows, self.weight * math.ceil(count_rows(self.data) / size) / batches
 
     def bases(self, precisions: Mapping[str, Tensor]) -> dict[str, Bases]:
-        moments = {site: Moments(precision) for site, precision in precisions.items()}
+        moments = {site: Moments.of(precision) for site, precision in precisions.items()}
         sample, weight = self._sample(BASIS_BATCHES, BASIS_ROWS)
         for (layer, x, _), g in backpropagated(self.model, self.fitted, sample, self._root):
             for rows in layer.as_rows(x, g):

@@ -8,14 +8,15 @@ for w rows, with margins ξ from its class to each other one before the fit and 
 Other targets take their likelihood's own curvature. The kept rows' labels are scored too. Neither
 part moves the variances, or old rows would be counted again in every fit.
 
-No prior on the weights can say where old classes end and new ones begin. So when new classes
-arrive, the kept rows stand for all the old ones. Otherwise the prior does most of the work, and
-they stand for no more rows than the task has.
+No prior on the weights can say where old classes end and new ones begin. So when a task lacks
+old classes, the kept rows stand for all the old ones. Otherwise the prior does most of the work,
+and they stand for no more rows than the task has.
 """
 
 import random
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro
@@ -29,7 +30,7 @@ from ..layers.reparam import FixedVariances
 from ..likelihoods.base import logistic_bound
 from ..likelihoods.classes import Categorical
 from ..model.past import Past
-from ..model.terms import Step
+from ..model.terms import Step, Term
 from ..rows.batches import Data, as_float, count_rows
 from ..rows.memory import classes_of, rows_by_class
 
@@ -61,7 +62,7 @@ class Rehearsal:
         self.weights = {head: self._row_weights(rows) for head, rows in past.kept.items()}
         self.old_rows = {head: float(weights.sum()) for head, weights in self.weights.items()}
         self.total, self.new_rows = sum(self.old_rows.values()), None
-        if past.lacks_classes_of(data):
+        if past.is_outweighed_by(data):
             self.label_weight = min(self.total, 2 * count_rows(data))
             x, y = next(iter(data.values()))
             self.new_rows = as_float(x[torch.randperm(len(y), device=y.device)[:NEW_ROWS]])
@@ -75,7 +76,14 @@ class Rehearsal:
         if self._steps % USES == 0:
             self._ready.append(self._prepare())
         self._steps += 1
-        head, stemmed, y, cost = self._random.choice(self._ready)
+        return self._loss(self._random.choice(self._ready), step)
+
+    def on_same_rows(self) -> Term:
+        """For a fit that compares the losses of its steps."""
+        return partial(self._loss, self._prepare())
+
+    def _loss(self, minibatch: _Minibatch, step: Step) -> Tensor:
+        head, stemmed, y, cost = minibatch
         model = step._model  # noqa: SLF001 (a user's terms get only the mean network)
         with FixedVariances(), model.in_training(False):
             outputs, log_noise = model.head_outputs(head, model.features(head, stemmed, ROWS))

@@ -1,9 +1,10 @@
 """The default method: the core's SVI projection, on minibatches with local reparameterization."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pyro
@@ -13,8 +14,10 @@ from torch import Tensor
 from ...catalogue import guide_entry
 from ...core.guides import GuideFactory, checked_guide
 from ...core.history import History
+from ...core.mean_field import AutoMeanField
 from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, fitting
+from ...core.schedule import Schedule, resolve_fits
 from ...errors import InputError, listing
 from ..model.multi_head import MultiHead
 from ..model.past import Past
@@ -24,7 +27,10 @@ from ..rows.batches import Data, count_rows, example_arguments
 from .base import Method, OnRecord, Problem
 from .precision import bfloat16_sites
 from .projection import NetworkProjection, network_fit
+from .quick_fits import MEAN_FIELD, Family, gaussian_prior, is_linear, is_small
 from .rehearsal import Rehearsal
+from .running_bases import without_sums
+from .small_batch import SmallBatch
 from .used_rows import UsedRows
 
 DRAWS = 3  # of the old network, for its answers on rehearsed rows
@@ -51,14 +57,68 @@ class SVIMethod(Method):
         self, problem: Problem, on_step: OnStep | None = None, on_record: OnRecord | None = None
     ) -> tuple[Posterior, History]:
         _require_feasible(problem)
+        family = self._family(problem)
+        prior = gaussian_prior(problem) if family else None
+        past = Past(problem.architecture, problem.prior, problem.rehearsed)
+        with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
+            if family is None or prior is None:
+                return self._long_fit(problem, on_step, on_record)
+            warm, gaussian = problem.start or problem.prior, replace(problem, prior=prior)
+            if is_small(problem, family) and not past.is_outweighed_by(problem.data):
+                posterior, history = self._small_batch(gaussian, family, past).run(warm, on_step)
+                if on_record:
+                    on_record(history, lambda: posterior)
+                return posterior, history
+            posterior, history = self._long_fit(problem, on_step, on_record)
+            if family == MEAN_FIELD and is_linear(problem):
+                posterior = self._at_peak(gaussian, posterior, history)
+            return posterior, history
+
+    def _long_fit(
+        self, problem: Problem, on_step: OnStep | None, on_record: OnRecord | None
+    ) -> tuple[Posterior, History]:
         trunk, traits = problem.architecture.trunk, problem.architecture.traits
         fixed = {name: tensor.clone() for name, tensor in trunk.fixed_tensors().items()}
-        with pyro.get_param_store().scope(), fitting(), _without_trace_shapes():
-            rows = UsedRows(problem, traits.tables if self.fits_used_rows else ())
-            projection = self.projection(rows.problem)
-            posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
+        problem = replace(problem, prior=without_sums(problem.prior))
+        rows = UsedRows(problem, traits.tables if self.fits_used_rows else ())
+        projection = self.projection(rows.problem)
+        posterior, history = projection.run(on_step, on_record and rows.widening(on_record))
         _require_unchanged(fixed, projection.fit.model.fixed_tensors())
         return rows.whole(posterior), history
+
+    def _family(self, problem: Problem) -> Family | None:
+        """That of our guide, if the user has left its steps to us."""
+        inference, schedule = self.inference, problem.schedule
+        kind, usual = getattr(inference.guide, "func", inference.guide), self._usual_schedule
+        steps = ("epochs", "lr", "variances", "start", "objective")
+        is_usual = all(getattr(schedule, name) == getattr(usual, name) for name in steps)
+        if not is_usual or inference.loss or inference.optim:
+            return None
+        if problem.terms or problem.architecture.augment:
+            return None
+        return MEAN_FIELD if kind is AutoMeanField else getattr(kind, "__dict__", {}).get("_family")
+
+    @cached_property
+    def _usual_schedule(self) -> Schedule:
+        return resolve_fits(guide=guide_entry(self.inference.guide)).schedule
+
+    def _small_batch(self, problem: Problem, family: Family, past: Past) -> SmallBatch:
+        terms = [
+            term.on_same_rows()
+            for term in self.rehearsal(problem, past)
+            if isinstance(term, Rehearsal)
+        ]
+        model, problem = _model_for(problem, [*problem.data, *past.kept])
+        return SmallBatch(model, problem, self.inference, family, terms)
+
+    def _at_peak(self, problem: Problem, fitted: Posterior, history: History) -> Posterior:
+        """Adam stops well short where a linear model's inputs are correlated."""
+        is_stopped = history.epochs[-1] < problem.schedule.passes(count_rows(problem.data))
+        if is_stopped or problem.rehearsed:
+            return fitted
+        model, problem = _model_for(problem, problem.data)
+        with pyro.get_param_store().scope():
+            return SmallBatch(model, problem, self.inference, MEAN_FIELD).fit_means(fitted, None)[0]
 
     def projection(self, problem: Problem) -> NetworkProjection:
         """A fit that is ready for its first step. Call it as `Projection` says."""
@@ -71,12 +131,7 @@ class SVIMethod(Method):
         heads = architecture.heads if is_open else [*problem.data, *past.kept]
         if own:  # which runs Python of its own in each step
             problem = replace(problem, schedule=replace(problem.schedule, cuda_graph=False))
-        model, traits = MultiHead(architecture, prior, heads), architecture.traits
-        if traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment or is_open):
-            stemmed = model.stem.precomputed(problem.data, architecture.chunk_rows)
-            if stemmed:
-                model = MultiHead(architecture, prior, heads, skips_stem=True)
-                problem = replace(problem, data=stemmed)
+        model, problem = _model_for(problem, heads, keeps_inputs=bool(is_open))
         model.past, guide = past, self._guide_for(model, problem)
         # A guide that has work to do between epochs names its own kind of projection.
         kind = getattr(guide, "_projection", NetworkProjection)
@@ -103,6 +158,20 @@ class SVIMethod(Method):
         start, _ = point.update(replace(problem, schedule=schedule), on_step)
         deviations = problem.architecture.pretrained.items()
         return start.updated(Posterior([start[site].capped(most) for site, most in deviations]))
+
+
+def _model_for(
+    problem: Problem, heads: Collection[str], keeps_inputs: bool = False
+) -> tuple[MultiHead, Problem]:
+    """The model, and the problem with its rows through the stem already, if that saves work."""
+    architecture, traits = problem.architecture, problem.architecture.traits
+    model = MultiHead(architecture, problem.prior, heads)
+    is_fixed = traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment)
+    if not is_fixed or keeps_inputs:
+        return model, problem
+    if stemmed := model.stem.precomputed(problem.data, architecture.chunk_rows):
+        model.stem = replace(model.stem, is_skipped=True)
+    return model, replace(problem, data=stemmed or problem.data)
 
 
 @contextmanager

@@ -1,30 +1,13 @@
 """The Kronecker guide under a `temperature`: one basis, and a curvature that is tuned by hand."""
 
-from torch import Tensor
-
 from ...core.bases import Bases
 from ...core.guides import Fit, gaussian_factors
 from ...core.mean_field import AutoMeanField
 from ...core.posterior import Posterior
 from ...errors import require_positive
-from ..layers.affine import Dense, Layer
-from ..layers.draws import NoisyAffine
-from ..layers.substitute import Recorder
 from ..model.multi_head import MultiHead
 from .basis import Moments, eigenvectors, in_new_bases, rotatable_sites
-from .curvature import at_means, fisher_rows, squared_gradients
-
-
-class _NoisyRecorder(Recorder):
-    def __init__(self, posterior: Posterior) -> None:
-        super().__init__(at_means(posterior).values)
-        self.posterior = posterior
-
-    def output_of(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
-        factor = self.posterior[layer.site]
-        if isinstance(layer, Dense) and not layer.is_reused:
-            return NoisyAffine.apply(x, weight, factor.marginal(layer.site)[1].square())
-        return layer.linear_map(x, factor.draw()[layer.site])
+from .curvature import NoisyRecorder, fisher_rows, squared_gradients
 
 
 class AutoTempered(AutoMeanField):
@@ -51,13 +34,13 @@ class AutoTempered(AutoMeanField):
         """The fitted means, in the new basis, with precisions from the curvature on `fit.data`."""
         fitted, weight = Posterior(gaussian_factors(self, fit)), self.curvature_weight
         old = {site: 1 / fit.prior_variance(site) for site in self.weight_sites}
-        moments = {site: Moments(precision) for site, precision in old.items()}
-        for site, a, g in fisher_rows(fit, fitted, self.temperature, _NoisyRecorder(fitted)):
+        moments = {site: Moments.of(precision) for site, precision in old.items()}
+        for site, a, g in fisher_rows(fit, fitted, self.temperature, NoisyRecorder(fitted)):
             moments[site].add(a, g, weight)
         rotations = {site: Bases(eigenvectors(each.inputs)) for site, each in moments.items()}
 
         new = {site: bases.squared().turn(old[site]) for site, bases in rotations.items()}
-        for site, a, g in fisher_rows(fit, fitted, self.temperature, _NoisyRecorder(fitted)):
+        for site, a, g in fisher_rows(fit, fitted, self.temperature, NoisyRecorder(fitted)):
             new[site].add_(squared_gradients(a, g, rotations[site]), alpha=weight)
         scales = {site: precision.rsqrt() for site, precision in new.items()}
         return in_new_bases(fitted, fit.prior, rotations, scales)

@@ -46,8 +46,7 @@ class MultiHead(PyroModule):
     """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
 
     Each fit and each prediction builds its own. Other heads are left out, unless a joint factor
-    ties them to one of these sites. With `skips_stem`, inputs must already have been through the
-    stem of a model without it. Its objective is the ELBO and its `terms`.
+    ties them to one of these sites. Its objective is the ELBO and its `terms`.
     """
 
     def __init__(
@@ -55,7 +54,6 @@ class MultiHead(PyroModule):
         architecture: Architecture,
         prior: Posterior,
         heads: Collection[str],
-        skips_stem: bool = False,
     ) -> None:
         super().__init__()
         self.architecture, self.likelihood = architecture, architecture.likelihood
@@ -98,7 +96,7 @@ class MultiHead(PyroModule):
         trunk, traits = architecture.trunk, architecture.traits
         self._select = partial(main_output, by_position=bool(traits.feature_axis))
         basis, select = prior.bases.get(trunk.first_site), self._select if trunk.is_fixed else None
-        self.stem = Stem(trunk.stem, basis, traits.edits_input, skips_stem, select)
+        self.stem = Stem(trunk.stem, basis, traits.edits_input, False, select)
         self.trunk, self.heads = trunk.new_module(prior.statistics), PyroModule()
         self._running = nullcontext if trunk.is_builtin else without_checkpoints
         self._head_of = {head: Head(architecture.layer_widths(head)) for head in heads}

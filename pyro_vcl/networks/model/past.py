@@ -1,5 +1,6 @@
 """What a fit may use of earlier tasks: the coreset, and the mean network as it was."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,11 +14,12 @@ from ...core.posterior import Posterior
 from ..coresets import TaskRows
 from ..layers.substitute import Substitute
 from ..rows.batches import Data
-from ..rows.memory import pooled
+from ..rows.memory import count_classes, pooled
 from .architecture import Architecture
 from .multi_head import MultiHead
 from .sampling import Sampled
 
+LEAST_SHARE, BY_CHANCE = 0.1, 1e-6
 COUNTS = "/rows"
 """After an output layer's site, it names the statistic of how many rows each class has had."""
 
@@ -27,6 +29,17 @@ def class_counts(architecture: Architecture, posterior: Posterior, head: str) ->
     none = torch.zeros(0, device=architecture.device)
     known = posterior.statistics.get(architecture.output_site(head) + COUNTS, none)
     return F.pad(known, (0, architecture.heads[head] - len(known)))
+
+
+def absent_classes(before: Tensor, batch: Tensor) -> list[int]:
+    """From each class's counts: those that a batch lacks, if that matters and is no accident."""
+    is_absent = (before > 0) & (batch == 0)
+    old, new, lost = float(before.sum()), float(batch.sum()), float(before[is_absent].sum())
+    if lost <= LEAST_SHARE * old:
+        return []
+    # If the rows came in random order, this bounds the chance that any such classes are absent.
+    log_chance = int((before > 0).sum()) * math.log(2) - lost * math.log1p(new / old)
+    return is_absent.nonzero()[:, 0].tolist() if log_chance < math.log(BY_CHANCE) else []
 
 
 class Past:
@@ -53,11 +66,13 @@ class Past:
     def counts(self, head: str) -> Tensor:
         return class_counts(self.architecture, self.posterior, head)
 
-    def lacks_classes_of(self, data: Data) -> bool:
-        """Whether `data` brings new classes to a head whose rows are rehearsed."""
-        labels = {head: y for head, (_, y) in data.items() if head in self.kept and y.ndim == 1}
-        has_classes = self.architecture.likelihood.has_classes
-        return has_classes and any((self.counts(h)[y] == 0).any() for h, y in labels.items())
+    def is_outweighed_by(self, data: Data) -> bool:
+        """Whether `data` lacks old classes of a head whose rows are rehearsed."""
+        return self.architecture.likelihood.has_classes and any(
+            absent_classes(self.counts(head), count_classes(y, self.architecture.heads[head]))
+            for head, (_, y) in data.items()
+            if head in self.kept and y.ndim == 1
+        )
 
     @cached_property
     def _network(self) -> tuple[MultiHead, Substitute]:

@@ -109,7 +109,9 @@ class NetworkLearner:
             trial.forget = rate
             with warnings.catch_warnings(action="ignore"):
                 trial.observe(x[:-held], y[:-held], task, allow_forgetting=True, **options)
-            guess = trial.predict(x[-held:], task, draws=self.config.draws, refine=False)
+            guess = trial.predict(
+                x[-held:], task, draws=self.config.draws, refine=False, seed=vcl.seed
+            )
             if isinstance(guess, ClassPrediction):
                 losses[rate] = row_nlls(guess.probs, truth)
             else:
@@ -118,7 +120,8 @@ class NetworkLearner:
         return best if has_clearly_fallen(losses[1.0], losses[best]) else 1.0
 
     def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
-        raw: Any = self.vcl.predict(x[:], task, draws=self.config.draws, refine=refine)
+        options: Any = {"draws": self.config.draws, "refine": refine, "seed": self.vcl.seed}
+        raw = self.vcl.predict(x[:], task, **options)
         if target.scaling:
             offset, scale = target.scaling
             parts = raw.mean, raw.stddev, raw.epistemic_stddev

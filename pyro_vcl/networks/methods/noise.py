@@ -1,13 +1,35 @@
-"""A regression's noise, for a fit at the means, whose errors on its own rows can be near zero."""
+"""A regression's noise, where a fit's errors on its own rows can be near zero."""
 
 import torch
 from torch import Tensor
 
+from ...core.factors import Diagonal, Factor
 from ..layers.substitute import Substitute
 from .projection import NetworkProjection
 
 ONE_IN = 5
 SMOOTHING = 0.1
+RECENCY = 3  # row n's evidence counts in proportion to this power of n
+
+
+def carried_noise(prior: Factor, before: Tensor, after: Tensor, earlier: float) -> Diagonal:
+    """The posterior of `log_noise`, from a small batch's errors before and after it was learned.
+
+    The fit leaves the share s of the errors, which is the noise's share of the predictive variance.
+    So the batch's evidence has the slope Σ (after² / σ² − s) in log σ, and the information 2 Σ s²
+    (MacKay, 1992). A batch that is fitted exactly therefore says nothing.
+
+    A young network's errors are mostly its own, so the evidence of the `earlier` rows fades.
+    """
+    [site] = prior.shapes
+    loc, scale = prior.marginal(site)
+    left = ((before * after).sum(0) / before.square().sum(0)).nan_to_num(1).clamp(0, 1)
+    kept = (earlier / (earlier + len(after))) ** RECENCY
+    precision = 1 + kept * (scale**-2 - 1) + 2 * len(after) * left.square()
+    slope = after.square().sum(0) * (-2 * loc).exp() - len(after) * left
+    return Diagonal(
+        site, loc + (2 * slope / precision).clamp_min(-0.5).log1p() / 2, precision.rsqrt()
+    )
 
 
 class HeldOutNoise:
