@@ -28,7 +28,7 @@ class QuasiNewton(PyroOptim):
         self.units = _flat(deviations.values())
         self.best = _flat(mean.detach() for mean in self.means)
         self.loss, self.gained, self.expected = math.inf, 0.0, math.inf
-        self._step = torch.zeros_like(self.best)
+        self._step, self._gradient = torch.zeros_like(self.best), torch.zeros_like(self.best)
         self._pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
 
     def __call__(self, params: Iterable[Tensor]) -> None:

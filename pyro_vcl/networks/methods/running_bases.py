@@ -17,7 +17,8 @@ def with_running_bases(
     fitted: Posterior, prior: Posterior, uses: Mapping[str, tuple[Tensor, Tensor]], rows: int
 ) -> Posterior:
     """`fitted`, with each layer's `uses` added to its sums, and new bases if those are due."""
-    statistics, rotations, scales = {}, {}, {}
+    statistics: dict[str, Tensor] = {}
+    rotations, scales = {}, {}
     for site, (a, g) in uses.items():
         known, precision = prior.statistics, prior[site].marginal(site)[1] ** -2
         if len(known.get(site + OUTPUTS, ())) == g.shape[1]:  # unless its head has grown

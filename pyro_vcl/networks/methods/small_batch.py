@@ -5,7 +5,7 @@ quasi-Newton steps on all of the batch, until the next one would gain little.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -87,8 +87,8 @@ class SmallBatch(Projection):
         if self.fit.model.likelihood.learns_noise:
             site = f"heads.{self.fit.model.architecture.head_number(self.head)}.log_noise"
             earlier = float(class_counts(self.fit.model.architecture, prior, self.head).sum())
-            errors = (self._errors(each, fitted) for each in (start, fitted))
-            fitted = fitted.updated(Posterior([carried_noise(prior[site], *errors, earlier)]))
+            before, after = (self._errors(each, fitted) for each in (start, fitted))
+            fitted = fitted.updated(Posterior([carried_noise(prior[site], before, after, earlier)]))
         if not Posterior(fitted.factors).is_finite():
             raise self._diverged(self._steps)
         if self.family.has_bases:
