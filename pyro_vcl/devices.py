@@ -89,6 +89,9 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(usual)
 
 
+SURELY_FITS = 2**26  # bytes. To ask the system would slow each update of a stream
+
+
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
@@ -97,8 +100,8 @@ def total_memory(device: torch.device) -> int:
 
 def require_memory(floats: int, device: torch.device, what: str, remedy: str) -> None:
     """Refuse `what` before it starts, if its `floats` numbers cannot fit on the device."""
-    needed, total = floats * torch.get_default_dtype().itemsize, total_memory(device)
-    if needed > total:
+    needed = floats * torch.get_default_dtype().itemsize
+    if needed > SURELY_FITS and needed > (total := total_memory(device)):
         raise InputError(
             f"{what} needs about {needed / 1e9:,.0f} GB of memory, and {device} has "
             f"{total / 1e9:,.0f} GB. {remedy}"

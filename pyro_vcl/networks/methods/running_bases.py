@@ -14,9 +14,16 @@ INPUTS, OUTPUTS, ROWS = "/input_sums", "/output_sums", "/summed_rows"
 
 
 def with_running_bases(
-    fitted: Posterior, prior: Posterior, uses: Mapping[str, tuple[Tensor, Tensor]], rows: int
+    fitted: Posterior,
+    prior: Posterior,
+    uses: Mapping[str, tuple[Tensor, Tensor]],
+    rows: int,
+    earlier: float,
 ) -> Posterior:
-    """`fitted`, with each layer's `uses` added to its sums, and new bases if those are due."""
+    """`fitted`, with each layer's `uses` added to its sums, and new bases if those are due.
+
+    The batch has this many `rows`, and the prior had learned the `earlier` ones.
+    """
     statistics: dict[str, Tensor] = {}
     rotations, scales = {}, {}
     for site, (a, g) in uses.items():
@@ -25,7 +32,7 @@ def with_running_bases(
             moments = Moments(known[site + INPUTS].clone(), known[site + OUTPUTS].clone())
             summed, at_last_turn = known[site + ROWS].tolist()
         else:
-            moments, summed, at_last_turn = Moments.of(precision), 0, 0
+            moments, summed, at_last_turn = Moments.of(precision), earlier, earlier
         moments.add(a, g, 1.0)
         summed += rows
         if summed >= GROWTH * at_last_turn:

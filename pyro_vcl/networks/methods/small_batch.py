@@ -79,6 +79,7 @@ class SmallBatch(Projection):
             for site in elsewhere
         }
         start = _with_means(prior.covering(model.active), locs)
+        earlier = float(class_counts(model.architecture, prior, self.head).sum())
         fitted, uses = self._with_curvature(start)
         fitted, is_surprised = self.fit_means(fitted, on_step)
         if is_surprised:  # so the curvature at the prior's means is no guide
@@ -86,13 +87,12 @@ class SmallBatch(Projection):
             fitted, _ = self.fit_means(fitted, on_step)
         if self.fit.model.likelihood.learns_noise:
             site = f"heads.{self.fit.model.architecture.head_number(self.head)}.log_noise"
-            earlier = float(class_counts(self.fit.model.architecture, prior, self.head).sum())
             before, after = (self._errors(each, fitted) for each in (start, fitted))
             fitted = fitted.updated(Posterior([carried_noise(prior[site], before, after, earlier)]))
         if not Posterior(fitted.factors).is_finite():
             raise self._diverged(self._steps)
         if self.family.has_bases:
-            fitted = with_running_bases(fitted, prior, uses, self.rows)
+            fitted = with_running_bases(fitted, prior, uses, self.rows, earlier)
         return prior.updated(fitted), self.history
 
     @torch.no_grad()

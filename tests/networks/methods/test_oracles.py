@@ -17,7 +17,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 import pyro_vcl as vcl
 from pyro_vcl.networks.layers.affine import affine
-from pyro_vcl.networks.methods.ewc import AutoEWC
+from pyro_vcl.networks.methods.baselines.ewc import AutoEWC
 
 pytestmark = pytest.mark.usefixtures("doubles")
 SITE, NOISE = "heads.0.0.weight", 0.5
