@@ -85,7 +85,7 @@ def first_rows(task: vcl.Task, count: int) -> vcl.Task:
 def tenth(seeds: tuple[int, ...]) -> None:
     """Split MNIST on a tenth of each task's rows."""
     tasks = [first_rows(task, len(task) // 10) for task in vcl.benchmark("split-mnist")]
-    learners = (vcl.VCL(vcl.mlp(784, 256), seed=seed) for seed in seeds or SEEDS)
+    learners = (vcl.VCL(vcl.mlp(784, 256), prior="normal", seed=seed) for seed in seeds or SEEDS)
     results = [vcl.run_tasks(learner, tasks, score_each=False) for learner in learners]
     print(spread([100 * run["average_accuracy"] for run in results]))
 
@@ -105,7 +105,7 @@ def forty() -> None:
 def permutations(seeds: tuple[int, ...]) -> None:
     """Twenty permutations of 5,000 rows: each task's accuracy when it has just been learned."""
     for seed in seeds or SEEDS:
-        learner, accuracies = vcl.VCL(vcl.mlp(784, 256), seed=seed), []
+        learner, accuracies = vcl.VCL(vcl.mlp(784, 256), prior="normal", seed=seed), []
         for task in vcl.benchmark("permuted-mnist", permutations=20):
             learner.observe(*first_rows(task, 5000).train)
             x, y = task.test

@@ -78,6 +78,15 @@ def test_notebook_5_tells_the_intents_apart(real_data, monkeypatch):
     assert names["results"]["average_accuracy"] > 0.6  # a guess gets a quarter
 
 
+def test_notebook_7_follows_the_drift_and_explores_less_as_it_learns():
+    smaller = {"BATCHES = 200": "BATCHES = 100", "500, 3": "150, 1"}
+    names = run("7-a-stream", smaller)
+    kept, forgotten = (sum(errors[-10:]) for errors in names["errors"].values())
+    assert forgotten < 0.7 * kept
+    regret = names["totals"]["Thompson sampling"]
+    assert regret[-1] - regret[-51] < regret[49] / 2
+
+
 def test_notebook_6_forgets_less_than_fine_tuning(real_data, monkeypatch):
     monkeypatch.setenv("PYRO_VCL_DATA", str(real_data))
     smaller = {"10, 8, 128, 500": "2, 8, 128, 150", "draws=30": "draws=2"}

@@ -8,7 +8,6 @@ from pyro import poutine
 from torch.utils.data import TensorDataset
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.internals import with_forgetting
 
 
 def exact(network, likelihood, **arguments):
@@ -55,12 +54,13 @@ def test_a_few_wrong_labels_do_not_outweigh_many_right_ones():
     assert learner.predict(task.test[0]).score(task.test[1])["nll"] < before + 2 * wrong_share
 
 
-@pytest.mark.parametrize("rate", [0, 0.01, 0.3])
+@pytest.mark.parametrize("rate", [1e-9, 0.01, 0.3])
 def test_a_class_that_arrives_alone_is_predicted_after_the_others_are_forgotten(rate):
     y = torch.arange(120) // 40
     x = 3 * torch.eye(3)[y] + torch.randn(120, 3) / 2
     learner = exact(vcl.random_features(3, 50), vcl.CalibratedOneHot()).observe(x[:80], y[:80])
-    learner = with_forgetting(learner, rate, "default").observe(x[80:], y[80:])
+    learner.forget = rate
+    learner.observe(x[80:], y[80:])
     assert learner.predict(x[80:]).score(y[80:])["nll"] < 0.2
 
 
