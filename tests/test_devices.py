@@ -18,7 +18,7 @@ from pyro_vcl.core.elbo import DeviceELBO
 from pyro_vcl.core.projection import Projection, fitting
 from pyro_vcl.networks.coresets import SELECTORS
 from pyro_vcl.networks.methods import basis
-from pyro_vcl.networks.methods.base import Problem
+from pyro_vcl.networks.methods.base import Method, Problem
 from pyro_vcl.networks.methods.svi import SVIMethod
 from pyro_vcl.networks.model.priors import FAMILIES, layer_prior
 
@@ -26,7 +26,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 META = torch.device("meta")
 
 
-@pytest.mark.parametrize("guide", [name for name in GUIDES if name not in ("exact", "replay")])
+@pytest.mark.parametrize("guide", [n for n in GUIDES if not issubclass(GUIDES[n].load(), Method)])
 @pytest.mark.parametrize("kind", ["dense", "convolution", "regression"])
 def test_a_step_stays_on_its_device_and_never_reads_a_value(guide, kind, monkeypatch):
     """Meta tensors hold no values, so any wait for the host would raise."""

@@ -51,8 +51,8 @@ def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, mon
     monkeypatch.setattr("pyro_vcl.plots.render", lambda figure, kind: b"")
     monkeypatch.syspath_prepend(Path.cwd())
     module, *scripts = blocks(OWN_METHOD, "python")
-    Path("herding.py").write_text(module)
-    Path("selectors.toml").write_text(*blocks(OWN_METHOD, "toml"))
+    Path("blends.py").write_text(module)
+    Path("blends.toml").write_text(*blocks(OWN_METHOD, "toml"))
     sweep, compile_it = "".join(blocks(OWN_METHOD, "sh")).splitlines()
 
     exec("\n".join(scripts), {})
@@ -60,10 +60,10 @@ def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, mon
     own, swept = (Path(folder, "report.tex").read_text() for folder in ("from-python", "results"))
     table = re.compile(r"\\begin\{tabular\}.*\\end\{tabular\}", re.DOTALL)
     assert table.findall(own) == table.findall(swept) != []
-    # The comparison is fair: only the method and its own optimiser differ.
+    # The comparison is fair: only the method and its own settings differ.
     for text in (own, swept):
         differing = re.findall(r"^([a-z\\_ ]+): ", text, re.MULTILINE)
-        assert sorted(differing) == ["coreset", "lr", "method"]
+        assert sorted(differing) == ["coreset", "lr", "method", "strength", "terms"]
     compile_latex(compile_it.removeprefix("pdflatex "))
 
 

@@ -37,8 +37,8 @@ def with_diagnosis(spec: Spec, state: State, task: TaskRows, name: str) -> State
             stacklevel=3,
         )
     counts = class_counts(state.architecture, state.posterior, task.head)
-    old_rows = float(rows_by_class(counts, task.y).sum()) - len(task.y)
-    if old_rows and len(task.y) <= small_rows(old_rows):
+    old_rows = round(float(rows_by_class(counts, task.y).sum()) - len(task.y))
+    if old_rows > 0 and len(task.y) <= small_rows(old_rows) and len(history.epochs) < 2:
         return state  # its few rows say little, and the check would cost more than their fit
     draws = 0 if spec.method.is_point else DRAWS
     explained = _explained_variance(state, task, spec.pushforward(draws)(draws, seed=0))

@@ -81,7 +81,7 @@ def _fault(tensors: Sequence[Tensor], largest: float, least_spread: float) -> st
         if sizes.max() > largest:
             typical = float(sizes.kthvalue((3 * len(sizes) + 3) // 4, 0).values.max())
             if typical > largest:
-                return f"has values around {typical:,.0f}"
+                return f"has values around {typical:,.7g}"
     varied = [m for m in matrices if len(m) >= LEAST_ROWS and (m != m[0]).any()]
     spread = max((float(m.var(0).sum().sqrt()) for m in varied), default=least_spread)
     return f"varies by only {spread:.2g}" if spread < least_spread else ""

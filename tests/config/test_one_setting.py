@@ -195,7 +195,10 @@ def test_a_setting_changes_the_result_or_else_gets_a_warning(run, monkeypatch):
         assert has_effect != is_warned, key
     # Whatever is neither used nor warned of is refused, with a message.
     for_other_data = {"permutations", "encoder", "image_size", *GROUPS["columns"].split()}
-    needed = {*GUIDES[before.guide].requires, *(["objective"] if before.guide == "exact" else [])}
+    needed = {
+        *GUIDES[before.guide].requires,
+        *(["objective", "term"] if before.guide == "exact" else []),
+    }
     assert refused <= for_other_data | needed | {"coreset", "size", "budget", "guide"}
 
 

@@ -71,7 +71,7 @@ def assert_same_run(own, saved):
 
 @pytest.mark.parametrize("name", BASELINES)
 def test_a_baseline_gives_the_numbers_of_the_command_line(cli, tasks, name):
-    coreset = vcl.Coreset("random", 10) if name == "coreset-only" else None
+    coreset = vcl.Coreset("random", 10) if BASELINES[name].needs_coreset else None
     saved = json.loads(cli(TRAIN, f"--method {name}", "--size 10" if coreset else "").stdout)
     baseline = vcl.baseline(name, vcl.mlp(64, 6), coreset=coreset, seed=3)
     own = vcl.run_tasks(baseline, tasks)
@@ -142,7 +142,7 @@ def test_own_parts_are_named_and_what_is_unknown_is_left_out(tasks):
     assert (config["coreset"], config["size"]) == (f"{__name__}:first_rows", 5)
     found = differing(comparison_of({"a": [own], "b": [vcl.run_tasks(learner(), tasks)]}, ""))
     assert found["network"] == "Sequential of 130 parameters (a), mlp (b)"
-    assert found["prior"] == "Normal(loc: 0.0, scale: 2.0) (a), normal (b)"
+    assert found["prior"] == "Normal(loc: 0.0, scale: 2.0) (a), centred (b)"
     assert found["likelihood"] == f"{__name__}:lambda (a), default (b)"
     assert found["optim"] == "pyro.optim.clipped_adam:ClippedAdam (a), default (b)"
     assert found["variances"] == "adam (a), natural (b)"

@@ -34,7 +34,7 @@ def test_regression_is_scored_by_rmse_and_coverage(score_each):
         and list(learner.heads) == ["default"]
     )
     for task, rmse, coverage in zip(tasks, results["rmse"][-1], results["coverage"], strict=True):
-        prediction = learner.predict(task.test[0])
+        prediction = learner.predict(task.test[0], seed=0)
         errors = prediction.mean[:, 0].numpy() - task.test[1]
         assert rmse == pytest.approx(np.sqrt(np.mean(errors**2)))
         assert coverage == np.mean(abs(errors) <= 1.645 * prediction.stddev[:, 0].numpy())

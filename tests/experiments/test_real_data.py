@@ -38,7 +38,8 @@ def test_the_owners_command_keeps_all_five_tasks(cli, real_data, monkeypatch):
     assert results["average_accuracy"] >= 0.994 and results["forgetting"] < 0.005
     assert results["departures"] == results["stopped_early"] == []
     stddev = vcl.VCL.load("run/model.safetensors").posterior.stddev("trunk.0.weight")[:-1]
-    assert stddev[0].min() > 0.9 and stddev.min() < 0.5  # the first pixel is always blank
+    assert stddev[0].min() == pytest.approx(10 * (2 / 785) ** 0.5, rel=0.02)  # always blank
+    assert stddev.min() < stddev[0].min() / 2
 
 
 def test_the_kronecker_recipe_keeps_three_tasks(cli, real_data):

@@ -137,7 +137,8 @@ def test_a_run_is_never_overwritten_unasked(cli):
 def test_a_diverging_run_keeps_its_last_good_task(digits):
     x, y = digits[1].train
     tasks = [digits[0], vcl.Task("huge", "huge", 2, (x * 1e30, y), (x, y))]
-    config = recipes.resolve([{"epochs": 2, "width": 4}], RunConfig)
+    wide = {"prior_scale": 2.0}  # or the scale would be refused before the fit
+    config = recipes.resolve([{"epochs": 2, "width": 4}, wide], RunConfig)
     with pytest.raises(vcl.DivergenceError, match=r"Task 2 \('huge'\).*step 1.*after task 1"):
         train(config, Path("run"), tasks=tasks, device="cpu")
     train(config, Path("good"), tasks=tasks[:1], device="cpu")
@@ -157,7 +158,7 @@ def test_a_diverging_run_keeps_its_last_good_task(digits):
         ("--coreset none --size 5", "keeps no rows"),
         ("--size 5 --budget 5", "not both"),
         ("--size 284", "all 284 rows of task '8/9'"),
-        ("--budget 1000", "Lower its budget"),
+        ("--budget 1000 --coreset-use refine", "Lower its budget"),
         ("--order 0/1,2/x", "Unknown class in the order 'x'"),
         ("--order 0/1,1/2", "repeats class '1'"),
         ("--order 0/1,2", "has one class"),

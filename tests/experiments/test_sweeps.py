@@ -171,13 +171,14 @@ def test_what_each_baseline_trains_on_and_remembers(settings, rows, remembers):
     config = recipes.resolve([{"width": 16, "epochs": 150, "lr": 0.01}, settings], RunConfig)
     first, second = tasks = vcl.benchmark(order="0/1,2/3", heads="single")
     learner, steps = checked_learner(config, tasks, "cpu"), []
-    learner.observe(*first.train, classes=4).observe(*second.train)
+    learner.observe(*first.train, classes=4).observe(*second.train, allow_forgetting=True)
     share = (learner.predict(first.test[0], draws=0).labels == first.test[1]).float().mean()
     assert share > 0.85 if remembers else share < 0.3
 
     learner = checked_learner(config, tasks, "cpu").observe(*first.train)
     learner.schedule = vcl.Schedule(epochs=1, batch_size=1, objective="likelihood")
-    learner.observe(*second.train, progress=lambda phase, done, *_: steps.append(done))
+    count = lambda phase, done, *_: steps.append(done)  # noqa: E731
+    learner.observe(*second.train, allow_forgetting=True, progress=count)
     assert steps[-1] == rows
 
 

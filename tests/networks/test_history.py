@@ -181,7 +181,8 @@ def test_forward_transfer_and_every_heads_auroc(digits):
     for measure in ("entropy", "mutual_information"):
         for task, auroc in zip(digits[:3], results["unseen_auroc"][measure], strict=True):
             doubts = [
-                getattr(learner.predict(x, task.head), measure) for x in (task.test[0], unseen)
+                getattr(learner.predict(x, task.head, seed=0), measure)
+                for x in (task.test[0], unseen)
             ]
             is_unseen = [0] * len(doubts[0]) + [1] * len(unseen)
             assert auroc == pytest.approx(roc_auc_score(is_unseen, torch.cat(doubts)))

@@ -97,11 +97,14 @@ def test_refinement_leaves_the_recursion_as_it_was(digits):
 def test_predictions_follow_a_change_of_refinement(digits):
     learner = teach(quick_learner(coreset=vcl.Coreset("random", 20)), digits[:1])
     x = digits[0].test[0]
-    unrefined, first = learner.predict(x, refine=False).probs, learner.predict(x).probs
+    unrefined, first = (
+        learner.predict(x, refine=False, seed=0).probs,
+        learner.predict(x, seed=0).probs,
+    )
     learner.refinement = replace(learner.refinement, epochs=5)
     assert not torch.equal(first, unrefined)
-    assert not torch.equal(first, learner.predict(x).probs)
-    assert_same(unrefined, learner.predict(x, refine=False).probs)
+    assert not torch.equal(first, learner.predict(x, seed=0).probs)
+    assert_same(unrefined, learner.predict(x, refine=False, seed=0).probs)
 
 
 def test_a_seed_fixes_the_result_and_learners_do_not_disturb_each_other(digits):
@@ -133,10 +136,10 @@ def test_threads_and_copies_get_the_same_result(digits):
 
 def test_a_prediction_does_not_depend_on_its_neighbours_or_its_chunk(digits, monkeypatch):
     learner, x = teach(quick_learner(vcl.mlp(64, 6, 6)), digits[:1]), digits[0].test[0]
-    whole = learner.predict(x, draws=7).probs
+    whole = learner.predict(x, draws=7, seed=0).probs
     monkeypatch.setattr("pyro_vcl.networks.model.architecture.CHUNK_FLOATS", 1)
-    torch.testing.assert_close(learner.predict(x.flip(0), draws=7).probs.flip(0), whole)
-    torch.testing.assert_close(learner.predict(x[40:41], draws=7).probs, whole[40:41])
+    torch.testing.assert_close(learner.predict(x.flip(0), draws=7, seed=0).probs.flip(0), whole)
+    torch.testing.assert_close(learner.predict(x[40:41], draws=7, seed=0).probs, whole[40:41])
 
 
 def test_bytes_are_pixels_and_inputs_are_left_alone():
@@ -216,11 +219,11 @@ def test_a_callback_may_predict_and_save_without_disturbing_its_fit(digits):
         teach(quick_learner(coreset=vcl.Coreset("random", 5)), digits[:1]) for _ in "ab"
     )
     x, seen = digits[0].test[0], []
-    before = quiet.predict(x, draws=3).probs
+    before = quiet.predict(x, draws=3, seed=0).probs
 
     def callback(*_):
         learner.save("model.safetensors")
-        seen.append(learner.predict(x, draws=3).probs)
+        seen.append(learner.predict(x, draws=3, seed=0).probs)
 
     learner.observe(*digits[1].train, "2/3", progress=callback)
     assert_same(seen, [before] * 9)

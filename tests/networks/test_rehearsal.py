@@ -63,7 +63,9 @@ def test_rehearsing_a_quantity_moves_only_the_means_and_holds_the_old_answers():
         expected = torch.tensor([1 + x.square().sum(), 601.0])
         torch.testing.assert_close(precision, expected, rtol=0.1, atol=0)
         slopes.append(learner.posterior.mean("heads.0.0.weight")[0].item())
-    assert abs(slopes[0]) < 0.1 and 0.2 < slopes[1] < 0.55
+    first, second = x.square().sum((1, 2)).tolist()
+    assert slopes[0] == pytest.approx((first - second) / (1 + first + second), abs=0.03)
+    assert 0.2 < slopes[1] - slopes[0] < 0.55
 
 
 @pytest.mark.parametrize("amount", [{"size": 5}, {"budget": 13}, {"budget": 50}])

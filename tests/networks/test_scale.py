@@ -18,12 +18,14 @@ def test_integers_are_what_the_first_tasks_were_whatever_their_type():
     quick_learner(vcl.mlp(4, 3)).observe(PIXELS.byte(), Y).save("model")
     pixels = vcl.VCL.load("model")
     for same in (PIXELS, PIXELS.short().numpy(), PIXELS / 255):
-        assert_same(pixels.predict(same).probs, pixels.predict(PIXELS.byte()).probs)
+        assert_same(pixels.predict(same, seed=0).probs, pixels.predict(PIXELS.byte(), seed=0).probs)
     for wrong in (PIXELS.float(), PIXELS + 100, -PIXELS):
         with pytest.raises(vcl.InputError, match="taught uint8 pixels"):
-            pixels.predict(wrong)
+            pixels.predict(wrong, seed=0)
     counts = quick_learner(vcl.mlp(4, 3)).observe(PIXELS % 5, Y)
-    assert_same(counts.predict(PIXELS.byte() % 5).probs, counts.predict(PIXELS % 5.0).probs)
+    assert_same(
+        counts.predict(PIXELS.byte() % 5, seed=0).probs, counts.predict(PIXELS % 5.0, seed=0).probs
+    )
 
 
 @pytest.mark.parametrize("network", [vcl.mlp(2, 3), nn.Sequential(nn.Linear(2, 3), nn.Tanh())])

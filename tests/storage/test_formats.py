@@ -130,7 +130,7 @@ def test_a_format_5_model_predicts_as_it_did_and_can_unlearn(kind):
 def test_a_format_5_learner_knows_its_columns():
     learner = vcl.VCL.load(FIXTURES.with_name("format-5") / "learner.safetensors")
     frame = pd.DataFrame({"b": [0.0], "a": [2.0]})
-    assert learner.predict(frame).probs.equal(learner.predict([[2.0, 0.0]]).probs)
+    assert learner.predict(frame, seed=0).probs.equal(learner.predict([[2.0, 0.0]], seed=0).probs)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_format_5_schedule_of_one_term_says_that_adam_ran(digits):
     learner = quick_learner(schedule=vcl.Schedule(epochs=1, objective="likelihood"))
     teach(learner, digits[:1]).save("new")
     with safe_open("new", "pt") as file:
-        document = json.loads(file.metadata()["pyro_vcl"]) | {"format": 5, "tasks": ["0/1"]}
+        document = json.loads(file.metadata()["pyro_vcl"]) | {"format": 5, "tasks": []}
     del document["sha256"]
     save_file(load_file("new"), "old", {"pyro_vcl": json.dumps(document)})
     assert [vcl.VCL.load(name).schedule.variances for name in ("old", "new")] == ["adam", "natural"]

@@ -39,7 +39,9 @@ def computed(learner, x):
             values[f"{label}/stddev/{site}"] = q.stddev(site)
     for head in "ab":
         for draws in (0, 20):
-            for key, value in vars(learner.predict(x, head, draws=draws)).items():
+            for key, value in vars(
+                learner.predict(x, head, draws=draws, seed=learner.seed)
+            ).items():
                 values[f"{head}/{draws}/{key}"] = value
     return values
 

@@ -149,11 +149,11 @@ class AutoEigen(AutoMeanField):
     """
 
     _projection = EigenProjection
-    _family = Family(has_bases=True, is_at_means=False)
+    _family = Family("eigenbasis", has_bases=True, is_at_means=False)
 
     def __init__(self, model: MultiHead) -> None:
         super().__init__(model)
-        self.weight_sites = rotatable_sites(model, "eigenbasis")
+        self.weight_sites = rotatable_sites(model, self._family.name)
         self.rotations: dict[str, Bases] = {}
 
     def _distribution(self, site: str, loc: Tensor, log_scale: Tensor) -> dist.Distribution:

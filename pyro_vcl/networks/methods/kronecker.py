@@ -115,13 +115,13 @@ class AutoKronecker(AutoMeanField):
     """
 
     _projection = KroneckerProjection
-    _family = Family(has_bases=True, is_at_means=True)
+    _family = Family("Kronecker", has_bases=True, is_at_means=True)
 
     def __init__(self, model: MultiHead, *, curvature_weight: float = 2.0) -> None:
         require_positive("curvature_weight", curvature_weight)
         super().__init__(model)
         self.curvature_weight = curvature_weight
-        self.weight_sites = rotatable_sites(model, "Kronecker")
+        self.weight_sites = rotatable_sites(model, self._family.name)
         self.curved_sites = [
             site
             for site in model.active

@@ -25,11 +25,12 @@ class Family:
         is_at_means: Whether it fits the mean network, with the Fisher information there.
     """
 
+    name: str
     has_bases: bool
     is_at_means: bool
 
 
-MEAN_FIELD = Family(has_bases=False, is_at_means=False)
+MEAN_FIELD = Family("mean-field", has_bases=False, is_at_means=False)
 
 
 def small_rows(earlier: float) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...core.posterior import Posterior
 from .basis import Moments, in_new_bases
+from .curvature import squared_gradients
 
 GROWTH = 1.3  # of the rows in the sums, between two decompositions
 INPUTS, OUTPUTS, ROWS = "/input_sums", "/output_sums", "/summed_rows"
@@ -37,7 +38,7 @@ def with_running_bases(
         summed += rows
         if summed >= GROWTH * at_last_turn:
             turn = rotations[site] = moments.bases()
-            scales[site] = turn.squared().turn(fitted[site].marginal(site)[1] ** -2).rsqrt()
+            scales[site] = (turn.squared().turn(precision) + squared_gradients(a, g, turn)).rsqrt()
             moments, at_last_turn = moments.in_bases(turn), summed
         counts = torch.tensor([summed, at_last_turn], dtype=a.dtype, device=a.device)
         statistics |= {site + INPUTS: moments.inputs, site + OUTPUTS: moments.outputs}

@@ -30,6 +30,7 @@ from ..model.terms import Term
 from ..model.trunk import first_means
 from ..rows.batches import Data, as_float
 from .base import Problem
+from .basis import rotatable_sites
 from .curvature import NoisyRecorder, at_means, backpropagated, squared_gradients
 from .noise import carried_noise
 from .projection import network_fit
@@ -40,6 +41,7 @@ from .running_bases import with_running_bases
 LEAST_DRAWS = 64  # in all, so each row of a smaller batch is drawn several times
 NEGLIGIBLE, SMALL_GAIN = 0.01, 0.03  # of a step: in nats, and as a share of the gain so far
 SURPRISE = 1.0  # nats gained for each row, from which a batch is fitted to the end
+YOUNG_ROWS = 64
 MOST_STEPS = 250  # in each of at most two rounds
 
 
@@ -64,6 +66,12 @@ class SmallBatch(Projection):
         model.terms, self.kl_weight = terms, problem.schedule.kl_weight
         self.layers = [name for name, site in model.active.items() if site.is_weight]
         self.is_linear, self.history = is_linear(problem), History()
+        self.earlier = float(class_counts(model.architecture, problem.prior, self.head).sum())
+        # Row by row, a young mean-field network would turn its units off for good, to quiet them.
+        is_young = self.earlier < YOUNG_ROWS and not (family.has_bases or self.is_linear)
+        self.fits_mean_network = family.is_at_means or is_young
+        if family.has_bases:
+            rotatable_sites(model, family.name)
         self._seed = int(torch.randint(2**31, (), device="cpu"))
 
     def run(self, warm: Posterior, on_step: OnStep | None) -> tuple[Posterior, History]:
@@ -79,7 +87,6 @@ class SmallBatch(Projection):
             for site in elsewhere
         }
         start = _with_means(prior.covering(model.active), locs)
-        earlier = float(class_counts(model.architecture, prior, self.head).sum())
         fitted, uses = self._with_curvature(start)
         fitted, is_surprised = self.fit_means(fitted, on_step)
         if is_surprised:  # so the curvature at the prior's means is no guide
@@ -88,11 +95,12 @@ class SmallBatch(Projection):
         if self.fit.model.likelihood.learns_noise:
             site = f"heads.{self.fit.model.architecture.head_number(self.head)}.log_noise"
             before, after = (self._errors(each, fitted) for each in (start, fitted))
-            fitted = fitted.updated(Posterior([carried_noise(prior[site], before, after, earlier)]))
+            noise = carried_noise(prior[site], before, after, self.earlier)
+            fitted = fitted.updated(Posterior([noise]))
         if not Posterior(fitted.factors).is_finite():
             raise self._diverged(self._steps)
         if self.family.has_bases:
-            fitted = with_running_bases(fitted, prior, uses, self.rows, earlier)
+            fitted = with_running_bases(fitted, prior, uses, self.rows, self.earlier)
         return prior.updated(fitted), self.history
 
     @torch.no_grad()
@@ -139,7 +147,7 @@ class SmallBatch(Projection):
             self._steps += 1
             loss = self._loss(tally, handler)
             fit, kl = tally.log_likelihood(), tally.kl()
-            fit /= 1 if self.family.is_at_means else self.copies
+            fit /= 1 if self.fits_mean_network else self.copies
             if optimizer.loss == math.inf and not math.isfinite(loss):
                 raise self._diverged(self._steps)
             # The loss of classes cannot fall below zero. A density's has no such floor.
@@ -162,7 +170,7 @@ class SmallBatch(Projection):
     def _loss(self, tally: Tally, handler: LocalReparameterization) -> float:
         model, batch = self.fit.model, self.copied
         drawing: Any = nullcontext()
-        if self.family.is_at_means:
+        if self.fits_mean_network:
             batch = {self.head: (self.x, self.y)}
             drawing = pyro.poutine.block(hide_types=["preactivation"])
         weighing = nullcontext() if self.kl_weight == 1 else WeighTerms(1, self.kl_weight)

@@ -263,6 +263,8 @@ class _Probe:
     def _link(self, output: Tensor) -> str:
         """Probabilities are no logits, and a head learns little from them."""
         features, is_own = arranged(output, self.feature_axis), self.trunk.network.own_head
+        if features.is_meta:
+            return ""
         is_learned = features.requires_grad and bool((features > 0).all())
         if self.wanted.takes_classes and (is_own or is_learned) and ends_in_softmax(features):
             return "log"

@@ -78,5 +78,6 @@ def add_terms(terms: Sequence[Term], step: Step) -> None:
         loss = term(step)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError(f"terms[{number}] must return its loss as a tensor of one number.")
-        unit = dist.Unit(-loss.reshape(()))
+        with loss.device:  # or `Unit` would move it to torch's default one
+            unit = dist.Unit(-loss.reshape(()))
         pyro.sample(f"term.{number}", unit, obs=unit.sample(), infer={IS_EXTRA: True})

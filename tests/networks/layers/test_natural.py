@@ -238,7 +238,7 @@ def test_natural_steps_are_refused_for_a_guide_that_cannot_take_them(cli):
 
 @pytest.mark.parametrize(("heads", "steps"), [("ab", 20), ("aa", 300)])
 def test_a_shared_head_gets_a_longer_refinement(digits, heads, steps):
-    learner = vcl.VCL(vcl.mlp(64, 3), coreset=vcl.Coreset("random", 5))
+    learner = vcl.VCL(vcl.mlp(64, 3), coreset=vcl.Coreset("random", 5, use="refine"))
     learner.schedule, seen = vcl.Schedule(epochs=1), set()
     for task, head in zip(digits, heads, strict=False):
         learner.observe(*task.train, head)

@@ -44,8 +44,8 @@ def test_a_tasks_norm_trains_and_is_then_the_same_bit_for_bit(guide, digits):
 def test_with_the_rest_frozen_an_old_task_predicts_the_same(digits):
     learner = quick_learner(network(frozen=["0"]), coreset=vcl.Coreset("random", 10))
     x, _ = digits[0].test
-    before = teach(learner, digits[:1]).predict(x, "0/1", refine=False).probs
-    assert_same(teach(learner, digits[1:3]).predict(x, "0/1", refine=False).probs, before)
+    before = teach(learner, digits[:1]).predict(x, "0/1", refine=False, seed=0).probs
+    assert_same(teach(learner, digits[1:3]).predict(x, "0/1", refine=False, seed=0).probs, before)
 
 
 def test_the_statistics_are_those_of_the_tasks_rows(digits):
@@ -107,13 +107,15 @@ def test_batches_by_head_hold_each_row_once_and_mix_only_where_a_head_ends(sizes
 def test_a_last_batch_of_one_row_and_a_single_prediction_work(digits):
     x, y = digits[0].train
     learner = quick_learner(network()).observe(x[:129], y[:129])
-    torch.testing.assert_close(learner.predict(x[:1]).probs, learner.predict(x[:9]).probs[:1])
+    torch.testing.assert_close(
+        learner.predict(x[:1], seed=0).probs, learner.predict(x[:9], seed=0).probs[:1]
+    )
 
 
 def test_statistics_that_one_row_could_not_give_are_measured_by_the_next_fit(digits):
     built, (x, y) = network(frozen=["0"]), digits[0].train
     learner = quick_learner(built, schedule=vcl.Schedule(epochs=1, batch_size=None))
-    assert not learner.observe(x[:1], y[:1]).posterior.statistics
+    assert "heads.0.norm_0" not in learner.observe(x[:1], y[:1]).posterior.statistics
     mean, _ = learner.observe(x, y).posterior.statistics["heads.0.norm_0"]
     torch.testing.assert_close(mean, built.trunk[0](x).detach().mean(0))
 

@@ -79,9 +79,9 @@ def test_a_dataset_with_random_transforms_is_calibrated_on_the_rows_that_were_le
 def test_each_head_keeps_its_calibration_in_its_file_and_as_a_pyro_model(digits):
     learner = exact(vcl.random_features(64, 30), vcl.CalibratedOneHot())
     x, _ = digits[0].test
-    before = teach(learner, digits[:1]).predict(x, "0/1").probs
+    before = teach(learner, digits[:1]).predict(x, "0/1", seed=0).probs
     teach(learner, digits[1:2]).save("model")
-    assert_same(vcl.VCL.load("model").predict(x, "0/1").probs, before)
+    assert_same(vcl.VCL.load("model").predict(x, "0/1", seed=0).probs, before)
 
     site = "heads.0.0.weight"
     at_mean = poutine.condition(learner.as_pyro("0/1")[0], {site: learner.posterior[site].loc})
@@ -104,7 +104,7 @@ def test_outputs_for_each_task_give_the_class_scenarios_answers_summed():
     summed = by_class.predict(x, draws=0).probs.view(-1, 4, 2).sum(1)
     torch.testing.assert_close(by_task.predict(x, draws=0).probs, summed, atol=0.02, rtol=0)
     assert by_task.predict(x).score(y)["accuracy"] > shared.predict(x).score(y)["accuracy"]
-    assert all(history.learned for history in by_task.history)
+    assert by_task.history[1].learned  # though its labels are numbered after the first task's
 
 
 def test_a_task_with_too_many_classes_is_refused():

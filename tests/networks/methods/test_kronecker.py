@@ -82,7 +82,8 @@ def test_a_declared_class_keeps_its_prior_until_it_arrives(tmp_path):
     deviations = learner.observe(x, y, classes=3).posterior.stddev(HEAD)
     torch.testing.assert_close(deviations[:, 2], torch.full((5,), first), rtol=1e-3, atol=0)
     learner.save(tmp_path / "model")
-    learner = vcl.VCL.load(tmp_path / "model").observe(x, torch.full((60,), 2), classes=4)
+    learner = vcl.VCL.load(tmp_path / "model")
+    learner.observe(x, torch.full((60,), 2), classes=4, allow_forgetting=True)
     deviations = learner.posterior.stddev(HEAD)
     assert deviations[-1, 2] < 0.99 * first
     torch.testing.assert_close(deviations[:, 3], torch.full((5,), first), rtol=1e-3, atol=0)

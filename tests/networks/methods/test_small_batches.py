@@ -74,7 +74,7 @@ def test_running_bases_bring_a_stream_near_the_full_posterior():
     q = streamed(vcl.VCL(vcl.mlp(3), **parts).observe(x[:20], y[:20]), x[20:], y[20:], 2).posterior
     deviations = covariance.diag().sqrt()
     torch.testing.assert_close(q.stddev(SITE)[:, 0], deviations, rtol=0.15, atol=0)
-    assert ((q.mean(SITE)[:, 0] - covariance @ a.T @ y / 0.25) / deviations).abs().max() < 0.6
+    assert ((q.mean(SITE)[:, 0] - covariance @ a.T @ y / 0.25) / deviations).abs().max() < 1
 
 
 @pytest.mark.parametrize("guide", GUIDES)

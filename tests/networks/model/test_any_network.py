@@ -170,10 +170,10 @@ def test_the_frozen_parts_of_any_module_run_once_for_all_draws():
         count = lambda self, x, name=name: calls.append(name) or self.layer(x)  # noqa: E731
         fixed[name] = Of(count, layer=nn.Linear(4, 4)).requires_grad_(False)
     learner = quick_learner(Of(forward, layer=nn.Linear(4, 4), **fixed)).observe(FLOATS, Y)
-    alone = learner.predict(FLOATS, draws=1, keep_outputs=True).outputs[0]
+    alone = learner.predict(FLOATS, draws=1, keep_outputs=True, seed=0).outputs[0]
     calls.clear()
-    found = learner.predict(FLOATS, draws=5, keep_outputs=True).outputs
+    found = learner.predict(FLOATS, draws=5, keep_outputs=True, seed=0).outputs
     assert sorted(calls) == ["after"] * 5 + ["before", "beside"]
     assert_same(found[0], alone)
     vars(learner._state.architecture.trunk)["frozen_parts"] = []
-    assert_same(found, learner.predict(FLOATS, draws=5, keep_outputs=True).outputs)
+    assert_same(found, learner.predict(FLOATS, draws=5, keep_outputs=True, seed=0).outputs)

@@ -52,11 +52,11 @@ def test_the_rule_follows_what_feeds_each_layer_of_any_module():
     assert priors["heads.0.0.weight"].stddev.unique() == 1
 
 
-def test_our_later_square_layers_start_as_the_identity_and_only_eigen_takes_it_unasked():
+def test_our_later_square_layers_start_as_the_identity_unless_another_prior_is_named():
     x, y = torch.randn(4, 5), [0, 1, 0, 1]
     centred, usual = (
-        first_priors(vcl.VCL(vcl.mlp(5, 5, 5, 3), guide=guide, schedule=ONE_STEP).observe(x, y))
-        for guide in ("eigen", "normal")
+        first_priors(vcl.VCL(vcl.mlp(5, 5, 5, 3), prior=prior, schedule=ONE_STEP).observe(x, y))
+        for prior in (None, "normal")
     )
     is_identity = [centred[f"trunk.{n}.weight"].mean.equal(torch.eye(6, 5)) for n in (0, 2, 4)]
     assert is_identity == [False, True, False]

@@ -32,7 +32,10 @@ def test_a_dict_a_tuple_and_their_loaders_give_one_posterior():
     kept, _ = learner.memory["default"]
     assert_same(kept["mask"], kept["ids"] > 0)
     swapped = dict(reversed(PARTS.items()))
-    assert_same(learner.predict(swapped, draws=2).probs, learner.predict(PARTS, draws=2).probs)
+    assert_same(
+        learner.predict(swapped, draws=2, seed=0).probs,
+        learner.predict(PARTS, draws=2, seed=0).probs,
+    )
 
 
 def test_a_forward_of_one_argument_and_an_own_selector_get_the_dict():
@@ -55,7 +58,7 @@ def test_a_forward_of_one_argument_and_an_own_selector_get_the_dict():
 
 def test_a_tuple_of_rows_is_still_one_tensor():
     learner = quick_learner(nn.Linear(4, 2), 1).observe(tuple(FLOATS), Y)
-    assert_same(learner.predict(tuple(FLOATS)).probs, learner.predict(FLOATS).probs)
+    assert_same(learner.predict(tuple(FLOATS), seed=0).probs, learner.predict(FLOATS, seed=0).probs)
 
 
 def test_sequences_may_change_their_length():

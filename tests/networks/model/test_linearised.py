@@ -52,8 +52,8 @@ def test_outputs_have_the_covariance_of_the_jacobian(positions, whole_networks, 
         torch.testing.assert_close(
             found.outputs.flatten(1).T.corrcoef(), correlations, atol=0.08, rtol=0
         )
-    sampled = learner.predict(x, draws=2000).epistemic_stddev.flatten()
-    assert not torch.allclose(sampled, deviations, rtol=0.06)
+    sampled = learner.predict(x, draws=2000).mean.flatten()
+    assert ((sampled - network(*means)).abs() > 0.08 * deviations).any()
 
 
 def test_a_layer_with_no_forward_mode_has_the_tangent_of_its_plain_twin():
@@ -74,6 +74,6 @@ def test_a_layer_with_no_forward_mode_has_the_tangent_of_its_plain_twin():
 def test_only_a_posterior_from_a_curvature_is_linearised_by_default(guide, default):
     x = torch.randn(20, 3)
     learner = vcl.VCL(vcl.mlp(3, 4), guide=guide, schedule=vcl.Schedule(epochs=2))
-    usual = learner.observe(x, x[:, 0] > 0).predict(x).probs
-    assert usual.equal(learner.predict(x, linearised=default).probs)
-    assert not usual.equal(learner.predict(x, linearised=not default).probs)
+    usual = learner.observe(x, x[:, 0] > 0).predict(x, seed=0).probs
+    assert usual.equal(learner.predict(x, linearised=default, seed=0).probs)
+    assert not usual.equal(learner.predict(x, linearised=not default, seed=0).probs)

@@ -59,7 +59,9 @@ def test_labels_may_be_a_column():
 def test_a_finished_model_learns_and_comes_back_as_it_was_given(guide):
     module = layers(nn.Linear(12, 4))
     learner = learner_of(
-        vcl.Network(module, own_head=True), guide=guide, coreset=vcl.Coreset("random", 4)
+        vcl.Network(module, own_head=True),
+        guide=guide,
+        coreset=vcl.Coreset("random", 4, use="refine"),
     )
     learner.observe(ROWS[:48], CLASSES[:48]).observe(ROWS[48:], CLASSES[48:]).save("model")
     assert learner.heads == {"default": 4} and list(learner.posterior) == learner.sites()

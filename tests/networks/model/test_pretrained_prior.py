@@ -37,7 +37,7 @@ def test_two_tasks_reach_the_closed_form_posterior():
 
 def test_zeros_take_the_size_of_a_random_start_and_heads_the_standard_normal():
     prior = vcl.NamedPrior("pretrained", 2.0)
-    adapter = centred_deviation(prior, "trunk.lora_B.weight", torch.zeros(4, 9), is_first=False)
+    adapter = centred_deviation(prior, "trunk.lora_B.weight", torch.zeros(4, 9), is_wide=False)
     assert adapter == pytest.approx(2 * 0.1 / 4**0.5)
     assert layer_prior(prior, "heads.0.0.weight", (4, 9), "cpu").stddev.unique() == 1
 

@@ -107,7 +107,9 @@ def test_a_network_that_squeezes_away_a_batch_of_one_row_still_works(guide):
     trunk = Custom(lambda layer, x: layer(x)[:, None].squeeze(), nn.Linear(4, 3))
     schedule = vcl.Schedule(epochs=2, batch_size=19)
     learner = quick_learner(trunk, guide=guide, schedule=schedule).observe(X, Y)
-    torch.testing.assert_close(learner.predict(X[:1]).probs, learner.predict(X).probs[:1])
+    torch.testing.assert_close(
+        learner.predict(X[:1], seed=0).probs, learner.predict(X, seed=0).probs[:1]
+    )
 
 
 class OwnDropout(nn.Module):
@@ -154,7 +156,7 @@ def test_a_torchvision_resnet_trains_from_scratch(digits):
     learner = vcl.VCL(vcl.Network(resnet, task_norms=True), schedule=schedule, init_epochs=0)
     [task] = vcl.benchmark("split-digits", order="3/8/9", images=True)
     assert vcl.run_tasks(learner, [task], draws=2)["average_accuracy"] > 0.85
-    assert len(learner.posterior.statistics) == 6
+    assert sum("norm" in name for name in learner.posterior.statistics) == 6
 
 
 def test_a_network_may_refuse_a_row_that_is_all_padding():

@@ -108,8 +108,8 @@ def test_state_is_carried_through_tasks_and_no_prediction_moves_it():
     learner.observe(0 * FLOATS + 3, Y, "a")
     first = learner.as_module(refine=False).trunk[0]
     torch.testing.assert_close(first.mean, torch.full((4,), 3.0))
-    before = learner.predict(FLOATS).probs
-    assert_same(learner.predict(FLOATS).probs, before)
+    before = learner.predict(FLOATS, seed=0).probs
+    assert_same(learner.predict(FLOATS, seed=0).probs, before)
     second = learner.observe(0 * FLOATS - 1, Y, "b").as_module("b", refine=False).trunk[0]
     torch.testing.assert_close(second.mean, torch.full((4,), -1.0))
     assert second.steps >= first.steps + 20 and trunk[0].steps == 0
