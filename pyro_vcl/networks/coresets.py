@@ -77,6 +77,7 @@ class TaskRows(NamedTuple):
     Attributes:
         is_learned: Whether the recursion has learned these kept rows, or they are held out of it.
         outputs: What a baseline has recorded of the network's outputs for them.
+        weights: How many times each row counts, if not once.
     """
 
     head: str
@@ -84,10 +85,12 @@ class TaskRows(NamedTuple):
     y: Tensor
     is_learned: bool = False
     outputs: Tensor | None = None
+    weights: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "TaskRows":
         outputs = None if self.outputs is None else self.outputs[rows]
-        return self._replace(x=self.x[rows], y=self.y[rows], outputs=outputs)
+        weights = None if self.weights is None else self.weights[rows]
+        return self._replace(x=self.x[rows], y=self.y[rows], outputs=outputs, weights=weights)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 from ..errors import InputError, listing
 from ..predictions import PADDING
@@ -106,6 +106,11 @@ def _rebuilt(loader: DataLoader, use_workers: bool = True, **batching: Any) -> D
 
 def _sampled_indices(loader: DataLoader) -> Tensor:
     """The rows that the loader's sampler covers. The fit chooses their order and batches."""
+    if isinstance(loader.sampler, WeightedRandomSampler):
+        raise InputError(
+            "A WeightedRandomSampler would give the task some rows twice and others never. Pass "
+            "the loader's dataset, and weights=sampler.weights / sampler.weights.mean()."
+        )
     try:
         drawn: Any = loader.sampler
         if loader.batch_size is None:

@@ -51,6 +51,7 @@ from .recursion import Progress
 from .rows.arrays import checked_targets, column_names, with_columns_ordered
 from .rows.batches import Rows, group_by_head
 from .rows.memory import count_classes
+from .rows.weights import validate_weights
 from .scale import require_ordinary_scale
 from .state import UNUSED_BY_REFINEMENT, Spec, State
 
@@ -194,6 +195,7 @@ class VCL:
         head: str = DEFAULT_HEAD,
         *,
         classes: int | None = None,
+        weights: Any = None,
         allow_forgetting: bool = False,
         progress: Progress | None = None,
         callback: Callback | None = None,
@@ -209,6 +211,8 @@ class VCL:
                 class for each position, with −100 for padding.
             head: A new name adds a head. A known head grows if `y` holds a higher class.
             classes: The least number of classes that the head should have.
+            weights: How many times each row counts, such as more for a rare class. Their sum is
+                the evidence that the task brings, so keep it near the number of rows.
             allow_forgetting: Learn a batch of new classes even if, with no coreset, its head would
                 forget the old classes that it lacks. By default such a batch is refused.
             progress: Called after each step with the phase (`"start"` or `"fit"`), the steps
@@ -219,6 +223,7 @@ class VCL:
         with self._exclusive():
             before = self._state
             state, task, outputs = self._checked_task(x, y, head, classes)
+            task = task._replace(weights=validate_weights(weights, task.y))
             if not allow_forgetting:
                 self._refuse_forgetting(state, task, outputs)
             name = f"Task {len(before.history) + 1} ({task.head!r})"

@@ -14,6 +14,7 @@ from .methods.base import Problem
 from .model.past import COUNTS, Past, class_counts
 from .rows.batches import count_rows, group_by_head
 from .rows.memory import count_classes
+from .rows.weights import mean_weight, weights_by_head
 from .state import Spec, State
 
 Watch = Callable[[History, Callable[[], State]], bool]
@@ -34,11 +35,11 @@ def observe(
     # 1. Choose the coreset Cₜ from Cₜ₋₁ and Dₜ. No row enters the recursion twice.
     is_shared = head in state.architecture.heads
     memory, fresh, rehearsed = method.divide(spec.coreset, state.memory, task, counts, is_shared)
-    data = group_by_head(fresh)
+    fit = partial(Problem, network, data=group_by_head(fresh), row_weights=weights_by_head(fresh))
 
     # 2. On the first task, start the means at the maximum-likelihood weights.
     if not state.history and spec.fits.init_epochs:
-        brief = Problem(network, prior, data, replace(schedule, epochs=spec.fits.init_epochs))
+        brief = fit(prior, schedule=replace(schedule, epochs=spec.fits.init_epochs))
         method.check(brief)
         start = method.first_start(brief, partial(progress, "start"))
         if spec.centre_prior:
@@ -54,7 +55,7 @@ def observe(
     def on_record(history: History, posterior: Callable[[], Posterior]) -> bool:
         return watch(history, lambda: after(posterior(), history))
 
-    problem = Problem(network, prior, data, schedule, start, spec.terms, rehearsed)
+    problem = fit(prior, schedule=schedule, start=start, terms=spec.terms, rehearsed=rehearsed)
     return after(*method.update(problem, partial(progress, "fit"), on_record))
 
 
@@ -62,12 +63,12 @@ def refine(spec: Spec, state: State, head: str, progress: Progress) -> Posterior
     """4. To predict, refine a copy: q′ₜ = proj(qₜ · p(Cₜ | θ)). It never becomes a prior."""
     kept = [rows for rows in state.memory if rows.head == head and not rows.is_learned]
     coreset = group_by_head(kept)
-    if not coreset:
+    if not coreset or not mean_weight(weights_by_head(kept)):
         return state.posterior
     network, schedule = state.architecture, _with_cuda_graph(spec, spec.fits.refinement)
     schedule = refinement_for_rows(schedule, count_rows(coreset), is_shared=len(kept) > 1)
     prior = state.posterior.covering(network.sites([head]))
-    problem = Problem(network, prior, coreset, schedule)
+    problem = Problem(network, prior, coreset, schedule, row_weights=weights_by_head(kept))
     refined, _ = spec.method.update(problem, partial(progress, "refine"))
     return refined
 

@@ -23,6 +23,7 @@ from .parts import Parts, RowShape, tensors_of
 from .state import Spec, State
 
 KIND = "VCL"
+OPTIONAL = ("outputs", "weights")  # of a coreset's rows
 Refined = dict[str, Posterior]
 
 
@@ -34,8 +35,9 @@ def serialise(spec: Spec, state: State, refined: Refined, notes: Notes) -> bytes
         names = _input_names(number, architecture.input_shape)
         tensors |= dict(zip(names, tensors_of(rows.x), strict=True))
         tensors[f"coreset/{number}/y"] = rows.y
-        if rows.outputs is not None:
-            tensors[f"coreset/{number}/outputs"] = rows.outputs
+        for name in OPTIONAL:
+            if (values := getattr(rows, name)) is not None:
+                tensors[f"coreset/{number}/{name}"] = values
     document = {
         "settings": codecs.describe(spec, CODECS),
         "network": _how_it_runs(architecture.trunk),
@@ -157,8 +159,8 @@ def _restore_rows(
     parts = tuple(tensors[name] for name in _input_names(task, shape))
     keys = tuple(shape) if isinstance(shape, dict) else None
     x = Parts(parts, keys) if isinstance(shape, dict | list) else parts[0]
-    y, outputs = tensors[f"coreset/{task}/y"], tensors.get(f"coreset/{task}/outputs")
-    return TaskRows(head, x, y, is_learned, outputs)
+    optional = {name: tensors.get(f"coreset/{task}/{name}") for name in OPTIONAL}
+    return TaskRows(head, x, tensors[f"coreset/{task}/y"], is_learned, **optional)
 
 
 def _require_same(saved: Mapping[str, object], own: Mapping[str, object]) -> None:

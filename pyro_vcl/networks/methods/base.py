@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from ..model.past import Past
 from ..model.terms import Term
 from ..rows.batches import Data, group_by_head
 from ..rows.memory import Division, hold_out, keep_copies, to_rehearse
+from ..rows.weights import Weights
 
 OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""
@@ -43,6 +44,7 @@ class Problem:
     start: Posterior | None = None
     terms: Sequence[Term] = ()
     rehearsed: Sequence[TaskRows] = ()
+    row_weights: Weights = field(default_factory=dict)
 
 
 class Method(ABC):

@@ -16,12 +16,13 @@ LEAST_KEPT = 1e-3  # a record with no weight could not be sampled
 class CalibrationRows:
     """Some of an update's rows, as they were learned: a dataset may not give them alike twice."""
 
-    def __init__(self, y: Tensor, classes: int) -> None:
+    def __init__(self, y: Tensor, classes: int, counts: Tensor | None) -> None:
         self.seed = [int(torch.randint(2**31, (), device="cpu"))]
-        ones = torch.ones_like(y, dtype=torch.float64)
-        chosen, weights = sample_by_class(ones, y, classes, self.seed)
+        counts = torch.ones_like(y) if counts is None else counts.cpu().clamp_min(LEAST_KEPT**2)
+        chosen, weights = sample_by_class(counts.double(), y, classes, self.seed)
         self.chosen, order = chosen.sort()
         self.y, self.weights = y[self.chosen], weights[order]
+        self.counts, self.total = counts[self.chosen].double(), float(counts.sum())
         self.features: list[Tensor] = []
         self.rows_passed = 0
 
@@ -44,13 +45,13 @@ class CalibrationRows:
         solution = solution.of_targets(slice(classes))
         calibration = Calibration(solution, rows, solution.mean_leverage(rows), has_biases=False)
 
-        learned_with = torch.full_like(self.weights, row_weight)
+        learned_with = row_weight * self.counts
         worth = self.weights * rows  # as in the exact head, later records count for more
         outputs, _ = calibration.left_out(torch.cat(self.features), self.y, learned_with)
         records = calibration.records(outputs, self.y, worth)
         if old_records is not None:
             # If the old rows have been partly forgotten, their records count for less too.
-            kept = (rows - self.rows_passed) / rows_of_link(known[site + LINK])
+            kept = (rows - self.total) / rows_of_link(known[site + LINK])
             old = old_records.to("cpu", torch.float64, copy=True)
             old[:, 0] *= min(max(kept, LEAST_KEPT), 1) ** 2
             move = torch.eye(old_classes, classes).to(old)

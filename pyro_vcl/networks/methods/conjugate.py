@@ -23,6 +23,7 @@ from ..likelihoods.gaussian import Gaussian
 from ..model.architecture import Architecture
 from ..model.multi_head import MultiHead
 from ..rows.batches import Rows, chunks
+from ..rows.weights import weigh_roots
 from .base import Method, Problem, new_columns
 from .basis import EIGH_FLOATS
 from .calibration import CalibrationRows
@@ -54,9 +55,8 @@ class Conjugate(Method):
     @torch.no_grad()
     def update(self, problem: Problem, *_: object, **__: object) -> tuple[Posterior, History]:
         weight, posterior = _row_weight(problem), problem.prior
-        for head, rows in problem.data.items():
-            updated = _updated_head(problem.architecture, problem.prior, head, rows, weight)
-            posterior = posterior.updated(updated)
+        for head in problem.data:
+            posterior = posterior.updated(_updated_head(problem, head, weight))
         return posterior, History(converged=True)
 
     def grow(
@@ -76,10 +76,10 @@ class Conjugate(Method):
         return prior, prior
 
 
-def _updated_head(
-    architecture: Architecture, prior: Posterior, head: str, rows: Rows, weight: float
-) -> Posterior:
-    """The posterior of one head's output layer, after `rows` that each have this `weight`."""
+def _updated_head(problem: Problem, head: str, weight: float) -> Posterior:
+    """The posterior of one head's output layer, where a row that counts once has this `weight`."""
+    architecture, prior, rows = problem.architecture, problem.prior, problem.data[head]
+    own = problem.row_weights.get(head)
     model, site = MultiHead(architecture, prior, [head]), architecture.output_site(head)
     normal = None if model.hierarchical else normal_parameters(model.priors[site])
     is_tied = site in model.correlated or site in prior.output_bases
@@ -92,14 +92,14 @@ def _updated_head(
     sums = _prior_as_sums(loc, scale[:, 0], prior.bases.get(site), device)
 
     calibrates = isinstance(model.likelihood, CalibratedOneHot) and weight > 0
-    sample = CalibrationRows(rows[1].cpu(), loc.shape[1]) if calibrates else None
-    for features, y in _chunks(model, head, rows, device):
+    sample = CalibrationRows(rows[1].cpu(), loc.shape[1], own) if calibrates else None
+    for features, y, weights in _chunks(model, head, rows, own, device):
         if sample:
             sample.take_from(features)
-        features = F.pad(features, (1, 0), value=1.0)
+        features = weigh_roots(F.pad(features, (1, 0), value=1.0), weights)
         targets = F.one_hot(y, loc.shape[1]) if model.likelihood.has_classes else y
         sums.gram.add_(_gram(features), alpha=weight)
-        sums.cross.addmm_(features.T, targets.double(), alpha=weight)
+        sums.cross.addmm_(features.T, weigh_roots(targets.double(), weights), alpha=weight)
     if not sums.gram.isfinite().all():
         raise DivergenceError("overflowed. Scale the inputs.")
 
@@ -149,12 +149,16 @@ def _solve(sums: Sums, variances: Tensor) -> Solution:
     return Solution(data, variances, sums.gram.device)
 
 
-def _chunks(model: MultiHead, head: str, rows: Rows, device: torch.device) -> Iterator[Rows]:
-    """The rows' features and targets, on `device` and in double precision."""
+def _chunks(
+    model: MultiHead, head: str, rows: Rows, weights: Tensor | None, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """The rows' features in double precision, their targets and their weights."""
     chunk_rows = model.architecture.chunk_rows
-    for _, x, y in chunks({head: rows}, max(chunk_rows, GRAM_ROWS)):
+    size = max(chunk_rows, GRAM_ROWS)
+    own = iter(() if weights is None else weights.split(size))
+    for _, x, y in chunks({head: rows}, size):
         features = torch.cat([model.encode(head, part) for part in x.split(chunk_rows)])
-        yield features.to(device).double(), y.to(device)
+        yield features.to(device).double(), y.to(device), next(own, None)
 
 
 def _gram(rows: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ..layers.substitute import Record, Recorder
 from ..likelihoods.classes import without_padding
 from ..model.multi_head import MultiHead
 from ..rows.batches import chunks
+from ..rows.weights import weigh_roots
 
 Root = Callable[[str, Tensor, Tensor | None, Tensor], Tensor]
 """From a head, its outputs, `log_noise` and targets: each row's g, where E[g gᵀ] is a curvature."""
@@ -76,12 +77,14 @@ def fisher_rows(
     fit: Fit, posterior: Posterior, temperature: float = 1.0, recorder: Recorder | None = None
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each layer's site, a and g for the Fisher information, with each use of it as a row."""
-    model = fit.model
+    model, size = fit.model, fit.model.architecture.chunk_rows
+    weights = (chunk for each in model.row_weights.values() for chunk in each.split(size))
 
     def root(_head: str, outputs: Tensor, log_noise: Tensor | None, _y: Tensor) -> Tensor:
-        return model.likelihood.fisher_root(outputs, log_noise, temperature)
+        g = model.likelihood.fisher_root(outputs, log_noise, temperature)
+        return weigh_roots(g, next(weights, None))
 
-    batches = chunks(fit.data, model.architecture.chunk_rows)
+    batches = chunks(fit.data, size)
     for (layer, x, _), gradient in backpropagated(model, posterior, batches, root, recorder):
         yield from ((layer.site, a, g) for a, g in layer.as_rows(x, gradient))
 

@@ -81,7 +81,7 @@ class EigenProjection(NetworkProjection):
         model, means = self.fit.model, Posterior(gaussian_factors(self.guide, self.fit))
         moments = {s: Moments.of(1 / self.fit.prior_variance(s)) for s in self.guide.weight_sites}
         sample = list(islice(self.shuffled(self.fit.data), BASIS_BATCHES))
-        weight = self.rows / sum(map(count_rows, sample)) / (self.weights[1] or 1)
+        weight = self.evidence / sum(map(count_rows, sample)) / (self.weights[1] or 1)
         batches = ((head, x, y) for batch in sample for head, (x, y) in batch.items())
 
         def root(_head: str, *arguments: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice, repeat
+from itertools import chain, count, islice
 from typing import Any
 
 import pyro.distributions as dist
@@ -23,6 +23,7 @@ from ..model.multi_head import MultiHead
 from ..model.past import class_counts
 from ..model.priors import RELATIVE_HEAD
 from ..rows.batches import Data, count_rows, shuffled_batches
+from ..rows.weights import mean_weight
 from .basis import Moments, in_new_bases, rotatable_sites
 from .curvature import at_means, backpropagated
 from .natural import SquaredGradients
@@ -156,7 +157,7 @@ class _Curvature:
 
     def __init__(self, fit: Fit, fitted: Posterior, weight: float) -> None:
         self.model, self.data, self.fitted = fit.model, fit.data, fitted
-        self.weight = weight
+        self.weight = weight * mean_weight(fit.model.row_weights)
         self.is_unseen: dict[str, Tensor] = {}
         for head, (_, y) in fit.data.items() if type(fit.model.likelihood) is Categorical else ():
             counts = class_counts(fit.model.architecture, fit.prior, head)
@@ -173,7 +174,9 @@ class _Curvature:
     ) -> tuple[Iterator[tuple[str, Tensor, Tensor]], float]:
         """Batches, which go round a small task again, and the weight of each of their rows."""
         size = min(size, self.model.architecture.chunk_rows)
-        epochs = (shuffled_batches(data, size, False) for data in repeat(self.data))
+        epochs = (
+            shuffled_batches(self.data, size, weights=self.model.row_weights) for _ in count()
+        )
         sample = islice(chain.from_iterable(epochs), batches)
         rows = ((head, x, y) for batch in sample for head, (x, y) in batch.items())
         return rows, self.weight * math.ceil(count_rows(self.data) / size) / batches

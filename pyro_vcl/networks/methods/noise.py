@@ -12,7 +12,9 @@ SMOOTHING = 0.1
 RECENCY = 3  # row n's evidence counts in proportion to this power of n
 
 
-def carried_noise(prior: Factor, before: Tensor, after: Tensor, earlier: float) -> Diagonal:
+def carried_noise(
+    prior: Factor, before: Tensor, after: Tensor, rows: float, earlier: float
+) -> Diagonal:
     """The posterior of `log_noise`, from a small batch's errors before and after it was learned.
 
     The fit leaves the share s of the errors, which is the noise's share of the predictive variance.
@@ -24,9 +26,9 @@ def carried_noise(prior: Factor, before: Tensor, after: Tensor, earlier: float) 
     [site] = prior.shapes
     loc, scale = prior.marginal(site)
     left = ((before * after).sum(0) / before.square().sum(0)).nan_to_num(1).clamp(0, 1)
-    kept = (earlier / (earlier + len(after))) ** RECENCY
-    precision = 1 + kept * (scale**-2 - 1) + 2 * len(after) * left.square()
-    slope = after.square().sum(0) * (-2 * loc).exp() - len(after) * left
+    kept = (earlier / (earlier + rows)) ** RECENCY
+    precision = 1 + kept * (scale**-2 - 1) + 2 * rows * left.square()
+    slope = after.square().sum(0) * (-2 * loc).exp() - rows * left
     return Diagonal(
         site, loc + (2 * slope / precision).clamp_min(-0.5).log1p() / 2, precision.rsqrt()
     )
@@ -40,7 +42,7 @@ class HeldOutNoise:
         self.y = projection.fit.data[head][1]
         self.site = f"heads.{self.model.architecture.head_number(head)}.log_noise"
         prior = self.model.priors[self.site]
-        self.information = 2 * (len(self.y) // ONE_IN)  # Fisher's, about a log-deviation
+        self.information = 2 * (projection.evidence // ONE_IN)  # Fisher's, about a log-deviation
         self.precision = 1 / prior.variance + self.information
         self.pull = prior.mean / prior.variance
         self.squares = (2 * prior.mean).exp()

@@ -28,6 +28,7 @@ from ...devices import seeded
 from ..layers.kl import NormalPrior
 from ..model.multi_head import MultiHead
 from ..rows.batches import Data, count_rows, example_arguments, shuffled_batches
+from ..rows.weights import mean_weight
 from .base import OnRecord
 from .convergence import has_converged
 from .cuda_graph import StepGraphs
@@ -69,6 +70,8 @@ class NetworkProjection(Projection):
             inference = replace(inference, loss=DeviceELBO())
         super().__init__(network_fit(model, data, prior, inference), inference, guide)
         self.rows, self.weights = count_rows(data), schedule.weights
+        self.mean_weight = mean_weight(model.row_weights)
+        self.evidence = self.rows * self.mean_weight
         self.batch_size = min(schedule.batch_size or self.rows, self.rows)
         self.particles = getattr(self.loss, "num_particles", 1)
 
@@ -84,7 +87,7 @@ class NetworkProjection(Projection):
 
         start_at(self.guide, starting_point(model, start or prior, schedule, natural))
         self.scales = mean_field_scales(self.guide)
-        row_weight = self.rows / self.batch_size / self.particles
+        row_weight = self.evidence / self.batch_size / self.particles
         self.reparameterize = self.handler(
             self.independent_priors(local), natural, row_weight, model.hierarchical
         )
@@ -184,7 +187,7 @@ class NetworkProjection(Projection):
                 stack.enter_context(WeighTerms(*weights))
             for handler in handlers:
                 stack.enter_context(handler)
-            return run(batch, self.rows) / share
+            return run(batch, self.evidence) / share
 
     def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
         passes = self.schedule.passes(self.rows)
@@ -227,7 +230,9 @@ class NetworkProjection(Projection):
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
             yield self._tallied_batches(is_recorded=epoch in recorded)
             if epoch in recorded:
-                fit = self.tally.log_likelihood() / self.particles / (epoch - last)
+                fit = (
+                    self.mean_weight * self.tally.log_likelihood() / self.particles / (epoch - last)
+                )
                 kl = {site: nats / self.particles for site, nats in self.tally.kl().items()}
                 self.history = extended(self.history, epoch, fit, kl)
                 last = epoch
@@ -247,7 +252,7 @@ class NetworkProjection(Projection):
     def shuffled(self, data: Data) -> Iterator[Data]:
         # Among many heads, each would have too few rows of a mixed batch to normalise by.
         by_head = sum(map(self.fit.model.measures_statistics, data)) > 1
-        return shuffled_batches(data, self.batch_size, by_head)
+        return shuffled_batches(data, self.batch_size, by_head, self.fit.model.row_weights)
 
     def _tallied_batches(self, is_recorded: bool) -> Iterator[Data]:
         last = self.schedule.batches(self.rows)

@@ -31,8 +31,10 @@ from ..likelihoods.base import logistic_bound
 from ..likelihoods.classes import Categorical
 from ..model.past import Past
 from ..model.terms import Step, Term
-from ..rows.batches import Data, as_float, count_rows
+from ..rows.batches import as_float, count_rows
 from ..rows.memory import classes_of, rows_by_class
+from ..rows.weights import mean_weight
+from .base import Problem
 
 ROWS, LABELLED_ROWS = 64, 16  # in a step. The others are perturbed, so their labels may not hold
 MINIBATCHES, USES = 16, 3  # preparing a minibatch costs as much as using it
@@ -57,17 +59,18 @@ class Rehearsal:
         draws: How many of the old networks are averaged for its answers. With 0, the mean one.
     """
 
-    def __init__(self, past: Past, data: Data, draws: int) -> None:
-        self.past, self.draws = past, draws
+    def __init__(self, past: Past, problem: Problem, draws: int) -> None:
+        self.past, self.draws, data = past, draws, problem.data
+        new = count_rows(data) * mean_weight(problem.row_weights)
         self.weights = {head: self._row_weights(rows) for head, rows in past.kept.items()}
         self.old_rows = {head: float(weights.sum()) for head, weights in self.weights.items()}
         self.total, self.new_rows = sum(self.old_rows.values()), None
         if past.is_outweighed_by(data):
-            self.label_weight = min(self.total, 2 * count_rows(data))
+            self.label_weight = min(self.total, 2 * new)
             x, y = next(iter(data.values()))
             self.new_rows = as_float(x[torch.randperm(len(y), device=y.device)[:NEW_ROWS]])
         else:
-            self.total = min(self.total, count_rows(data))
+            self.total = min(self.total, new)
             self.label_weight = self.total * LABELLED_ROWS / ROWS
         self._ready: deque[_Minibatch] = deque(maxlen=MINIBATCHES)
         self._random, self._steps = random.Random(int(torch.randint(2**31, (), device="cpu"))), 0
@@ -95,7 +98,8 @@ class Rehearsal:
     def _row_weights(self, rows: TaskRows) -> Tensor:
         """How many of the old rows each kept one stands for."""
         classes, counts = classes_of(rows.y), rows_by_class(self.past.counts(rows.head), rows.y)
-        return (counts[classes] / classes.bincount()[classes]).clamp_min(LEAST_WEIGHT)
+        own = 1 if rows.weights is None else rows.weights
+        return (own * counts[classes] / classes.bincount()[classes]).clamp_min(LEAST_WEIGHT)
 
     @torch.no_grad()
     def _prepare(self) -> _Minibatch:

@@ -10,14 +10,17 @@ from contextlib import nullcontext
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from ...core.factors import Diagonal
 from ...core.guides import site_means, start_at
 from ...core.history import History
 from ...core.mean_field import AutoMeanField
-from ...core.objective import WeighTerms
+from ...core.objective import WeighTerms, is_data
 from ...core.posterior import Posterior
 from ...core.projection import Inference, OnStep, Projection
 from ...core.tally import Tally
@@ -29,6 +32,7 @@ from ..model.past import class_counts
 from ..model.terms import Term
 from ..model.trunk import first_means
 from ..rows.batches import Data, as_float
+from ..rows.weights import mean_weight, weigh_roots
 from .base import Problem
 from .basis import rotatable_sites
 from .curvature import NoisyRecorder, at_means, backpropagated, squared_gradients
@@ -61,6 +65,9 @@ class SmallBatch(Projection):
         self.copies = math.ceil(LEAST_DRAWS / self.rows)
         at = torch.arange(self.rows, device=self.y.device).repeat(self.copies)
         self.copied: Data = {self.head: (self.x[at], self.y[at])}
+        self.weights = problem.row_weights.get(self.head)
+        self.copied_weights = None if self.weights is None else self.weights[at]
+        self.evidence = self.rows * mean_weight(problem.row_weights)
         fit = network_fit(model, problem.data, problem.prior, inference)
         super().__init__(fit, inference, AutoMeanField(model))
         model.terms, self.kl_weight = terms, problem.schedule.kl_weight
@@ -95,7 +102,7 @@ class SmallBatch(Projection):
         if self.fit.model.likelihood.learns_noise:
             site = f"heads.{self.fit.model.architecture.head_number(self.head)}.log_noise"
             before, after = (self._errors(each, fitted) for each in (start, fitted))
-            noise = carried_noise(prior[site], before, after, self.earlier)
+            noise = carried_noise(prior[site], before, after, self.evidence, self.earlier)
             fitted = fitted.updated(Posterior([noise]))
         if not Posterior(fitted.factors).is_finite():
             raise self._diverged(self._steps)
@@ -110,7 +117,7 @@ class SmallBatch(Projection):
         moved = _with_means(scales, {site: means[site].loc for site in self.layers})
         with seeded(self._seed, model.device), self._recorder(moved):
             outputs, _ = model.head_outputs(self.head, model.encode(self.head, x))
-        return (y - outputs).unflatten(0, (self.copies, -1)).mean(0)
+        return weigh_roots((y - outputs).unflatten(0, (self.copies, -1)).mean(0), self.weights)
 
     def _recorder(self, at: Posterior) -> Recorder:
         return at_means(at) if self.family.is_at_means else NoisyRecorder(at)
@@ -130,9 +137,11 @@ class SmallBatch(Projection):
         """As in a long fit's natural steps, drawn classes take the gradient at their labels."""
         likelihood = self.fit.model.likelihood
         if self.family.is_at_means or not likelihood.observed_curvature:
-            return likelihood.fisher_root(outputs, log_noise, 1.0)
-        fit = likelihood(outputs.requires_grad_(), log_noise).log_prob(y).sum()
-        return torch.autograd.grad(fit, outputs)[0]
+            root = likelihood.fisher_root(outputs, log_noise, 1.0)
+        else:
+            fit = likelihood(outputs.requires_grad_(), log_noise).log_prob(y).sum()
+            [root] = torch.autograd.grad(fit, outputs)
+        return weigh_roots(root, self.copied_weights)
 
     def fit_means(self, start: Posterior, on_step: OnStep | None) -> tuple[Posterior, bool]:
         """`start`, with the best means for its variances, and whether those were a surprise."""
@@ -154,7 +163,7 @@ class SmallBatch(Projection):
             most = -fit if self.fit.model.likelihood.observed_curvature else math.inf
             if optimizer.advance(loss, most):
                 curves = (fit,), {site: (nats,) for site, nats in kl.items()}
-            is_surprised = self.rows > FEW_ROWS and optimizer.gained > SURPRISE * self.rows
+            is_surprised = self.rows > FEW_ROWS and optimizer.gained > SURPRISE * self.evidence
             share = 0 if is_surprised or self.is_linear else SMALL_GAIN
             enough = NEGLIGIBLE**2 if self.is_linear else max(NEGLIGIBLE, share * optimizer.gained)
             has_settled = optimizer.expected <= enough
@@ -181,8 +190,24 @@ class SmallBatch(Projection):
             tally,
             handler,
             drawing,
+            nullcontext() if self.weights is None else _WeighRows(self.weights),
         ):
             return self.svi.step(batch, self.rows)
+
+
+class _WeighRows(Messenger):
+    """For a batch that holds each row once, or several copies of them all."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if is_data(msg):
+            y = msg["value"]
+            by_row = msg["fn"].base_dist.log_prob(y).reshape(len(y), -1).sum(1)
+            total = (by_row.view(-1, len(self.weights)) @ self.weights).sum()
+            msg["fn"], msg["value"] = dist.Delta(total.detach(), total), total.detach()
 
 
 def _with_means(posterior: Posterior, means: Mapping[str, Tensor]) -> Posterior:

@@ -146,7 +146,7 @@ class SVIMethod(Method):
     def rehearsal(self, problem: Problem, past: Past) -> list[Term]:
         """The terms by which this method remembers earlier tasks, beside its prior."""
         draws = 0 if self.is_point or guide_entry(self.inference.guide).is_from_curvature else DRAWS
-        return [Rehearsal(past, problem.data, draws)] if past.kept else []
+        return [Rehearsal(past, problem, draws)] if past.kept else []
 
     def _guide_for(self, model: MultiHead, problem: Problem) -> Any:
         fit = network_fit(model, problem.data, problem.prior, self.inference)
@@ -166,6 +166,7 @@ def _model_for(
     """The model, and the problem with its rows through the stem already, if that saves work."""
     architecture, traits = problem.architecture, problem.architecture.traits
     model = MultiHead(architecture, problem.prior, heads)
+    model.row_weights = problem.row_weights
     is_fixed = traits.stem_gives_tensor and not (traits.needs_pairs or architecture.augment)
     if not is_fixed or keeps_inputs:
         return model, problem

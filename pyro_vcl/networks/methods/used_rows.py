@@ -51,7 +51,8 @@ class UsedRows:
         trunk = replace(architecture.trunk, sites=sites, some_rows=some_rows)
         prior = self._cut(prior.updated(Posterior([factors[name] for name in self._rows])))
         architecture = replace(architecture, trunk=trunk)
-        self.problem = Problem(architecture, prior, data, problem.schedule, self._cut(start))
+        start = self._cut(start)
+        self.problem = replace(problem, architecture=architecture, prior=prior, start=start)
 
     def _cut(self, posterior: Posterior) -> Posterior:
         factors = [

@@ -24,6 +24,7 @@ from ..likelihoods.base import Likelihood
 from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
 from ..parts import called, joined, row_shape
+from ..rows.weights import Weights
 from .architecture import Architecture, latent_sites
 from .checkpoints import without_checkpoints
 from .modes import buffers_of, training
@@ -60,6 +61,7 @@ class MultiHead(PyroModule):
         self.device = architecture.device
         self.terms: Sequence[Term] = ()
         self.past: Any = None  # what the terms may use of earlier tasks
+        self.row_weights: Weights = {}  # of a fit's rows, which its batches are drawn by
         asked, typical = architecture.sites(heads), TypicalLatents(self.device, prior)
         first_priors = {
             name: architecture.initial_prior(name, site, typical)
@@ -146,7 +148,7 @@ class MultiHead(PyroModule):
         for name in self.hierarchical:
             self.priors[name] = self.architecture.initial_prior(name, self.active[name], typical)
 
-    def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: int) -> None:
+    def forward(self, batch: Mapping[str, tuple[Tensor, Tensor | None]], total: float) -> None:
         """Observe `batch`, a random part of `total` rows. Targets that are `None` are drawn."""
         self._draw_latents()
         sizes = [len(x) for x, _ in batch.values()]

@@ -23,10 +23,10 @@ class Step:
 
     Attributes:
         batch: The step's inputs and targets, by head.
-        rows: How many rows the whole task has.
+        rows: How many rows the whole task has, counted by their weights.
     """
 
-    def __init__(self, model: Any, batch: Mapping[str, tuple[Any, Any]], rows: int) -> None:
+    def __init__(self, model: Any, batch: Mapping[str, tuple[Any, Any]], rows: float) -> None:
         self.batch = {head: (as_given(x), y) for head, (x, y) in batch.items()}
         self.rows, self._model = rows, model
 

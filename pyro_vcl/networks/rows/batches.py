@@ -12,6 +12,7 @@ from ...errors import InputError
 from ..coresets import TaskRows
 from ..parts import Parts, joined, row_shape
 from .lazy import LazyRows
+from .weights import Weights, draw_by_weight
 
 Rows = tuple[Tensor, Tensor]
 Data = Mapping[str, tuple[Any, Tensor]]
@@ -61,23 +62,30 @@ def _concatenate(parts: list[Rows]) -> tuple[Any, Tensor]:
     return joined(xs), torch.cat(ys)
 
 
-def shuffled_batches(data: Data, batch_size: int | None, by_head: bool = False) -> Iterator[Data]:
+def shuffled_batches(
+    data: Data, batch_size: int | None, by_head: bool = False, weights: Weights | None = None
+) -> Iterator[Data]:
     """One pass over all heads' rows together, in random order. One batch may be short.
 
     With `by_head`, a batch has the rows of one head, except where that head's rows run out.
+    With `weights`, a pass has as many rows, drawn in proportion to them.
     """
     total = count_rows(data)
-    if batch_size is None or batch_size >= total:
+    batch_size = min(batch_size or total, total)
+    if batch_size == total and not weights:
         yield {head: (as_float(x[:]), y) for head, (x, y) in data.items()}
         return
     # The bookkeeping is on the CPU, so that a GPU gets one transfer a pass and never waits.
-    sizes, batches = [len(y) for _, y in data.values()], math.ceil(total / batch_size)
+    drawn = draw_by_weight(weights) if weights else {}
+    sizes = [len(drawn.get(head, y)) for head, (_, y) in data.items()]
+    batches = math.ceil(total / batch_size)
     order = _order_by_head(sizes, batch_size) if by_head else torch.randperm(total, device="cpu")
     positions = order.split(sizes)
     indices = {}
     for (head, (x, _)), position in zip(data.items(), positions, strict=True):
         counts = torch.bincount(position // batch_size, minlength=batches)
-        indices[head] = position.argsort().to(x.device).split(counts.tolist())
+        numbers = drawn[head][position.argsort()] if drawn else position.argsort()
+        indices[head] = numbers.to(x.device).split(counts.tolist())
     inputs = {head: _rows_at(x, [*filter(len, indices[head])]) for head, (x, _) in data.items()}
     for batch in range(batches):
         rows = {head: indices[head][batch] for head in data}

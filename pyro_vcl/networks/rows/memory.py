@@ -12,6 +12,7 @@ from ..coresets import Coreset, TaskRows, balanced, farthest_first, ranks_in_cla
 from ..parts import are_whole, as_given, as_points
 from .batches import group_by_head
 from .lazy import READ_ROWS, LazyRows, on_disk
+from .weights import weights_by_head
 
 
 class Division(NamedTuple):
@@ -124,7 +125,8 @@ def pooled(parts: Sequence[TaskRows]) -> TaskRows:
         blank = torch.empty(len(y), 0, device=y.device)
         known = (blank[: len(p.y)] if p.outputs is None else p.outputs for p in parts)
         outputs = torch.cat([F.pad(o, (0, width - o.shape[1]), value=torch.nan) for o in known])
-    return first._replace(x=x, y=y, outputs=outputs)
+    weights = weights_by_head(parts).get(first.head)
+    return first._replace(x=x, y=y, outputs=outputs, weights=weights)
 
 
 def _unread(task: TaskRows, is_wanted: Tensor) -> TaskRows:
@@ -132,7 +134,7 @@ def _unread(task: TaskRows, is_wanted: Tensor) -> TaskRows:
     if not isinstance(task.x, LazyRows):
         return task.take(is_wanted)
     x = replace(task.x, indices=task.x.indices[is_wanted.cpu()])
-    return task._replace(x=x, y=task.y[is_wanted])
+    return task._replace(x=task.y).take(is_wanted)._replace(x=x)
 
 
 def _select(coreset: Coreset, task: TaskRows, count: int) -> Tensor:

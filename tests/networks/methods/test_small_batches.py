@@ -105,7 +105,7 @@ def test_the_noise_follows_the_slope_of_the_evidence():
     torch.distributions.Normal(0, (variance + own).sqrt()).log_prob(before).backward()
     left = (variance / (variance + own)).detach()
     prior = Diagonal("noise", log_noise, torch.tensor([[0.05]]))
-    new = carried_noise(prior, before, before * left, earlier=1e9)
+    new = carried_noise(prior, before, before * left, len(before), earlier=1e9)
     torch.testing.assert_close(new.scale**-2, 400 + 2 * left**2)
     torch.testing.assert_close(
         new.loc - prior.loc, log_noise.grad * new.scale**2, rtol=0.01, atol=0
