@@ -101,7 +101,8 @@ class Categorical(Likelihood):
         own = aligned(y, outputs.shape[:-1]).clamp_min(0)[..., None]
         others = outputs.isfinite().sum(-1, keepdim=True) - 1
         margins = outputs.gather(-1, own).nan_to_num() - outputs  # padding's stand-in may be −∞
-        curvature = logistic_bound(margins) / others.clamp_min(1)
+        probs = outputs.softmax(-1)  # among many classes, the likely rivals' shares are too small
+        curvature = (logistic_bound(margins) / others.clamp_min(1)).maximum(probs * (1 - probs))
         root = (curvature.sqrt() * random_signs(outputs)).scatter(-1, own, 0.0)
         return without_padding(root.scatter(-1, own, -root.sum(-1, keepdim=True)), y)
 

@@ -28,6 +28,7 @@ from .basis import Moments, in_new_bases, rotatable_sites
 from .curvature import at_means, backpropagated
 from .natural import SquaredGradients
 from .noise import HeldOutNoise
+from .overfitting import HiddenLabels, Overfit, may_overfit
 from .projection import NetworkProjection
 from .quick_fits import Family
 from .rates import FULL_RATE_DEVIATION
@@ -63,7 +64,8 @@ class KroneckerProjection(NetworkProjection):
             raise InputError("Pass AutoKronecker itself or in functools.partial, not a function.")
         sites, optimizer, means = self.guide.curved_sites, self.svi.optim, site_means(self.guide)
         heads = self.fit.data if self.fit.model.likelihood.learns_noise else ()
-        self._noises = {head: HeldOutNoise(self, head, means) for head in heads}
+        self._hidden: dict[str, HeldOutNoise | HiddenLabels]
+        self._hidden = {head: HeldOutNoise(self, head, means) for head in heads}
         self.reparameterize.drawn_sites = ()
         self.scales = {site: self.scales[site] for site in self.fit.model.latent_sites}
         if isinstance(optimizer, FusedAdam):
@@ -73,13 +75,28 @@ class KroneckerProjection(NetworkProjection):
 
     def before_epoch(self, done: int, passes: int) -> None:
         if done >= passes // 2:  # the noise then stays, and every row is learned
-            self._noises = {}
+            self._hidden = {}
+        for hidden in self._hidden.values():
+            if done and isinstance(hidden, HiddenLabels):
+                hidden.check(done)
+
+    def take_passes(self, done: int, passes: int, *watchers: Any) -> None:
+        if not may_overfit(self):
+            return super().take_passes(done, passes, *watchers)
+        labels = HiddenLabels(self)
+        self._hidden = {labels.head: labels}
+        try:
+            super().take_passes(done, passes, *watchers)
+        except Overfit as stop:
+            self._hidden, self.is_cut_short = {}, True
+            last = max(math.ceil(labels.best_passes / 2), 2)
+            super().take_passes(stop.done, stop.done + last, *watchers)
 
     def batches(self) -> Iterator[Data]:
-        if not self._noises:
+        if not self._hidden:
             return super().batches()
         return (
-            {head: (x, self._noises[head].targets(x, rows)) for head, (x, rows) in batch.items()}
+            {head: (x, self._hidden[head].targets(x, rows)) for head, (x, rows) in batch.items()}
             for batch in self.numbered_batches()
         )
 

@@ -55,6 +55,7 @@ class NetworkProjection(Projection):
     """A step takes one minibatch of `data`, and returns the loss for each row."""
 
     handler = SquaredGradients
+    is_cut_short = False  # on purpose, so that its convergence is not in question
 
     def __init__(
         self,
@@ -190,19 +191,24 @@ class NetworkProjection(Projection):
             return run(batch, self.evidence) / share
 
     def run(self, on_step: OnStep | None, on_record: OnRecord | None) -> tuple[Posterior, History]:
-        passes = self.schedule.passes(self.rows)
-        steps = passes * self.schedule.batches(self.rows)
         try:
-            self.optimise(self._epochs(passes, on_record), steps, self.schedule, on_step)
+            self.take_passes(0, self.schedule.passes(self.rows), on_step, on_record)
         finally:
             self.graphs = None  # now, for the garbage collector might free one during a recording
         posterior = self.posterior()
         return posterior, replace(
             self.history,
-            converged=self._has_converged() if on_record else None,
+            converged=self._has_converged() if on_record and not self.is_cut_short else None,
             variances=self.schedule.variances,
             precision="bfloat16" if self.reparameterize.dtypes else "full",
         )
+
+    def take_passes(
+        self, done: int, passes: int, on_step: OnStep | None, on_record: OnRecord | None
+    ) -> None:
+        """Those that follow the first `done`, up to `passes` in all."""
+        steps = (passes - done) * self.schedule.batches(self.rows)
+        self.optimise(self._epochs(done, passes, on_record), steps, self.schedule, on_step)
 
     def _hold_new_scales(self, are_held: bool) -> None:
         """Or a hierarchical prior would shrink around weights that have not learned yet."""
@@ -219,13 +225,15 @@ class NetworkProjection(Projection):
     def before_step(self, batch: Data) -> None:
         """A subclass's work that reads values from the device, which a step itself may not."""
 
-    def _epochs(self, passes: int, on_record: OnRecord | None) -> Iterator[Iterable[Data]]:
+    def _epochs(
+        self, done: int, passes: int, on_record: OnRecord | None
+    ) -> Iterator[Iterable[Data]]:
         """Each epoch's batches. The code after a `yield` runs once they have been learned."""
-        recorded, last = recorded_epochs(passes), 0
-        for epoch in range(1, passes + 1):
+        recorded, last = recorded_epochs(passes), max(self.history.epochs, default=0)
+        for epoch in range(done + 1, passes + 1):
             self._hold_new_scales(epoch - 1 < HELD_SHARE * passes)
             self.before_epoch(epoch - 1, passes)
-            if epoch in (1, passes // 2 + 1):
+            if epoch in (done + 1, (done + passes) // 2 + 1):
                 store = pyro.get_param_store().named_parameters()
                 self._halfway = {parameter: parameter.detach().clone() for _, parameter in store}
             yield self._tallied_batches(is_recorded=epoch in recorded)

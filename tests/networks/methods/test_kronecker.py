@@ -131,3 +131,15 @@ def test_a_function_that_hides_the_guides_defaults_is_refused():
     learner = vcl.VCL(vcl.mlp(2), guide=lambda model: vcl.AutoKronecker(model, curvature_weight=3))
     with pytest.raises(vcl.InputError, match=r"functools\.partial"):
         learner.observe(torch.eye(2), [0, 1])
+
+
+@pytest.mark.parametrize(("noise", "stops"), [(1.0, True), (0.0, False)])
+def test_a_fit_stops_before_it_learns_noisy_labels_by_heart(noise, stops):
+    x = torch.randn(3000, 20)
+    y = x[:, 0] + noise * torch.randn(3000) > 0
+    numbers, learner = [], vcl.VCL(vcl.mlp(20, 64), guide="kronecker")
+    learner.observe(x[:1000], y[:1000], callback=lambda epoch: numbers.append(epoch.number))
+    assert numbers == sorted(set(numbers)) == list(learner.history[0].epochs)
+    assert (numbers[-1] < 125) == stops
+    best = F.binary_cross_entropy(torch.special.ndtr(x[1000:, 0] / noise), y[1000:].float())
+    assert learner.predict(x[1000:]).score(y[1000:])["nll"] < best + 0.1
