@@ -48,8 +48,17 @@ def test_a_later_class_takes_its_sorted_place(options):
     model.partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
     assert model.classes_.tolist() == ["a-longer-name", "m", "z"]
     assert model.score(x, y) > 0.97
-    with pytest.warns(UserWarning, match="forgets old classes"):
-        VCLClassifier(epochs=1).partial_fit(x[:130], y[:130]).partial_fit(x[130:], y[130:])
+
+
+def test_a_network_refuses_a_late_class_unless_it_keeps_rows_as_the_message_says():
+    x, y = load_wine(return_X_y=True)
+    model = VCLClassifier(**QUICK, random_state=0).partial_fit(x[:130], y[:130])
+    before = model.predict_proba(x)
+    with pytest.raises(ValueError, match=r"no rows of '0', '1'.*estimator's size=200"):
+        model.partial_fit(x[130:], y[130:])
+    assert model.classes_.tolist() == [0, 1] and np.array_equal(model.predict_proba(x), before)
+    model = clone(model).set_params(size=200).partial_fit(x[:130], y[:130])
+    assert model.partial_fit(x[130:], y[130:]).score(x, y) > 0.9
 
 
 def test_a_regressors_deviation_is_in_the_targets_units():

@@ -61,10 +61,11 @@ def test_a_learner_matches_columns_by_name_also_after_loading():
     learner, twin = (vcl.VCL(vcl.mlp(3, 4), schedule=vcl.Schedule(epochs=3)) for _ in range(2))
     learner.observe(x, y).save("learner")
     learner = vcl.VCL.load("learner").observe(x[["z", "flag", "x"]], y)
-    expected = twin.observe(x.to_numpy(float), y).observe(x.to_numpy(float), y).predict(x).probs
-    assert learner.predict(frame.iloc[:, ::-1]).probs.equal(expected)
+    twin.observe(x.to_numpy(float), y).observe(x.to_numpy(float), y)
+    expected = twin.predict(x, seed=0).probs
+    assert learner.predict(frame.iloc[:, ::-1], seed=0).probs.equal(expected)
     with pytest.warns(UserWarning, match="taken by place"):
-        assert learner.predict(x.rename(columns={"z": "zed"})).probs.equal(expected)
+        assert learner.predict(x.rename(columns={"z": "zed"}), seed=0).probs.equal(expected)
     with pytest.raises(vcl.InputError, match="lacks the columns 'z'"):
         learner.predict(frame[["shop", "x", "flag"]])
 
@@ -177,12 +178,25 @@ def test_a_network_is_as_it_was_after_a_dry_run_or_an_interrupted_refinement():
         if phase == "refine":
             raise KeyboardInterrupt
 
-    model_of(customers(0), config=QUICK | {"size": 5, "refine_epochs": 2}).save("model")
+    coreset = {"size": 5, "coreset_use": "refine", "refine_epochs": 2}
+    model_of(customers(0), config=QUICK | coreset).save("model")
     model = vcl.Model.load("model", progress=interrupt, config={"lr": 0.5})
     before = bytes(model)
     with pytest.raises(KeyboardInterrupt):
         model.learn(customers(1), dry_run=True).learn(customers(1))
     assert bytes(model) == before
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_network_learns_a_first_batch_that_its_coreset_holds_whole(rows):
+    model = model_of(customers(0, rows, regression=True), config=QUICK | {"size": 40})
+    assert model.summary()["stored_rows"] == rows
+    model.save("model")
+    model = vcl.Model.load("model").learn(customers(1, regression=True))
+    assert model.summary()["stored_rows"] == rows + 40
+    assert model._model.learner.vcl.coreset.use is None
+    test = customers(2, regression=True)
+    pd.testing.assert_frame_equal(model.predict(test), model.predict(test), check_exact=True)
 
 
 def test_a_duration_is_a_number_of_seconds():

@@ -94,7 +94,7 @@ def test_predictions_stream_in_order_and_can_abstain(cli, first, monkeypatch):
 def test_options_are_remembered_and_predictions_are_refined_unasked(cli):
     for name in ("a.csv", "b.csv", "c.csv"):
         batch(name)
-    cli("learn", MODEL, "a.csv --label species --ignore id --size 6", FAST)
+    cli("learn", MODEL, "a.csv --label species --ignore id --size 6 --coreset-use refine", FAST)
     cli("learn", MODEL, "b.csv")
     cli("learn", MODEL, "c.csv --size 3")
     summary = json.loads(cli("inspect --json", MODEL).stdout)
@@ -112,14 +112,15 @@ def test_options_are_remembered_and_predictions_are_refined_unasked(cli):
 
 
 @pytest.mark.parametrize("recipe", ["default", "new-classes"])
-def test_new_classes_warn_unless_the_setting_keeps_old_ones(cli, recipe):
+def test_new_classes_are_refused_unless_the_setting_keeps_old_ones(cli, recipe):
     batch("a.csv", ("ash",))
     batch("b.csv", ("elm", "oak", "yew"))
     batch("all.csv", list(CENTRES))
     cli("learn", MODEL, "a.csv --label species --ignore id --config", recipe, FAST, "--width 200")
     assert {row["prediction"] for row in table(cli("predict", MODEL, "all.csv"))} == {"ash"}
-    output = cli("learn", MODEL, "b.csv")
-    assert ("forgets old classes" in output.stderr) == (recipe == "default")
+    before, refusal = MODEL.read_bytes(), "no rows of 'ash'" if recipe == "default" else None
+    output = cli("learn", MODEL, "b.csv", fails=refusal)
+    assert (MODEL.read_bytes() == before) == (recipe == "default")
     assert "40 rows of classes not yet learned" in output.stdout
     if recipe == "new-classes":
         assert json.loads(cli("evaluate --json", MODEL, "all.csv").stdout)["accuracy"] == 1
@@ -166,7 +167,7 @@ def test_the_same_batch_is_refused_in_any_dialect_unless_forced(cli, first):
         ("learn model.safetensors absent.csv", "no file or folder"),
         ("learn model.safetensors . ", "learned from a table"),
         ("learn model.safetensors good.csv --width 9", "width was 16, not 9"),
-        ("learn model.safetensors good.csv --size 40", "would take all 40 rows"),
+        ("learn model.safetensors good.csv --size 40 --coreset-use refine", "all 40 rows"),
         ("learn model.safetensors good.csv --regression", "predicts classes"),
         ("learn model.safetensors good.csv --label id", "a --task of its own"),
         ("learn model.safetensors good.csv --task t --label east", "one of the model's inputs"),
@@ -206,11 +207,17 @@ def test_restore_undoes_an_update_and_then_itself(cli, first):
 
 
 def test_restore_refuses_the_version_of_an_earlier_model(cli, first):
-    batch("february.csv", ("ash",))
-    assert "No rows of 'elm' arrive" in cli("learn", MODEL, "february.csv").stderr
+    batch("february.csv")
+    cli("learn", MODEL, "february.csv")
     MODEL.unlink()
     cli("learn", MODEL, "february.csv --label species --ignore id", FAST)
     cli("restore", MODEL, fails="earlier model of the same name")
+
+
+def test_a_network_keeps_a_class_that_a_later_batch_lacks(cli, first):
+    batch("february.csv", ("ash",))
+    cli("learn", MODEL, "february.csv")
+    assert json.loads(cli("evaluate --json", MODEL, "january.csv").stdout)["accuracy"] == 1
 
 
 def test_a_full_disk_or_a_second_writer_changes_nothing(cli, first, monkeypatch):

@@ -76,6 +76,9 @@ class NetworkLearner:
         if batch.target.scaling:
             offset, scale = batch.target.scaling
             y = (y - offset) / scale
+        coreset = vcl.coreset
+        if coreset and not coreset.use and len(rows) <= (coreset.size or 0):
+            vcl.coreset = replace(coreset, use="rehearse")  # holding out would leave none to learn
         options: Any = {"classes": len(batch.target.classes) or None, "progress": progress}
         if rate == "auto":
             rate = self._best_rate(vcl, x, y, task, options)
@@ -88,9 +91,10 @@ class NetworkLearner:
             raise InputError(
                 f"This batch brings new classes and has no rows of "
                 f"{listing(names[at] for at in error.classes)}, so a network would forget those. "
-                "Start a model with --size, such as 200, which keeps some rows. Or start one with "
-                "no network options: that default model forgets nothing."
+                "Start again with --size 200, or an estimator's size=200, which keeps some rows. "
+                "Or give no network options: the default model forgets nothing."
             ) from None
+        vcl.coreset = coreset
         for head in vcl.heads:  # saved with the model, so that predicting never has to train
             vcl.refine(head, progress=progress)
         return replace(self, vcl=vcl), [(rate, 1.0)]
