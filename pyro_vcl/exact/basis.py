@@ -118,7 +118,8 @@ class Basis:
         founders = 0 if rows_before else len(self.units.founders)
         linear = linear[: max(room - len(ramps), 2 * room // 3, founders)]
         terms = (*self.terms, *vectors, *[*linear, *ramps, *gated][:room])
-        return replace(self, inputs=everything, terms=terms, ranges=ranges, periods=periods)
+        grown = replace(self, inputs=everything, terms=terms, ranges=ranges, periods=periods)
+        return self if grown == self else grown  # which keeps what it has cached
 
     def _widened(
         self, at: int, number: Input, values: Tensor, rows_before: int, pieces: int
@@ -202,17 +203,20 @@ class Basis:
             )
             x = self._tamed(x).where(is_quantity, x)
         weights, biases = (tensor.to(x) for tensor in self._layer)
-        units = torch.addmm(biases, compressed(x), weights).relu_()
+        features = x.new_empty(len(x), len(self))
+        ones, units, terms = features.tensor_split([1, 1 + self.units.count], 1)
+        ones.fill_(1)
+        torch.addmm(biases, compressed(x), weights, out=units).relu_()
         # A linear term must not carry a wild value, such as a typo, into the prediction.
         low, high = self._limits.to(x)
         inside, width = x.clamp(low, high), (high - low).clamp(1e-30, 1e30) * LEAST_WIDENING
         softened = inside + (x - inside).div_(width).asinh_().mul_(width)
         start, end, least, most = self._spans.to(x)
-        terms = softened[:, [term.input for term in self.terms]]
-        terms.sub_(start).div_((end - start).where(end != start, 1)).clamp_(least, most)
-        gates = {at: term.gate for at, term in enumerate(self.terms) if term.gate is not None}
-        terms[:, list(gates)] *= units[:, list(gates.values())]
-        return torch.cat([x.new_ones(len(x), 1), units, terms], 1)
+        sources, gated, gates = (places.to(x.device) for places in self._wiring)
+        ramps = softened.index_select(1, sources).sub_(start)
+        torch.clamp(ramps.div_((end - start).where(end != start, 1)), least, most, out=terms)
+        terms[:, gated] *= units[:, gates]
+        return features
 
     def forecasts(self, x: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
         """For each trend, the `aligned` rows outside its period, and the places of its weights."""
@@ -255,6 +259,13 @@ class Basis:
         return self.units.layer(self.inputs)
 
     @cached_property
+    def _wiring(self) -> list[Tensor]:
+        """Each term's input, the places of the gated terms, and their gates."""
+        gates = {at: term.gate for at, term in enumerate(self.terms) if term.gate is not None}
+        lists = [term.input for term in self.terms], list(gates), list(gates.values())
+        return [torch.from_numpy(np.array(each, np.int64)) for each in lists]
+
+    @cached_property
     def _limits(self) -> Tensor:
         endless = (-math.inf, math.inf)
         limits = [self.ranges[i.name] if i.kind == "quantity" else endless for i in self.inputs]
@@ -264,7 +275,7 @@ class Basis:
     def _spans(self) -> Tensor:
         """For each term, the inputs that it maps to 0 and 1, and the limits of its value."""
         spans = [(*t.span, 0, 1) if t.span else (0, 1, -math.inf, math.inf) for t in self.terms]
-        return torch.from_numpy(np.reshape(spans, (-1, 4)).T)
+        return torch.from_numpy(np.reshape(spans, (-1, 4)).T.copy())
 
     def to_json(self) -> dict[str, Any]:
         return dict(zip((each.name for each in fields(self)), astuple(self), strict=True))
@@ -315,4 +326,4 @@ def _roundest(low: float, high: float) -> float:
 def _quantiles(values: Tensor, count: int) -> list[float]:
     """Up to `count` different values that divide `values` evenly. The last is the greatest."""
     places = [math.ceil(len(values) * (k + 1) / count) - 1 for k in range(count)]
-    return values.sort().values[places].unique().tolist()
+    return np.unique(np.sort(values.numpy())[places]).tolist()

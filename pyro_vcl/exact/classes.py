@@ -74,6 +74,8 @@ class ClassHead(Head):
     ) -> Self:
         head = self.with_classes(range(len(self.sums.squares)), classes)
         head, rows = head.with_batch(x, inputs, head.targets(y), weights, source)
+        if settled := head.with_tuning_of(self):
+            return settled.with_records_of(rows, y)
         return head.fitted().with_records_of(rows, y).calibrated()
 
     def unlearn(

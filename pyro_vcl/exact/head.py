@@ -1,5 +1,6 @@
 """What the exact heads for classes and for quantities share."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from ..errors import InputError
 from .basis import PRIOR_FACTORS, Basis
 from .evidence import Choice, Prior, Scales, every_target
 from .inputs import Input
-from .matrix import CHUNK_ROWS, Matrix, counted_chunks_of
+from .matrix import CHUNK_ROWS, Matrix, Mixtures, Rearranged, chunks_of, counted_chunks_of
 from .records import MAX_RECORDS, Sample, priority_sample, sampled_records
 from .solver import Solution
 from .sums import CPU, Centred, Chunk, Sums
@@ -25,6 +26,7 @@ MAX_DOUBLE_ROWS = 8192
 LEAST_TREND = 0.05
 ROUNDING = 1e-11  # a difference of sums is noise, if it is less than this share of them
 LEAST_RECORD_WEIGHT = 1e-6
+TUNING_GROWTH = 0.05  # small batches tune the prior each time that the rows grow by this share
 HALF_NOVEL = 4.0  # a row this many times as strange as is usual has a novelty of 0.5
 
 
@@ -199,6 +201,22 @@ class Head:
             vars(head)["solution"] = solution  # fills the cached property
         return head.changed(mean_leverage=head.solution.mean_leverage(head.solution.data.rows))
 
+    def with_tuning_of(self, before: "Head") -> Self | None:
+        """This head with the tuning that it had `before` its last batch, if that hardly matters.
+
+        The posterior under that prior is still exact.
+        """
+        old, new = before.sums, self.sums
+        if not old.rows or not before.mean_leverage or min(self.ledger.values()) < 1:
+            return None
+        is_alike = self.basis.inputs == before.basis.inputs and len(new.squares) == len(old.squares)
+        steps = {int(math.log(sums.rows, 1 + TUNING_GROWTH)) for sums in (old, new)}
+        # A rare class, a large label or a heavy weight may count for much in a few rows.
+        then, now = (torch.cat([s.gram[0, :1], s.squares[self.predicted]]) for s in (old, new))
+        if not is_alike or len(steps) > 1 or (now > (1 + TUNING_GROWTH) * then).any():
+            return None
+        return replace(self, mean_leverage=before.mean_leverage * old.rows / new.rows)
+
     def novelty(self, leverage: Tensor, strength: Tensor | float = 1.0) -> Tensor:
         """From 0 to 1. It grows with the leverage, and falls with the `strength` of the outputs."""
         mean = self.mean_leverage or self.solution.mean_leverage(self.solution.data.rows)
@@ -242,16 +260,41 @@ class Head:
         self, x: Matrix, inputs: Sequence[Input]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each chunk's features, and its rows' variances in units of the noise's."""
-        means, places = self.solution.data.feature_mean, self.basis.places(inputs)
-        for whole in _in_chunks(x, CHUNK_ROWS):
-            chunk, variance = whole[:, places], self._variance_of_unseen_levels(whole, inputs)
-            phi = self.features(chunk)
-            # Beyond the dates seen, a strong trend goes on, and a weak one is averaged.
-            for rows, terms in self.basis.forecasts(chunk):
-                trust = 1 - 1 / (1 + (self.signal_to_noise(terms) / LEAST_TREND) ** 2)
-                cells = rows[:, None], terms
-                phi[:, 1:][cells] = means[terms].to(phi).lerp(phi[:, 1:][cells], trust)
-            yield phi, self.solution.leverage(phi[:, 1:]) + variance
+        places = self.basis.places(inputs)
+        estimate = self._estimator(x, places) if isinstance(x, Mixtures) and x.run else None
+        for number, whole in enumerate(_in_chunks(x, CHUNK_ROWS)):
+            phi = self._features_to_predict(chunk := whole[:, places])
+            if estimate:
+                leverage = estimate(chunk, number * CHUNK_ROWS)
+            else:
+                leverage = self.solution.leverage(phi[:, 1:])
+            yield phi, leverage + self._variance_of_unseen_levels(whole, inputs)
+
+    def _features_to_predict(self, x: Tensor) -> Tensor:
+        """Beyond the dates seen, a strong trend goes on, and a weak one is averaged."""
+        phi, means = self.features(x), self.solution.data.feature_mean
+        for rows, terms in self.basis.forecasts(x):
+            trust = 1 - 1 / (1 + (self.signal_to_noise(terms) / LEAST_TREND) ** 2)
+            cells = rows[:, None], terms
+            phi[:, 1:][cells] = means[terms].to(phi).lerp(phi[:, 1:][cells], trust)
+        return phi
+
+    def _estimator(self, x: Mixtures, places: list[int]) -> Callable[[Tensor, int], Tensor]:
+        """Of the leverages of the rows from some place on, which are most of a prediction's cost.
+
+        Each lies between those of its run's ends, by its inputs' squared distance from the first.
+        """
+        rows = torch.arange(-1, len(x), x.run, device="cpu").clamp_min(0)
+        ends = torch.cat(list(chunks_of(Rearranged(x, rows, places)))).double()
+        leverages = self.solution.leverage(self._features_to_predict(ends)[:, 1:])
+        lengths = (ends - ends[0]).square().sum(1).clamp_min(1e-300)
+
+        def estimate(chunk: Tensor, start: int) -> Tensor:
+            last = 1 + torch.arange(start, start + len(chunk), device="cpu") // x.run
+            shares = (chunk - ends[0]).square().sum(1) / lengths[last]
+            return leverages[0].lerp(leverages[last], shares)
+
+        return estimate
 
     def _variance_of_unseen_levels(self, x: Tensor, inputs: Sequence[Input]) -> Tensor:
         """A category or a gap that no learned row had may have any of its column's effects."""

@@ -41,4 +41,4 @@ class Input:
 def compressed(z: Tensor, limit: float = LINEAR_RANGE) -> Tensor:
     """Beyond `limit` deviations, growth is only logarithmic."""
     near = z.clamp(-limit, limit)
-    return near + z.sign() * (z - near).abs().log1p()
+    return near if near.equal(z) else near + z.sign() * (z - near).abs().log1p()

@@ -6,6 +6,7 @@ around those very rows, and this fit has nothing to bend.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -51,4 +52,12 @@ class Lines:
 
     def __call__(self, features: Tensor) -> Tensor:
         """From a basis's features of some rows. The constant is left out."""
-        return (self.matrix.to(features) @ features.T).T[:, 1:]
+        places, matrix = self._used
+        used = features.index_select(1, places.to(features.device))
+        return (matrix.to(features) @ used.T.contiguous()).T[:, 1:]
+
+    @cached_property
+    def _used(self) -> tuple[Tensor, Tensor]:
+        """The features that some line has, and the matrix's columns for those."""
+        places = self.matrix.indices()[1].unique()
+        return places, self.matrix.index_select(1, places).coalesce()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -35,6 +35,17 @@ class Rearranged:
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
         x = self.x[rows if self.rows is None else self.rows[rows]]
         return x if self.columns is None else x[:, self.columns]
+
+
+@runtime_checkable
+class Mixtures(Matrix, Protocol):
+    """Rows whose variances may be estimated, if `run` is not 0.
+
+    They then come in runs of that length, which all start with the same row. Each row has some
+    inputs from that row, and the others from the last of its run.
+    """
+
+    run: int
 
 
 def chunks_of(x: Matrix) -> Iterator[Tensor]:

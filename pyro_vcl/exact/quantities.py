@@ -118,7 +118,10 @@ class QuantityHead(Head):
         head = head.with_ranges({**self.ranges, source: ends}).plus_logs(y, weights)
         head, rows = head.with_batch(x, inputs, head.targets(y), weights, source)
         squares = {**self.squares, source: (weights @ rows.targets.square()).tolist()}
-        head = replace(head, squares=squares).fitted()
+        head = replace(head, squares=squares)
+        # A label at or below zero may rule out the power.
+        is_alike = np.sign(head.least) == np.sign(self.least)
+        head = (is_alike and head.with_tuning_of(self)) or head.fitted()
         return head.with_records_of(rows, y) if head.solution.misfit[0] else head
 
     def unlearn(

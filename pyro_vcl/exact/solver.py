@@ -72,8 +72,9 @@ class Solution:
 
     def mean(self, features: Tensor) -> Tensor:
         """Each row's predicted targets."""
-        centred = features - self.data.feature_mean.to(features)
-        return self.data.target_mean + (centred @ self.weights.to(features)).cpu()
+        # With few targets, this order of the product is several times as fast.
+        products = self.weights.T.to(features).contiguous() @ features.T
+        return self.data.target_mean - self.data.feature_mean @ self.weights + products.T.cpu()
 
     def leverage(self, features: Tensor) -> Tensor:
         """The variance of each row's `mean`."""
@@ -100,8 +101,8 @@ class Solution:
 
     def explained_squares(self, features: list[int] | slice, targets: slice = slice(None)) -> float:
         """The sum of squares of these features' part in the fitted values."""
-        weights, gram = self.weights[features][:, targets], self.data.gram[features][:, features]
-        return max(float((weights * (gram @ weights)).sum()), 0.0)
+        weights, gram = self.weights[features][:, targets].T, self.data.gram[features][:, features]
+        return max(float((weights * (weights.contiguous() @ gram)).sum()), 0.0)
 
     def mean_leverage(self, rows: float) -> float:
         """Over the `rows` learned. It is the effective number of parameters, for each row."""
@@ -131,7 +132,8 @@ class Solution:
         """`determined`, squared, summed over each pair of groups. For many weights, a bound."""
         if not self.is_large:
             members = design.T.to(self.root).to_sparse()  # a weight is in only a few groups
-            return (members @ (members @ self.determined.square()).T.contiguous()).cpu()
+            squares = self.determined.T.square()  # it is symmetric, and stored by columns
+            return (members @ (members @ squares).T.contiguous()).cpu()
         _, products = self._probes
         return design.T @ (products.square().mean(1, keepdim=True) * design)
 

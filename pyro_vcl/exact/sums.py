@@ -83,7 +83,9 @@ class Sums:
         upper, sums = torch.zeros_like(self.gram, device=device), self
         for features, targets, weights in chunks:
             most = float(weights.max())  # so that no weight leaves single precision's range
-            weighted = features * (weights / most)[:, None].to(features)
+            weighted = features
+            if weights.min() < most:
+                weighted = features * (weights / most)[:, None].to(features)
             for at in range(0, len(upper), BLOCK):  # it is symmetric, so half is enough
                 block = weighted[:, at : at + BLOCK].T @ features[:, at:]
                 upper[at : at + BLOCK, at:].add_(block, alpha=most)
@@ -92,12 +94,14 @@ class Sums:
                 rows=sums.rows + len(features),
                 squared_weights=sums.squared_weights + float(weights @ weights),
             )
-        return replace(sums, gram=self.gram + symmetric(upper).cpu())
+        return replace(sums, gram=symmetric(upper).cpu().add_(self.gram))
 
     def plus_targets(self, features: Tensor, targets: Tensor, weights: Tensor) -> Self:
         """For rows whose features are counted elsewhere."""
         weighted = targets * weights[:, None]
-        cross = self.cross + (features.double().T @ weighted.to(features.device)).cpu()
+        parts = zip(weighted.to(features.device).split(BLOCK), features.split(BLOCK), strict=True)
+        products = torch.stack([y.T.contiguous() @ phi.double() for y, phi in parts])
+        cross = self.cross + products.sum(0).T.cpu()
         return replace(self, cross=cross, squares=self.squares + (weighted * targets).sum(0))
 
     def centred(self, features: slice, targets: slice) -> Centred:
@@ -112,6 +116,9 @@ class Sums:
 
 
 def symmetric(upper: Tensor) -> Tensor:
-    """The symmetric matrix that agrees with this one on and above the diagonal."""
-    is_upper = torch.ones_like(upper, dtype=torch.bool).triu_()
-    return upper.where(is_upper, upper.T)
+    """Overwrite the part below the diagonal with that above, in blocks that fit in the cache."""
+    for at in range(0, len(upper), BLOCK):
+        rows, later = slice(at, at + BLOCK), slice(at + BLOCK, None)
+        upper[later, rows] = upper[rows, later].T
+        upper[rows, rows] = upper[rows, rows].triu() + upper[rows, rows].triu(1).T
+    return upper

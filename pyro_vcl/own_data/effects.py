@@ -22,7 +22,7 @@ from .profiles import Profile, has_histogram
 
 MAX_COLUMNS = 1000
 COALITIONS = 256  # the predictions that explain one row
-BLOCK_ROWS = 8192
+BLOCK_ROWS, BLOCK_INPUTS = 8192, 2**20
 SAMPLE_ROWS = 128
 SHAPE_SHARES, SHAPE_CATEGORIES = np.linspace(0.01, 0.99, 99), 10
 BAND_DEVIATIONS = NormalDist().inv_cdf(0.95)
@@ -61,13 +61,15 @@ class Effects:
     def shapley(self, x: Encoded, outputs: np.ndarray) -> Iterator[np.ndarray]:
         """Each column's Shapley value for each row's own output, some rows at a time."""
         masks, weights = _coalitions(len(self.schema.features))
-        step = max(BLOCK_ROWS // len(masks), 1)
+        step = max(max(BLOCK_ROWS, BLOCK_INPUTS // len(self.schema.inputs)) // len(masks), 1)
         for start in range(0, len(x), step):
             rows = np.arange(start, min(start + step, len(x))).repeat(len(masks))
             keeps = np.tile(masks, (len(rows) // len(masks), 1))
-            predicted = _outputs(self.function(x.take(rows).where(keeps, self.typical)))
-            own = predicted[np.arange(len(rows)), outputs[rows]]
-            own = own.reshape(-1, len(masks))
+            mixed = x.take(rows).where(keeps, self.typical)
+            if len(masks) < 2 ** masks.shape[1]:  # the values are estimates in any case
+                mixed.run = len(masks)
+            predicted = _outputs(self.function(mixed))
+            own = predicted[np.arange(len(rows)), outputs[rows]].reshape(-1, len(masks))
             yield _without_rounding(own @ weights, np.abs(own).max(1, keepdims=True))
 
     def importance(self, columns: Sequence[int]) -> Iterator[float]:
@@ -179,4 +181,5 @@ def _coalitions(columns: int) -> tuple[np.ndarray, np.ndarray]:
     turns = np.vstack([turns, columns - 1 - turns])[:, None]
     joined = np.arange(columns + 1)[:, None]
     weights = ((turns == joined - 1).astype(float) - (turns == joined)) / len(turns)
-    return (turns < joined).reshape(-1, columns), weights.reshape(-1, columns)
+    masks, places = np.unique((turns < joined).reshape(-1, columns), axis=0, return_inverse=True)
+    return masks, (np.arange(len(masks))[:, None] == places.ravel()) @ weights.reshape(-1, columns)

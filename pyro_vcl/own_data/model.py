@@ -96,6 +96,8 @@ class TableModel:
 
     def configured(self, layers: Sequence[Layer]) -> Self:
         """Apply these settings over its own, for this and later batches."""
+        if not any(layers):
+            return self
         return replace(self, learner=self.learner.configured(layers, self.schema.regression))
 
     def known_task(self, task: str | None) -> str:

@@ -12,6 +12,7 @@ from tables import customers, model_of
 import pyro_vcl as vcl
 from pyro_vcl.exact import basis, evidence, quantities
 from pyro_vcl.exact.evidence import Prior
+from pyro_vcl.exact.head import Head
 from pyro_vcl.exact.link import Link
 from pyro_vcl.exact.records import priority_sample
 from pyro_vcl.exact.solver import Solution, leave_one_out
@@ -210,3 +211,38 @@ def test_a_long_file_gets_the_predictions_of_its_rows_alone(regression):
     model, test = model_of(customers(0, 500, regression)), customers(1, 2100, regression, shift=0.5)
     long, short = model.predict(test)[:50], model.predict(test[:50])
     pd.testing.assert_frame_equal(long, short, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.usefixtures("few_units")
+@pytest.mark.parametrize("regression", [False, True])
+def test_small_batches_seldom_tune_the_prior_and_predict_as_if_each_had(monkeypatch, regression):
+    test = customers(99, 300, regression)
+
+    def stream():
+        model = model_of(*(customers(n, 10 if n else 1000, regression) for n in range(13)))
+        return model, model.predict(test)["prediction" if regression else "probability_stay"]
+
+    tunings, tuned = [], Head.tuned
+    monkeypatch.setattr(Head, "tuned", lambda *args: tunings.append(1) or tuned(*args))
+    model, seldom = stream()
+    assert 2 + 2 <= len(tunings) <= 2 + 3  # the first batch takes two
+    model.save("model")
+    pd.testing.assert_frame_equal(vcl.Model.load("model").predict(test), model.predict(test))
+    monkeypatch.setattr(Head, "with_tuning_of", lambda *_: None)
+    assert np.abs(seldom - stream()[1]).mean() < 0.005
+
+
+@pytest.mark.usefixtures("few_units")
+@pytest.mark.parametrize("change", [{"y": "rare"}, {"shop": "new"}, {"w": 100.0}])
+def test_a_small_batch_that_counts_for_much_tunes_the_prior(monkeypatch, change):
+    first = customers(0, 1000).assign(w=1.0)
+    model, tunings, tuned = (
+        model_of(first.assign(y=["rare", *first.y[1:]]), weight="w"),
+        [],
+        Head.tuned,
+    )
+    monkeypatch.setattr(Head, "tuned", lambda *args: tunings.append(1) or tuned(*args))
+    model.learn(customers(1, 2).assign(w=1.0))
+    assert not tunings
+    model.learn(customers(2, 2).assign(w=1.0).assign(**change))
+    assert tunings

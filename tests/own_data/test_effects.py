@@ -78,6 +78,22 @@ def test_effects_add_up_to_the_distance_from_the_typical_row(table, options, mon
     assert total.to_numpy() == pytest.approx(explained.prediction.to_numpy() - usual, abs=1e-4)
 
 
+def test_estimated_variances_hardly_change_the_effects(monkeypatch):
+    def with_classes(frame):
+        return frame.assign(y=np.where(frame.y > 0, "high", "low"))
+
+    model, rows = model_of(with_classes(wide(0, 200))), wide(1, 20)
+    rows["x5"], rows.loc[0, "x7"] = typical_row(model)["x5"], 8
+
+    def effects():
+        return pd.DataFrame([effects_in(r) for _, r in model.predict(rows, explain=12).iterrows()])
+
+    estimated = effects()
+    monkeypatch.setattr("pyro_vcl.exact.head.Mixtures", type(None))
+    assert 1e-6 < np.abs(estimated - effects()).max(axis=None) < 0.02
+    assert np.abs(estimated.x5).max() < 1e-6
+
+
 def test_on_a_linear_table_effects_and_importance_are_slopes_times_distances():
     frame, rows = wide(0, 400), wide(1, 5)
     model = model_of(frame)

@@ -17,6 +17,8 @@ CHUNK_INPUTS, MIN_CHUNK_ROWS = 2**21, 512
 class Encoded:
     """A matrix with a column for each input. Index it by a slice, or by the places of some rows."""
 
+    run = 0  # as in the exact head's `Mixtures`
+
     def __init__(self, schema: Schema, columns: Columns, rows: int) -> None:
         self.schema, self.rows = schema, rows
         self.values = [feature.prepared(columns[feature.name]) for feature in schema.features]
