@@ -22,7 +22,7 @@ from timing import in_new_process, print_table
 import pyro_vcl as vcl
 from pyro_vcl.metrics import auroc
 from pyro_vcl.own_data.encoders.batches import NGRAM_INPUTS, Reading, read_first
-from pyro_vcl.own_data.encoders.ngrams import hashed
+from pyro_vcl.own_data.encoders.embedded import hashed
 from pyro_vcl.own_data.model import first_batch
 from pyro_vcl.own_data.pretrained.embedder import Embedder
 from pyro_vcl.own_data.pretrained.hub import RECOMMENDED

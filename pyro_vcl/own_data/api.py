@@ -1,5 +1,6 @@
 """`Model`: the one class behind the own-data commands and the estimators."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -19,8 +20,9 @@ from ..storage.guard import KnownFiles
 from . import arithmetic, output
 from .drift import checked_forget, require_score
 from .encoders.batches import Data, Reading, read_first
+from .journal import described_outliers
 from .model import TableModel, first_batch
-from .outliers import find_wreck, without_outliers
+from .outliers import find_wreck
 from .pretrained.embedder import Embedder
 from .pretrained.hub import RECOMMENDED
 from .progress import silent, with_progress_bar
@@ -172,9 +174,12 @@ class Model:
         wreck = None if keep_outliers else find_wreck(model, batch, task, prediction)
         while wreck and wreck.are_few and drop_outliers:  # the wildest may have hidden others
             outliers += wreck.outliers(batch)
-            batch = without_outliers(batch, wreck, is_first=prediction is None)
+            batch = batch.take(~wreck.rows, rescales=prediction is None)
             prediction = model.forecast(batch, task, progress)
             wreck = find_wreck(model, batch, task, prediction)
+        if outliers:
+            message = f"Left out of {batch.source}: {described_outliers(outliers)}."
+            warnings.warn(message, stacklevel=3)
         update = {**model.scored_update(batch, task, prediction), **left_out, "outliers": outliers}
         if scores := update["score_before"]:
             if on_score:
@@ -265,12 +270,8 @@ class Model:
         *,
         id_column: str | None = None,
         task: str | None = None,
-        interval: float | None = None,
-        min_confidence: float | None = None,
-        max_novelty: float | None = None,
-        reject_share: float | None = None,
-        explain: int | None = None,
         allow_missing: bool = False,
+        **options: Any,
     ) -> None:
         """Write the result of `predict` as CSV, in memory that does not grow with the file.
 
@@ -279,16 +280,11 @@ class Model:
             stream: An open text file to write to.
             id_column: A column of `data` to copy into the output.
             task: The head to use, if the model has several.
-            interval: The probability that a regression's interval covers. By default 0.9.
-            min_confidence: Leave `prediction` empty where no class is this probable.
-            max_novelty: Leave it empty where the `novelty` is higher.
-            reject_share: Choose that limit so that this share of ordinary rows is lost.
-            explain: How many columns to give as the reasons for each prediction.
             allow_missing: Count a column that `data` lacks as empty.
+            **options: The other arguments of `predict`, such as `interval` or `explain`.
         """
         model, reading = self._learned, self._reading(task, allow_missing)
-        options = output.Options(interval, min_confidence, max_novelty, reject_share, explain)
-        parts = output.predictions(model, data, reading, options, id_column)
+        parts = output.predictions(model, data, reading, output.Options(**options), id_column)
         output.write_csv(parts, stream, digits=10 if model.schema.regression else 6)
 
     def evaluate(

@@ -1,9 +1,10 @@
 """Dividing a posterior by a batch's likelihood, and multiplying posteriors that share a base."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from itertools import combinations
 from typing import Any
 
@@ -12,15 +13,17 @@ import numpy as np
 from ..errors import InputError, listing
 from .encoders import repeats
 from .encoders.batches import Batch, Data, Reading, input_among, to_batch
+from .encoders.embedded import Embedded
 from .encoders.features import Feature
 from .encoders.fingerprints import have_same_rows
 from .encoders.labels import labelled
-from .encoders.merging import merged_schema
+from .encoders.schema import Schema
 from .encoders.targets import Target
 from .journal import Update, described, erased, identity, standing
 from .model import TableModel
 from .profiles import Profile, rows_by_category
 from .readers.cells import Cells, Habits
+from .readers.request import Dialect
 from .readers.table import Table, name_key
 
 NOT_APART = "is stored in one sum with other batches"
@@ -53,7 +56,7 @@ def unlearned(model: TableModel, data: Data, reading: Reading) -> TableModel:
         if profile:
             profiles[task] = profile.minus(Profile.of(batch.x, _added_since(model, update)))
     else:
-        learner = learner.without(task)
+        learner = replace(learner, blends={k: b for k, b in learner.blends.items() if k != task})
         del targets[task]
     has_scales = any(feature.is_numeric or feature.clock for feature in model.schema.features)
     if number == 1 and has_scales:
@@ -107,7 +110,10 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
             columns = model.schema.read(rows.table, cells, allow_missing=True)
         return to_batch(rows, model.schema, columns, cells)
 
-    problems = []
+    problem = (
+        "is not a batch that the model has learned, or it has been unlearned already. Give a whole "
+        "batch, as it was learned; `pyro-vcl inspect` lists them."
+    )
     for number, update in reversed(list(standing(model.updates))):
         weight = update["weight"]
         if update["task"] != task or (weight and name_key(weight) not in present):
@@ -115,18 +121,13 @@ def _find_update(model: TableModel, table: Table, reading: Reading) -> tuple[int
         batch = as_learned(weight, _added_since(model, update))
         if not batch.fingerprint.matches(update):
             continue
-        if not batch.fingerprint.has_weights_of(update):
-            problems.append(
-                f"has the rows of {described(number, update)}, but other weights in {weight!r}. "
-                "Give the file as it was learned."
-            )
-        else:
+        if batch.fingerprint.has_weights_of(update):
             return number, update, _rows_learned(model, batch, update)
-    problems.append(
-        "is not a batch that the model has learned, or it has been unlearned already. Give a whole "
-        "batch, as it was learned; `pyro-vcl inspect` lists them."
-    )
-    raise InputError(f"{table.path} {problems[0]}")
+        problem = (
+            f"has the rows of {described(number, update)}, but other weights in {weight!r}. Give "
+            "the file as it was learned."
+        )
+    raise InputError(f"{table.path} {problem}")
 
 
 def _rows_learned(model: TableModel, batch: Batch, update: Update) -> Batch:
@@ -159,7 +160,7 @@ def merged(base: TableModel, named: Sequence[Copy], approximate: bool) -> TableM
     targets = _merged_targets(base, named)
     if not approximate:
         _require_each_row_once(base, named)
-    schema, conflicts = merged_schema([model.schema for model in (base, *copies)])
+    schema, conflicts = _merged_schema([model.schema for model in (base, *copies)])
     if conflicts and not approximate:
         raise InputError(
             f"The copies scale or hash {listing(conflicts)} differently, since the base had not "
@@ -264,3 +265,72 @@ def _merged_targets(base: TableModel, named: Sequence[Copy]) -> dict[str, Target
                 starters[task], targets[task] = name, target
             targets[task] = targets[task].with_classes(target.classes)
     return targets
+
+
+def _merged_schema(schemas: Sequence[Schema]) -> tuple[Schema, list[str]]:
+    """The union of `schemas`, of which the base's is first, and the columns that they dispute.
+
+    A column is disputed if the union encodes it otherwise than some copy did.
+    """
+    versions: dict[str, list[Feature]] = defaultdict(list)
+    for schema in schemas:
+        for feature in schema.features:
+            versions[name_key(feature.name)].append(feature)
+    features, conflicts = [], []
+    for each in versions.values():
+        merged = _merged_feature(each)
+        features.append(merged)
+        if not all(_encodes_alike(own, merged) for own in each):
+            conflicts.append(merged.name)
+
+    def unused(names: list[str]) -> list[str]:
+        return list({name_key(n): n for n in names if name_key(n) not in versions}.values())
+
+    ignored = unused([name for schema in schemas for name in schema.ignored])
+    awaited = unused([name for schema in schemas for name in schema.awaited if name not in ignored])
+    habits = _merged_habits([schema.habits for schema in schemas])
+    schema = replace(schemas[0], features=features, ignored=ignored, awaited=awaited, habits=habits)
+    return schema, conflicts
+
+
+def _merged_feature(versions: Sequence[Feature]) -> Feature:
+    first = next((feature for feature in versions if not feature.is_constant), versions[0])
+    if len({_kind_of(feature) for feature in versions}) > 1:
+        raise InputError(
+            f"The copies read {first.name!r} as different kinds of column. Let the base learn a "
+            "batch that has it, and start the copies from there."
+        )
+    if first.categories is None:
+        return replace(first, flags_missing=any(feature.flags_missing for feature in versions))
+    by_hash: dict[str, str] = {}
+    for name in (name for feature in versions for name in feature.categories or ()):
+        if by_hash.setdefault(hashed := first.hash_of(name), name) == hashed:
+            by_hash[hashed] = name  # one copy may have had the rows to name it
+    buckets = max(feature.buckets for feature in versions)
+    return replace(first, categories=list(by_hash.values()), buckets=buckets)
+
+
+def _kind_of(feature: Feature) -> tuple[object, ...]:
+    if isinstance(feature, Embedded):
+        return feature.width, feature.encoder
+    return feature.categories is None, feature.clock, feature.is_verbatim, feature.keeps_case
+
+
+def _encodes_alike(own: Feature, merged: Feature) -> bool:
+    """Whether `merged` encodes the rows that `own` has seen as `own` did."""
+    if own.categories is not None:
+        return not own.buckets or len(own.categories) == len(merged.categories or ())
+    return own.offset == merged.offset and (own.is_constant or own.scale == merged.scale)
+
+
+def _merged_habits(habits: Sequence[Habits]) -> Habits:
+    units: dict[str, str] = {}
+    for name, unit in (item for each in habits for item in each.units.items()):
+        if units.setdefault(name, unit) != unit:
+            raise InputError(
+                f"The copies learned {name!r} in {units[name]!r} and in {unit!r}. Convert one "
+                "copy's batches, and learn them again."
+            )
+    ends = {k: [end for h in habits for end in h.zones.get(k, ())] for e in habits for k in e.zones}
+    zones = {key: (min(offsets), max(offsets)) for key, offsets in ends.items()}
+    return Habits(reduce(Dialect.over, (each.dialect for each in habits)), units, zones)

@@ -63,9 +63,8 @@ Cautious = OpenPrediction | Widened
 def cautious(x: Encoded, effects: Effects, deviation: float, updates: Iterable[Update]) -> Cautious:
     """Predict `x`. `deviation` is the label's, and `updates` are those that stand for the task."""
     prediction, beyond = effects.function(x), distances(effects.profile, x)
-    farthest, variance = np.zeros(len(x)), np.zeros(len(x))
-    for distance in beyond.values():
-        farthest = np.maximum(farthest, distance)
+    variance = np.zeros(len(x))
+    farthest = np.max([variance, *beyond.values()], axis=0)
     # Each further width of a range may move the label as much as that column's values have.
     if columns := [column for column, distance in beyond.items() if distance.max() > NEAR]:
         for column, importance in zip(columns, effects.importance(columns), strict=True):
@@ -79,10 +78,9 @@ def cautious(x: Encoded, effects: Effects, deviation: float, updates: Iterable[U
     within, outside = _stretches(updates)
     stretch = torch.from_numpy(np.where(_is_outside(effects.profile, x), outside, within))[:, None]
     extra = torch.from_numpy(variance).sqrt()[:, None]
-    stddevs = (extra.hypot(stretch * s) for s in (prediction.stddev, prediction.epistemic_stddev))
-    return Widened(
-        prediction.mean, next(stddevs), next(stddevs), novelty, prediction, stretch, extra
-    )
+    stddev = extra.hypot(stretch * prediction.stddev)
+    epistemic = extra.hypot(stretch * prediction.epistemic_stddev)
+    return Widened(prediction.mean, stddev, epistemic, novelty, prediction, stretch, extra)
 
 
 def _doubted(prediction: ClassPrediction, doubt: Tensor, novelty: Tensor) -> OpenPrediction:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from numbers import Real
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -21,20 +21,16 @@ LEVELS = (0.1, 0.3, 0.5, 0.7, SCORED_INTERVAL)
 LEAST_SHORTFALL, LEAST_COVERAGE_SHORTFALL, LEAST_DEVIATIONS = 0.15, 0.3, 4
 
 
-def checked_forget(forget: object) -> Forget:
-    if isinstance(forget, str):
-        if forget == "auto":
-            return "auto"
-        try:
-            forget = float(forget)
-        except ValueError:
-            forget = repr(forget)
-    if isinstance(forget, bool) or not isinstance(forget, Real) or not 0 < float(forget) <= 1:
-        raise InputError(
-            f"--forget must be auto, or the share of the old evidence to keep at each batch, above "
-            f"0 and at most 1. It is {forget}. Try 0.8, or 1 to forget nothing."
-        )
-    return float(forget)
+def checked_forget(forget: Any) -> Forget:
+    if forget == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError):
+        if not isinstance(forget, bool) and 0 < float(forget) <= 1:
+            return float(forget)
+    raise InputError(
+        "--forget must be auto, or the share of the old evidence to keep at each batch, above 0 "
+        f"and at most 1. It is {forget}. Try 0.8, or 1 to forget nothing."
+    )
 
 
 def calibration(prediction: ClassPrediction | RealPrediction, y: np.ndarray) -> Bins:

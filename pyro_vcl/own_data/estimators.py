@@ -9,23 +9,27 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
 from ..catalogue import DEFAULT_HEAD
 from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
 from ..errors import InputError, listing
 from .api import Model, as_names, settings_of
-from .array_batches import GivenLabels, checked_labels, checked_table, checked_weights, label_name
 from .caution import FarRows
 from .drift import checked_forget
 from .encoders.batches import Reading
+from .encoders.labels import Labelled
+from .encoders.targets import Target
 from .model import TableModel, first_batch
 from .readers.cells import Cells
-from .readers.table import Table
+from .readers.columns import text_of
+from .readers.frames import from_frame
+from .readers.table import Table, name_key, require_width
 
 Estimator = TypeVar("Estimator")
 PARAMETERS = """\
@@ -54,6 +58,69 @@ def _documented(estimator: type[Estimator]) -> type[Estimator]:
     parameters = PARAMETERS.format(settings="\n".join(lines))
     estimator.__doc__ = inspect.cleandoc(estimator.__doc__ or "").format(parameters=parameters)
     return estimator
+
+
+def checked_labels(estimator: BaseEstimator, y: Any, rows: int, numeric: bool) -> np.ndarray:
+    if y is None:
+        name = type(estimator).__name__
+        raise InputError(f"{name} requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.Series | list) and np.any(pd.isna(y)):
+        raise InputError("y contains NaN or a missing label. Drop those rows.")
+    return check_X_y(np.zeros((rows, 1)), y, y_numeric=numeric, estimator=estimator)[1]
+
+
+def checked_weights(weights: Any, rows: int) -> np.ndarray:
+    if weights is None:
+        return np.ones(rows)
+    if np.isscalar(weights):
+        weights = np.full(rows, weights)
+    weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise InputError(f"sample_weight has the shape {weights.shape}, for {rows} rows of X.")
+    if weights.min() < 0 or not weights.any():
+        raise InputError("A sample_weight cannot be negative, and they cannot all be zero.")
+    return weights
+
+
+def label_name(y: Any, table: Table) -> str:
+    """A Series' own name, unless a column has it."""
+    name, taken = getattr(y, "name", None), {"", *map(name_key, table.names)}
+    name = name.strip() if isinstance(name, str) else "y"
+    while name_key(name) in taken:
+        name += "_"
+    return name
+
+
+@dataclass(frozen=True)
+class GivenLabels:
+    """A `Labeller` whose labels are values, and not text to be parsed.
+
+    Attributes:
+        classes: Those to have outputs for, in the outputs' order. A regression has none.
+    """
+
+    y: np.ndarray
+    weights: np.ndarray
+    classes: Sequence[Any] = ()
+
+    def __call__(self, table: Table, target: Target, cells: Cells, regression: bool) -> Labelled:
+        is_used = self.weights > 0
+        y, weights = self.y[is_used], self.weights[is_used]
+        table = table if is_used.all() else table.take(is_used)
+        if regression:
+            return Labelled(table, target.scaled_to(y), y, y, weights)
+        target = replace(target, is_categorical=True) if not target.classes else target
+        new = self.classes[len(target.classes) :]
+        # With the readers' keys where they can be had, the command line can go on with the model.
+        codes, keys, _ = cells.names(table, text_of(new))
+        for label, code in zip(new, codes, strict=True):
+            key = keys[code]
+            while not key or key in target.classes:  # such as 'NA', or '1.0' beside '1'
+                key += f"'{label}'"
+            target = target.with_classes({key: str(label)})
+        numbers = {label: number for number, label in enumerate(self.classes)}
+        y = np.array([numbers[label] for label in y.tolist()])
+        return Labelled(table, target, y, (y, list(target.classes)), weights)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -110,10 +177,23 @@ class _VCLEstimator(BaseEstimator):
         return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def _table(self, x: Any) -> Table:
-        if not self.__sklearn_is_fitted__():
-            return checked_table(self, x, reset=True)
-        has_text = not all(feature.is_numeric for feature in self.model_._learned.schema.features)
-        return checked_table(self, x, reset=False, has_text=has_text)
+        """A DataFrame keeps its types. So does an array, for a model that has text or dates."""
+        reset = not self.__sklearn_is_fitted__()
+        if isinstance(x, pd.DataFrame) and not x.empty:
+            validate_data(self, x, reset=reset, skip_check_array=True)
+            table = from_frame(x, flags_as_numbers=True)
+        elif reset or all(feature.is_numeric for feature in self.model_._learned.schema.features):
+            x = validate_data(self, x, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+            require_width(Path("X"), x.shape[1])
+            table = Table(Path("X"), [""] * x.shape[1], list(x.T), np.arange(len(x)))
+        else:
+            cells = validate_data(self, x, reset=reset, dtype=object, ensure_all_finite=False)
+            table = from_frame(pd.DataFrame(cells).infer_objects(), flags_as_numbers=True)
+        names = [name.strip() for name in getattr(self, "feature_names_in_", ())]
+        if len({*map(name_key, names)} - {""}) < len(table.names):
+            # Padded, so that they sort in their order.
+            names = [f"x{place:05}" for place in range(len(table.names))]
+        return replace(table, names=names, is_ordered=True)
 
     def _learn(self, table: Table, label: str, given: GivenLabels) -> None:
         arguments = self.get_params().items()

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from ..catalogue import DEFAULT_HEAD, LIKELIHOODS
 from ..config.documents import Layer
-from ..config.recipes import resolve_for_tables
+from ..config.recipes import needs_network, resolve_for_tables
 from ..config.settings import ModelConfig
 from ..core.history import Progress
 from ..errors import InputError, NoTableError, listing, unknown
@@ -31,13 +31,25 @@ from .encoders.matrix import Encoded
 from .encoders.schema import Schema
 from .encoders.targets import TablePrediction, Target
 from .journal import Update, described, now, standing
-from .learners.choice import FILE_KINDS, Learner, learner_for, learner_in
+from .learners.exact import FILE_KIND, ExactLearner
 from .profiles import Profile, rows_by_category
 from .readers.cells import Cells
 from .readers.frames import from_frame
 from .readers.images import ImageShape
 from .readers.table import Table, joined, name_key
-from .scores import scores_beside_baseline, scores_by_class, scores_of_quantity
+from .scores import scores_beside_baseline, scores_by_class
+
+if TYPE_CHECKING:
+    from .learners.network import NetworkLearner
+
+Learner: TypeAlias = "ExactLearner | NetworkLearner"
+"""A posterior for each task. `ExactLearner` documents the members that both have."""
+
+
+def _network_learner() -> type[Learner]:
+    from .learners.network import NetworkLearner  # it imports Pyro, which is slow
+
+    return NetworkLearner
 
 
 def _new_target(label: str, config: ModelConfig, reading: Reading) -> Target:
@@ -65,8 +77,9 @@ class TableModel:
         """Read the file at `path`, or else its `content`, which messages then call `path`."""
         if content is None and path.is_dir():
             raise InputError(f"{path} is a folder. Give a model file that `pyro-vcl learn` made.")
-        file = ModelFile.read(path, *FILE_KINDS, content=content)
-        stored, learner = file.document["notes"].get(TABLE_NOTE), learner_in(file)
+        file = ModelFile.read(path, FILE_KIND, "VCL", content=content)
+        stored = file.document["notes"].get(TABLE_NOTE)
+        learner = ExactLearner if file.document["kind"] == FILE_KIND else _network_learner()
         if stored is None:
             raise NoTableError(
                 f"{path} was not made by `pyro-vcl learn`, so it does not know how to read files. "
@@ -159,6 +172,11 @@ class TableModel:
     def updates_of(self, task: str) -> list[Update]:
         """Those that stand."""
         return [update for _, update in standing(self.updates) if update["task"] == task]
+
+    def label_range(self, task: str) -> tuple[float, float] | None:
+        """The least and the greatest label learned, if they are known."""
+        ends = [update["labels"] for update in self.updates_of(task)]
+        return (np.min(ends), np.max(ends)) if all(ends) else self.learner.label_range(task)
 
     def hashes_of(self, updates: Sequence[Update]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Those that cover a whole batch, and those that are a sample of one."""
@@ -255,8 +273,9 @@ class TableModel:
         if (scores := update["score_before"]) is None:
             return
         drift.warn_of_surprise(update["calibration"], self.schema.regression, self.forget)
-        is_unknown = scores.get("unknown_rows") == update["rows"]
-        if is_unknown and self._has_settled_classes(update["task"]):
+        # Where earlier batches brought classes, a batch of new ones is usual.
+        arrivals = [bool(each["new_classes"]) for each in self.updates_of(update["task"])[1:]]
+        if scores.get("unknown_rows") == update["rows"] and arrivals and not any(arrivals):
             warnings.warn(
                 "No row of this batch has a class that the model knows. If its labels are only "
                 "spelled another way, `pyro-vcl restore` the model, and correct them.",
@@ -288,14 +307,14 @@ class TableModel:
         return type(self)(learner, schema, targets, updates, self.forget, profiles, hashes)
 
     def warn_of_one_label(self, task: str) -> None:
-        classes = self.targets[task].classes
+        classes, labels = self.targets[task].classes, self.learner.label_range(task)
         if len(classes) == 1:
             warnings.warn(
                 f"The model has seen one class, {listing(classes.values())}, so it predicts that "
                 "with certainty for every row. Learn a batch that has another.",
                 stacklevel=2,
             )
-        elif self.learner.is_noiseless(task):
+        elif labels and labels[0] == labels[1]:  # a network's prior keeps its intervals open
             warnings.warn(
                 f"{self.targets[task].label!r} has had one value so far, so the model's intervals "
                 "have no width. Learn a batch in which it varies.",
@@ -305,7 +324,7 @@ class TableModel:
     def encoded(self, table: Table, cells: Cells, allow_missing: bool = False) -> Encoded:
         """The inputs of rows that are to be predicted."""
         columns = self.schema.read(table, cells, allow_missing)
-        return Encoded(self.schema.for_prediction(columns), columns, len(table))
+        return Encoded(self.schema.grown(columns, is_learning=False), columns, len(table))
 
     def cautious_prediction(self, x: Encoded, task: str, refine: bool = True) -> caution.Cautious:
         target = self.targets[task]
@@ -313,13 +332,6 @@ class TableModel:
         _, deviation = target.scaling or (0, 1)
         effects = Effects(posterior, self.profile(task), x.schema)
         return caution.cautious(x, effects, deviation, self.updates_of(task))
-
-    @property
-    def shows_novelty(self) -> bool:
-        """Whether `predict` gives it unasked, which it does for classes of text or images."""
-        return (
-            self.learner.has_novelty and bool(self.schema.embedded) and not self.schema.regression
-        )
 
     def profile(self, task: str) -> Profile:
         return self.profiles.get(task) or Profile.assumed(self.schema, self.learner.ranges(task))
@@ -346,10 +358,10 @@ class TableModel:
         prediction = self.cautious_prediction(x, task, refine)
         scores = scores_beside_baseline(prediction, rows.y)
         if isinstance(prediction, ClassPrediction):
-            scores |= scores_by_class(prediction, rows.y, list(rows.target.classes.values()))
-        else:
-            scores |= scores_of_quantity(prediction, rows.y)
-        return scores
+            return scores | scores_by_class(prediction, rows.y, list(rows.target.classes.values()))
+        errors = prediction.mean.flatten().numpy() - rows.y
+        size, bias = float(np.abs(errors).mean()), float(errors.mean())
+        return scores | {"mean_absolute_error": size, "bias": bias}
 
     def summary(self, importance: bool = False) -> dict[str, Any]:
         def describe(target: Target) -> dict[str, Any]:
@@ -377,11 +389,6 @@ class TableModel:
             summary["importance"] = {task: each.importances() for task, each in effects.items()}
         return summary
 
-    def _has_settled_classes(self, task: str) -> bool:
-        """Whether later batches have brought no class. Otherwise a batch of new ones is usual."""
-        own = self.updates_of(task)
-        return len(own) > 1 and not any(update["new_classes"] for update in own[1:])
-
 
 def first_batch(
     table: Table,
@@ -392,7 +399,8 @@ def first_batch(
     labeller: Labeller = labelled,
 ) -> tuple[TableModel, Batch]:
     """A model that has learned nothing yet, and `table` as its first batch."""
-    config, learner = resolve_for_tables(layers, reading.regression), learner_for(layers)
+    config = resolve_for_tables(layers, reading.regression)
+    learner = _network_learner() if needs_network(layers) else ExactLearner
     cells = Cells(reading.dialect, embedder=reading.embedder)
     regression = reading.regression or config.predicts_numbers
     target = _new_target(batches.find_label(table, reading.label, images), config, reading)

@@ -4,13 +4,12 @@ Each test asks for far more than heavy tails, drift or a sorted table give.
 """
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, listing
 from ..metrics import auroc
 from ..predictions import ClassPrediction, RealPrediction
 from . import caution, drift
@@ -44,11 +43,9 @@ class Wreck(NamedTuple):
         return [{"row": row, "label": label} for row, label in pairs]
 
     def error(self, batch: Batch) -> InputError:
+        named = f"rows {listing(batch.rows[self.rows].tolist())}"
         if batch.schema.regression:
             named = described_outliers(self.outliers(batch))
-        else:
-            rows = batch.rows[self.rows].tolist()
-            named = f"rows {', '.join(map(str, rows[:6]))} and {len(rows) - 6:,} more"
         remedy = "If the world has changed, add --forget auto."
         if self.are_few:
             remedy = "To learn only the other rows, add --drop-outliers."
@@ -70,7 +67,7 @@ def find_wreck(
     expected = prediction if model.forget == 1 else None
     if not batch.schema.regression:
         return _swapped(batch, expected) if isinstance(expected, ClassPrediction) else None
-    y, known = batch.y, _labels_learned(model, task) if prediction else None
+    y, known = batch.y, model.label_range(task) if prediction else None
     is_sorted = known is not None and _continues(y, *known)
     centre = np.clip(np.median(y), *known or (-math.inf, math.inf))
     reach = max(centre - known[0], known[1] - centre) if known else 0.0
@@ -95,20 +92,6 @@ def find_wreck(
     if not is_wild.any() or _is_explained(model, batch, task, is_wild):
         return None
     return Wreck(is_wild, problem, are_few=not is_wild.all())
-
-
-def without_outliers(batch: Batch, wreck: Wreck, is_first: bool) -> Batch:
-    warnings.warn(
-        f"Left out of {batch.source}: {described_outliers(wreck.outliers(batch))}.", stacklevel=4
-    )
-    kept = batch.take(~wreck.rows)
-    return kept.rescaled() if is_first else kept
-
-
-def _labels_learned(model: TableModel, task: str) -> tuple[float, float] | None:
-    """The least and the greatest, if they are known."""
-    ends = [update["labels"] for update in model.updates_of(task)]
-    return (np.min(ends), np.max(ends)) if all(ends) else model.learner.label_range(task)
 
 
 def _continues(y: np.ndarray, least: float, greatest: float) -> bool:

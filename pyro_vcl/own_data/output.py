@@ -84,6 +84,8 @@ def predictions(
     model.warn_of_one_label(task)
     tables, ids = read_in_parts(model, data, reading, id_column)
     last_row, far_rows = None, FarRows(model.profile(task))
+    is_content = bool(model.schema.embedded) and not model.schema.regression
+    shows_novelty = is_content and model.learner.has_novelty
     total = len(data) if isinstance(data, pd.DataFrame) else math.inf
     count = row_counter(reading.embedder.progress, "predict", total)
     for table in tables:
@@ -97,7 +99,7 @@ def predictions(
                 message = "Blank rows get no prediction. Use --id to match rows up."
                 warnings.warn(message, stacklevel=1)
         columns = prediction_columns(prediction, model.targets[task].classes.values(), options)
-        if options.max_novelty is None and not model.shows_novelty:
+        if options.max_novelty is None and not shows_novelty:
             del columns["novelty"]
         if options.explain:
             columns |= _reasons(model, task, x, prediction, options.explain, count)

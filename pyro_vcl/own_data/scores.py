@@ -28,12 +28,6 @@ def scores_beside_baseline(
     return {"rows": len(y), **scores, "baseline": baseline}
 
 
-def scores_of_quantity(prediction: RealPrediction, y: np.ndarray) -> dict[str, float]:
-    """The bias is positive if the predictions are too high on average."""
-    errors = prediction.mean.flatten().numpy() - y
-    return {"mean_absolute_error": float(np.abs(errors).mean()), "bias": float(errors.mean())}
-
-
 def scores_by_class(
     prediction: ClassPrediction, y: np.ndarray, classes: Sequence[str]
 ) -> dict[str, Any]:

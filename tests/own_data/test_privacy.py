@@ -15,7 +15,7 @@ from tables import customers, model_of
 
 import pyro_vcl as vcl
 from pyro_vcl.files import barriers_of, make_output_private, write_atomically
-from pyro_vcl.own_data.pretrained import cache
+from pyro_vcl.own_data.pretrained.embedder import CACHE_FILE, open_cache
 
 pytestmark = [
     pytest.mark.usefixtures("few_units"),
@@ -112,8 +112,8 @@ def test_redirected_predictions_and_the_cache_are_private(monkeypatch):
             make_output_private(batch_file("a.csv", 0o600))
         assert mode_of(name) == mode
     Path("open").mkdir()
-    with cache.opened(Path("open")):
-        assert mode_of(Path("open", cache.FILE_NAME)) == 0o600
+    with open_cache(Path("open")):
+        assert mode_of(Path("open", CACHE_FILE)) == 0o600
 
 
 @FEW

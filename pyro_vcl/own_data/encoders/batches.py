@@ -113,19 +113,13 @@ class Batch:
     """Their numbers in the source."""
     fingerprint: Fingerprint
 
-    def take(self, is_kept: np.ndarray) -> "Batch":
+    def take(self, is_kept: np.ndarray, rescales: bool = False) -> "Batch":
         """Some of its rows. They keep the fingerprint of the whole, which is what a user has."""
-        kept = replace(
-            self, y=self.y[is_kept], weights=self.weights[is_kept], rows=self.rows[is_kept]
-        )
+        y, weights, rows = self.y[is_kept], self.weights[is_kept], self.rows[is_kept]
+        target = replace(self.target, scaling=None).scaled_to(y) if rescales else self.target
+        kept = replace(self, target=target, y=y, weights=weights, rows=rows)
         vars(kept).update(x=self.x.take(is_kept), hashes=self.hashes[is_kept])
         return kept
-
-    def rescaled(self) -> "Batch":
-        """With the labels' scale set by the rows that are left."""
-        batch = replace(self, target=replace(self.target, scaling=None).scaled_to(self.y))
-        vars(batch).update(x=self.x, hashes=self.hashes)
-        return batch
 
     @property
     def photos(self) -> list[Path]:
@@ -243,7 +237,18 @@ def later_schema(
         schema = replace(schema, ignored=schema.ignored + newly_ignored)
     usable = set(map(name_key, table.names)) - set(map(name_key, (*not_inputs, *ignore)))
     new = [name for name in schema.awaited if name_key(name) in usable]
-    new += schema.columns_to_add(schema.unused(table, *not_inputs), reading.add_columns)
+    unknown = schema.unused(table, *not_inputs)
+    if reading.add_columns and not schema.grows:
+        raise InputError(
+            "A network's inputs are fixed by its first batch. Drop --add-columns, or start a "
+            "new model with no network options."
+        )
+    if reading.add_columns:
+        new += unknown
+    elif unknown:
+        remedy = " To learn from it, add --add-columns." if schema.grows else ""
+        message = f"Ignoring {listing(unknown)}: the model has no such column.{remedy}"
+        warnings.warn(message, stacklevel=2)
     if not new:
         return schema, columns
     requested = _requested_features(new, table, reading, schema)

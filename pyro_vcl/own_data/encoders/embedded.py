@@ -1,10 +1,10 @@
 """Columns of free text, or of images' paths. Each cell becomes a vector of unit length."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -16,12 +16,16 @@ from ..readers.columns import Column, Text, as_text
 from ..readers.pictures import as_photo, open_picture
 from ..readers.table import Table, name_key
 from .features import Feature
-from .ngrams import hashed
 
 DECODED_SIDE = 512  # enough for an encoder's own resizing, and a large JPEG is read far faster
 
 Lookup = Callable[[np.ndarray], np.ndarray]
 """The vectors of some codes."""
+MAX_CHARACTERS = 20_000
+NGRAMS: list[dict[str, Any]] = [
+    {"analyzer": "word", "ngram_range": (1, 2), "token_pattern": r"\w+"},
+    {"analyzer": "char_wb", "ngram_range": (3, 5)},
+]
 
 
 class Contents(NamedTuple):
@@ -57,10 +61,6 @@ class Embedded(Feature):
     width: int = 0
     encoder: Encoder | None = None
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{**stored, "encoder": stored["encoder"] and Encoder(**stored["encoder"])})
-
     @property
     def is_numeric(self) -> bool:
         return False
@@ -77,16 +77,18 @@ class Embedded(Feature):
         text, encoder = as_text(column), self.encoder
         pairs = zip(text.distinct(), cells.is_gap(text.cells), strict=True)
         written = ["" if is_gap else cell.strip() for cell, is_gap in pairs]
-        photos = Photos(table, self.name, text, written) if self.is_image else None
-        keys = photos.hashes() if photos else [_tidy(cell) for cell in written]
+        keys, paths = [_tidy(cell) for cell in written], {}
+        item: Callable[[int], Any] = keys.__getitem__
+        if self.is_image:  # a relative path starts from the table's own folder
+            paths = {code: table.path.parent / cell for code, cell in enumerate(written) if cell}
+            keys, item = _photos(table, self.name, text, paths)
 
         def encode() -> Lookup:
             if encoder is None:
                 return lambda codes: hashed([keys[code] for code in codes], self.width)
-            item = photos.open if photos else keys.__getitem__
             return cells.embedder.vectors(encoder, keys, item).__getitem__
 
-        return Contents(text.codes, keys, encode, photos.files() if photos else [])
+        return Contents(text.codes, keys, encode, list(paths.values()))
 
     def grown(self, values: Any) -> Self:
         return self
@@ -102,43 +104,41 @@ class Embedded(Feature):
         out[:] = values.T
 
 
-@dataclass(frozen=True)
-class Photos:
-    """A column's image files. A relative path starts from the table's own folder."""
+def _photos(
+    table: Table, name: str, text: Text, paths: dict[int, Path]
+) -> tuple[list[str], Callable[[int], Any]]:
+    """The hash of each code's file, and a function that opens it."""
 
-    table: Table
-    name: str
-    text: Text
-    written: list[str]
+    def refuse(code: int, problem: str) -> NoReturn:
+        problem = f"{str(paths[code])[-200:]!r} {problem}. Correct the path, or empty the cell."
+        raise table.error(int((text.codes == code).argmax()), name, problem) from None
 
-    def files(self) -> list[Path]:
-        return [self._path(code) for code, cell in enumerate(self.written) if cell]
+    def opened(code: int) -> Any:
+        picture = open_picture(paths[code], DECODED_SIDE)
+        return as_photo(picture) if picture else refuse(code, "is damaged, or is no image")
 
-    def hashes(self) -> list[str]:
-        return [self._hash(code) if cell else "" for code, cell in enumerate(self.written)]
-
-    def open(self, code: int) -> Any:
-        picture = open_picture(self._path(code), DECODED_SIDE)
-        if picture is None:
-            raise self._error(code, "is damaged, or is no image")
-        return as_photo(picture)
-
-    def _hash(self, code: int) -> str:
+    hashes = [""] * len(text.cells)
+    for code, path in paths.items():
         try:
-            if not self._path(code).is_file():
-                raise self._error(code, "is not a file")
-            return file_hash(self._path(code))
+            hashes[code] = file_hash(path) if path.is_file() else refuse(code, "is not a file")
         except OSError as error:
-            raise self._error(code, f"cannot be read ({error.strerror})") from None
-
-    def _path(self, code: int) -> Path:
-        return self.table.path.parent / self.written[code]
-
-    def _error(self, code: int, problem: str) -> Exception:
-        row, path = int((self.text.codes == code).argmax()), str(self._path(code))[-200:]
-        problem = f"{path!r} {problem}. Correct the path, or empty the cell."
-        return self.table.error(row, self.name, problem)
+            refuse(code, f"cannot be read ({error.strerror})")
+    return hashes, opened
 
 
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.encode(errors="replace").decode().split()))
+
+
+def hashed(texts: Sequence[str], width: int, signed: bool = True) -> np.ndarray:
+    """Word and character n-grams, which need no vocabulary. With signs, collisions cancel."""
+    from sklearn.feature_extraction.text import HashingVectorizer  # slow to import
+    from sklearn.preprocessing import normalize
+
+    texts, parts = [text[:MAX_CHARACTERS] for text in texts], []
+    for kind in NGRAMS:
+        counts = HashingVectorizer(n_features=width, norm=None, alternate_sign=signed, **kind)
+        counts = counts.transform(texts)
+        counts.data = np.sign(counts.data) * np.log1p(np.abs(counts.data))
+        parts.append(normalize(counts))
+    return normalize(sum(parts)).toarray()

@@ -18,11 +18,10 @@ from ...exact.inputs import Input
 from ..readers.dates import Clock
 from ..readers.table import name_key
 from .calendar import CYCLES, DAYS_IN_A_MONTH, cycles_of
-from .scaling import ROUNDING, fit_scaling
 
 MIN_ROWS_TO_SPOT_AN_ID = 30
 MAX_NAMED_CATEGORIES, BUCKETS = 200, 256
-LARGEST_SINGLE = 1e38
+LARGEST_SINGLE, ROUNDING = 1e38, 1e-12
 LEAST_NAMED_ROWS = 3  # the text of fewer may well identify a person
 HASH = re.compile(r"hash:[0-9a-f]{8}")
 
@@ -195,6 +194,18 @@ class Feature:
         if self.clock:
             cycles = out[2:] if self.flags_missing else out[1:]
             cycles[:] = cycles_of(values)[: len(cycles)]
+
+
+def fit_scaling(values: np.ndarray) -> tuple[float, float, bool]:
+    """A column's offset and scale, and whether it is constant. NaN means missing."""
+    is_missing = np.isnan(values)
+    if is_missing.any():
+        values = values[~is_missing]
+    offset, deviation = float(values.mean()), float(values.std())
+    if deviation > ROUNDING * abs(offset):
+        return offset, deviation, False
+    value = float(values.max())  # the mean of equal numbers may be off by rounding
+    return value, abs(value) or 1.0, True
 
 
 def is_nearly_unique(distinct: int, rows: int) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..readers.table import name_key
-from .features import Feature, Values, hash_names
+from .features import Feature, Values, hash_names, is_empty
 from .parsing import Columns
 from .schema import Schema
 
 # A spreadsheet keeps 15 digits, and some parsers miss the last bit.
 RELATIVE_ERROR = 1e-14
-CHUNK_ROWS = 2**14
+SAMPLE_ROWS = 2**14
 DROPPED_BITS = np.uint64(16)  # which leaves a double 11 digits
 
 
@@ -31,10 +31,11 @@ class Fingerprint:
     def __init__(
         self, schema: Schema, columns: Columns, labels: Values, weights: np.ndarray
     ) -> None:
+        # A column that arrived later is empty in an old batch, and must not make it look new.
         used = {
             at: (feature, columns[feature.name])
             for at, feature in enumerate(schema.features)
-            if schema.is_in_fingerprint(columns[feature.name])
+            if not (schema.grows and is_empty(columns[feature.name]))
         }
         self._columns: list[tuple[Feature, Any]] = [*used.values(), (Feature(""), labels)]
         self._places, self._weights, self._rows = list(used), weights, len(weights)
@@ -72,46 +73,23 @@ class Fingerprint:
     def parts(self) -> dict[str, Any]:
         names = [name_key(feature.name) for feature, _ in self._columns]
         salts = _mixed(hash_names(names).astype(np.uint64))
-        # Each category is hashed once, and not once for each row or chunk.
-        categories = [
-            _mixed(hash_names(values[1]).astype(np.uint64) + salt)
-            if isinstance(values, tuple)
-            else None
-            for (_, values), salt in zip(self._columns, salts, strict=True)
-        ]
-        digest, residue, slack, weighing = 0, 0.0, 0.0, 0.0
-        for start in range(0, self._rows, CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            hashes, quantities = np.zeros(len(self._weights[rows]), np.uint64), []
-            for (feature, values), salt, known in zip(
-                self._columns, salts, categories, strict=True
-            ):
-                if known is not None:
-                    hashes += known[values[0][rows]]
-                    continue
-                hashes += _mixed(_cell_bits(feature, values[rows]).astype(np.uint64) + salt)
-                if not feature.clock:
-                    quantities.append((salt, values[rows]))
-            hashes = _mixed(hashes)
-            digest = (digest + int(hashes.sum())) % 2**64
-            weighing += _random_sum(self._weights[rows], hashes >> np.uint64(1))
-            for salt, numbers in quantities:
-                residue += _random_sum(_dropped_digits(numbers), hashes * (salt | np.uint64(1)))
-            if start == 0:
-                slack = self._slack(hashes, len(quantities))
+        hashes, quantities = np.zeros(self._rows, np.uint64), []
+        for (feature, values), salt in zip(self._columns, salts, strict=True):
+            hashes += _mixed(_cell_bits(feature, values).astype(np.uint64) + salt)
+            if not isinstance(values, tuple) and not feature.clock:
+                quantities.append((values, salt | np.uint64(1)))
+        hashes = _mixed(hashes)
+        # Rounding errors add up at random, but copies of one row all err in the same way.
+        sample = hashes[:SAMPLE_ROWS]
+        distinct = len(np.unique(sample))
+        copies = (len(sample) if 2 * distinct > len(sample) else self._rows) / distinct
         return {
             "hashed": "each row",
-            "fingerprint": f"{digest:016x}",
-            "residue": residue,
-            "slack": slack,
-            "weighing": weighing,
+            "fingerprint": f"{int(hashes.sum()):016x}",
+            "residue": sum(_random_sum(_dropped_digits(v), hashes * odd) for v, odd in quantities),
+            "slack": 3 * RELATIVE_ERROR * math.sqrt(len(quantities) * self._rows * copies),
+            "weighing": _random_sum(self._weights, hashes >> np.uint64(1)),
         }
-
-    def _slack(self, sample: np.ndarray, columns: int) -> float:
-        """Rounding errors add up at random, but copies of one row all err in the same way."""
-        distinct = len(np.unique(sample))
-        copies = len(sample) / distinct if 2 * distinct > len(sample) else self._rows / distinct
-        return 3 * RELATIVE_ERROR * math.sqrt(columns * self._rows * copies)
 
     @cached_property
     def _sorted_digests(self) -> tuple[str, str]:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...exact.inputs import compressed
 from .embedded import Vectors
 from .parsing import Columns
 from .schema import Schema
 
 CHUNK_INPUTS, MIN_CHUNK_ROWS = 2**21, 512
+MAX_DEVIATIONS = 1e9  # so that the exact head's sums of squares stay finite
 
 
 class Encoded:
@@ -61,4 +63,6 @@ class Encoded:
         spans = pairwise(accumulate(map(len, self.schema.inputs_by_feature), initial=0))
         for feature, values, span in zip(self.schema.features, self.values, spans, strict=True):
             feature.encode(values[rows], x[slice(*span)])
-        return self.schema.as_rows(x)
+        if self.schema.grows:
+            return torch.from_numpy(x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x).T)
+        return compressed(torch.from_numpy(x)).T.contiguous()

@@ -3,37 +3,37 @@
 A network's `Schema` is fixed by its first batch. The exact head has a `GrowingSchema`.
 """
 
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...errors import InputError, listing
-from ...exact.inputs import Input, compressed
+from ...exact.inputs import Input
 from ..pretrained.embedder import Encoder
 from ..readers.cells import Cells, Habits
 from ..readers.columns import blank_column
 from ..readers.images import ImageShape, as_paths, is_image_file
+from ..readers.request import Dialect
 from ..readers.sources import holds_images
 from ..readers.table import MAX_COLUMNS, Table, name_key
 from .calendar import repeats_a_date
 from .embedded import Embedded
 from .features import Feature, is_empty, is_nearly_unique
-from .kinds import blank_feature
-from .parsing import Columns, parse_columns
-from .scaling import IMAGE_SAMPLE, find_pixel_row
+from .parsing import Columns, blank_feature, parse_columns
 
 MIN_ROWS_TO_SPOT_A_GAP = 5
+MIN_IMAGE_SIDE = 7
+IMAGE_SAMPLE = 1000
+MIN_EXTRA_LIKENESS = 0.15
 MAX_VECTOR_INPUTS = 6144  # the exact head's time grows with their cube
-MAX_DEVIATIONS = 1e9  # so that the exact head's sums of squares stay finite
-MAX_NETWORK_CELLS = 400_000_000
+MAX_NETWORK_CELLS = 400_000_000  # a network holds all of a batch's inputs at once
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Schema:
         pixel_row: If some columns are pixels, how many of them make a row of the image.
         awaited: Columns that have had no value yet.
     """
+
+    grows: ClassVar[bool] = False
 
     features: list[Feature]
     regression: bool
@@ -102,38 +104,19 @@ class Schema:
                     warnings.warn(f"Column {name!r} of {table.path} is empty.", stacklevel=1)
         return columns
 
-    def grown(self, columns: Columns) -> Self:
-        """The schema with which to learn a later batch of these `columns`."""
-        return self.for_prediction(columns)
-
-    def for_prediction(self, columns: Columns) -> Self:
-        """The schema with which to predict rows of these `columns`."""
-        for feature in self.features:
+    def grown(self, columns: Columns, is_learning: bool = True) -> Self:
+        """For later rows. An input that was never learned adds to a prediction's uncertainty."""
+        for feature in () if is_learning and self.grows else self.features:
             if feature.has_unknown_categories(columns[feature.name]):
                 warnings.warn(
                     f"Column {feature.name!r} has categories that the model has not learned. "
                     "They count as none of the known ones.",
                     stacklevel=1,
                 )
-        return self
-
-    def is_in_fingerprint(self, values: Any) -> bool:
-        """Whether a column with these `values` helps to tell its batch from others."""
-        return True
-
-    def as_rows(self, x: np.ndarray) -> Tensor:
-        """The learner's matrix, with its outliers bounded. `x` has a row for each input."""
-        return compressed(torch.from_numpy(x)).T.contiguous()
-
-    def columns_to_add(self, unknown: list[str], add_columns: bool) -> list[str]:
-        """Which of a later batch's `unknown` columns become inputs."""
-        if add_columns:
-            raise InputError(
-                "A network's inputs are fixed by its first batch. Drop --add-columns, or start a "
-                "new model with no network options."
-            )
-        _warn_of_ignoring(unknown)
-        return []
+        if not self.grows:
+            return self
+        features = [feature.grown(columns[feature.name]) for feature in self.features]
+        return self if features == self.features else replace(self, features=features)
 
     def with_columns(
         self, table: Table, new: Mapping[str, Feature | None], cells: Cells
@@ -152,31 +135,23 @@ class Schema:
         for name in (f.name for f in features if f.categories is not None):
             distinct = len(set(columns[name][1]) - {""})
             if is_nearly_unique(distinct, len(table)):
-                self._report_id_column(
+                problem = (
                     f"{table.path}, column {name!r}: {distinct:,} different names in "
                     f"{len(table):,} rows look like an id or free text, not categories."
                 )
-        schema = replace(
-            self,
-            features=self.features + features,
-            ignored=self.ignored + repeats,
-            awaited=[name for name in self.awaited if name not in columns],
-        )
+                if not self.grows:  # a network would learn such a column by heart
+                    raise InputError(f"{problem} List the column in --ignore or in --text.")
+                remedy = "If so, start again with it in --ignore or in --text."
+                warnings.warn(f"{problem} {remedy}", stacklevel=1)
+        ignored, awaited = self.ignored + repeats, [n for n in self.awaited if n not in columns]
         if empty := [name for name in names if not kinds[name] and name not in self.awaited]:
-            schema = schema.with_empty_columns(empty)
+            use = "not used until a batch has one" if self.grows else "not used"
+            warnings.warn(f"No row has a value for {listing(empty)}, so it is {use}.", stacklevel=1)
+            (awaited if self.grows else ignored).extend(empty)
+        schema = replace(self, features=self.features + features, ignored=ignored, awaited=awaited)
         if not schema.features:
             raise InputError(f"{table.path} has no columns to learn from, besides the label.")
-        if not self.features:
-            schema = schema.with_pixels(columns, table.pixel_row)
-        return schema, columns
-
-    def with_empty_columns(self, names: list[str]) -> Self:
-        warnings.warn(f"No row has a value for {listing(names)}, so it is not used.", stacklevel=2)
-        return replace(self, ignored=self.ignored + names)
-
-    def _report_id_column(self, problem: str) -> None:
-        """A network would learn such a column by heart."""
-        raise InputError(f"{problem} List the column in --ignore or in --text.")
+        return schema if self.features else schema.with_pixels(columns, table.pixel_row), columns
 
     def with_pixels(self, columns: Columns, pixel_row: int) -> Self:
         """Pixels share one scale, or a corner that is nearly blank at first would be magnified."""
@@ -184,7 +159,7 @@ class Schema:
         values = [columns[name] for name in names]
         if not pixel_row and len(names) == len(self.features):
             sample = np.stack([column[:: len(column) // IMAGE_SAMPLE + 1] for column in values], 1)
-            pixel_row = find_pixel_row(sample)
+            pixel_row = _find_pixel_row(sample)
         if not names or not pixel_row:
             return self
         low, high = float(min(map(np.nanmin, values))), float(max(map(np.nanmax, values)))
@@ -204,11 +179,13 @@ class Schema:
                 f"The columns of {table.path} make {len(self.inputs):,} inputs, above the limit of "
                 f"{MAX_COLUMNS:,}. Start a new model, and {self._how_to_shrink()}."
             )
-        self._require_memory(table)
-
-    def _require_memory(self, table: Table) -> None:
-        """A network holds all of a batch's inputs at once."""
-        if len(table) * len(self.inputs) > MAX_NETWORK_CELLS:
+        vectors = sum(feature.width for feature in self.embedded)
+        if self.grows and vectors > MAX_VECTOR_INPUTS:
+            raise InputError(
+                f"The text and images of {table.path} make {vectors:,} inputs, above the limit of "
+                f"{MAX_VECTOR_INPUTS:,}. Join some columns of text, or choose a smaller encoder."
+            )
+        if not self.grows and len(table) * len(self.inputs) > MAX_NETWORK_CELLS:
             raise InputError(
                 f"{table.path} has {len(table):,} rows of {len(self.inputs):,} inputs, above a "
                 f"network's limit of {MAX_NETWORK_CELLS:,} in one batch. Split it, or "
@@ -228,57 +205,21 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        values = {**stored, "habits": Habits.from_json(stored["habits"])}
-        values["features"] = [
-            Embedded.from_json(f) if "width" in f else Feature(**f) for f in stored["features"]
-        ]
-        if stored["images"]:
-            values["images"] = ImageShape.from_json(stored["images"])
-        return cls(**values)
+        def feature(own: Any) -> Feature:
+            if "width" not in own:
+                return Feature(**own)
+            return Embedded(**own | {"encoder": own["encoder"] and Encoder(**own["encoder"])})
+
+        habits = Habits(**stored["habits"] | {"dialect": Dialect(**stored["habits"]["dialect"])})
+        features, images = list(map(feature, stored["features"])), stored["images"]
+        parts = {"features": features, "habits": habits, "images": images and ImageShape(**images)}
+        return cls(**{**stored, **parts})
 
 
 class GrowingSchema(Schema):
     """The exact head's. Any batch may add inputs: categories, flags for gaps, whole columns."""
 
-    def grown(self, columns: Columns) -> Self:
-        features = [feature.grown(columns[feature.name]) for feature in self.features]
-        return self if features == self.features else replace(self, features=features)
-
-    def for_prediction(self, columns: Columns) -> Self:
-        """An input that the head has never learned adds to a prediction's uncertainty."""
-        return super().for_prediction(columns).grown(columns)
-
-    def columns_to_add(self, unknown: list[str], add_columns: bool) -> list[str]:
-        if not add_columns:
-            _warn_of_ignoring(unknown, " To learn from it, add --add-columns.")
-        return unknown if add_columns else []
-
-    def as_rows(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(x.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=x).T)
-
-    def is_in_fingerprint(self, values: Any) -> bool:
-        """A column that arrived later is empty in an old batch, and must not make it look new."""
-        return not is_empty(values)
-
-    def _require_memory(self, table: Table) -> None:
-        vectors = sum(feature.width for feature in self.embedded)
-        if vectors > MAX_VECTOR_INPUTS:
-            raise InputError(
-                f"The text and images of {table.path} make {vectors:,} inputs, above the limit of "
-                f"{MAX_VECTOR_INPUTS:,}. Join some columns of text, or choose a smaller encoder."
-            )
-
-    def with_empty_columns(self, names: list[str]) -> Self:
-        warnings.warn(
-            f"No row has a value for {listing(names)}, so it is not used until a batch has one.",
-            stacklevel=2,
-        )
-        return replace(self, awaited=self.awaited + names)
-
-    def _report_id_column(self, problem: str) -> None:
-        warnings.warn(
-            f"{problem} If so, start again with it in --ignore or in --text.", stacklevel=2
-        )
+    grows = True
 
 
 def _repeated_date_parts(features: Sequence[Feature], columns: Columns) -> list[str]:
@@ -291,10 +232,34 @@ def _repeated_date_parts(features: Sequence[Feature], columns: Columns) -> list[
     return repeats
 
 
-def _warn_of_ignoring(names: Sequence[str], remedy: str = "") -> None:
-    if names:
-        message = f"Ignoring {listing(names)}: the model has no such column.{remedy}"
-        warnings.warn(message, stacklevel=2)
+def _find_pixel_row(values: np.ndarray) -> int:
+    """If these rows are square images, in grey or in colour, the columns in a row of one. Else 0.
+
+    The columns must share one range, and each must resemble both the next and the one below it
+    far more than it resembles distant ones.
+    """
+    count = values.shape[1]
+    depth = next((d for d in (1, 3) if d * math.isqrt(count // d) ** 2 == count), None)
+    if depth is None:
+        return 0
+    side = math.isqrt(count // depth)
+    if side < MIN_IMAGE_SIDE or len(values) < 10 or not np.isfinite(values).all():
+        return 0
+    low, highs = values.min(), values.max(0)
+    varies = values.std(0) > 0
+    if not varies.any() or np.median(highs[varies] - low) < (highs.max() - low) / 2:
+        return 0
+    centred = values - values.mean(0)
+
+    def likeness(gap: int) -> float:
+        return float(np.mean(centred[:, gap:] * centred[:, :-gap]) / np.mean(centred**2))
+
+    # Colours come as three planes, or side by side. Half a row along is far in either layout.
+    for step in (depth, 1):
+        far = max(likeness(step * (side // 2)), 0)
+        if min(likeness(step), likeness(step * side)) > far + MIN_EXTRA_LIKENESS:
+            return step * side
+    return 0
 
 
 def _natural_order(name: str) -> list[str]:

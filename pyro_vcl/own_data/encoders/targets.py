@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import listing
 from ...predictions import ClassPrediction, RealPrediction
-from .scaling import fit_scaling
+from .features import fit_scaling
 
 TablePrediction = ClassPrediction | RealPrediction
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,20 +14,24 @@ from ...config.settings import ModelConfig
 from ...core.history import Progress
 from ...devices import for_doubles, resolve_device
 from ...errors import InputError
+from ...exact.basis import Basis
 from ...exact.blend import RATES, Blend
 from ...exact.classes import ClassHead
 from ...exact.founding import found_head
 from ...exact.matrix import counting
 from ...exact.merge import merged
 from ...exact.quantities import QuantityHead
-from ...exact.sums import CPU
+from ...exact.sums import CPU, Sums, symmetric
+from ...storage import container
 from ...storage.container import ModelFile, Notes
 from ..encoders.batches import Batch
 from ..encoders.matrix import Encoded
 from ..encoders.schema import GrowingSchema, Schema
 from ..encoders.targets import TablePrediction, Target
 from ..journal import Rates, Update
-from . import exact_file
+
+FILE_KIND = "Model"
+HEADS: dict[str, type[ClassHead | QuantityHead]] = {"classes": ClassHead, "quantity": QuantityHead}
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,37 @@ class ExactLearner:
         except InputError as error:  # a pickle names the device of the machine that made it
             warnings.warn(f"{error} The exact head runs on the CPU instead.", stacklevel=4)
             found = CPU
-        return cls(config, exact_file.restore(file, found), found)
+        blends: dict[str, Blend] = {}
+        with file.explained():
+            for number, stored in enumerate(file.document["heads"]):
+                values = {**stored, "device": found}
+                task, regret = values.pop("task"), values.pop("regret")
+                blend, head = blends.get(task, Blend([], [])), _restore_head(values, file, number)
+                blends[task] = Blend([*blend.heads, head], [*blend.regrets, regret])
+            if any(len(blend.heads) not in (1, len(RATES)) for blend in blends.values()):
+                raise ValueError("its heads do not fit its rates")
+        return cls(config, blends, found)
 
     def serialise(self, notes: Notes) -> bytes:
-        return exact_file.serialise(self.blends, notes)
+        tensors: dict[str, Tensor] = {}
+        heads: list[dict[str, Any]] = []
+        for task, blend in self.blends.items():
+            for head, regret in zip(blend.heads, blend.regrets, strict=True):
+                values = {field.name: getattr(head, field.name) for field in fields(head)}
+                sums, basis, _ = values.pop("sums"), values.pop("basis"), values.pop("device")
+                own = {
+                    "gram": sums.gram[_upper(len(basis))],
+                    "cross": sums.cross,
+                    "squares": sums.squares,
+                    "records": values.pop("records").float(),
+                    "sources": values.pop("sources"),
+                    "novelties": values.pop("novelties").float(),
+                }
+                tensors |= {f"exact/{len(heads)}/{name}": tensor for name, tensor in own.items()}
+                kind = next(name for name, kind in HEADS.items() if isinstance(head, kind))
+                values.update(rows=sums.rows, squared_weights=sums.squared_weights, regret=regret)
+                heads.append({"task": task, "kind": kind, "basis": basis.to_json(), **values})
+        return container.serialise(FILE_KIND, {"heads": heads}, tensors, notes)
 
     @property
     def heads(self) -> dict[str, ClassHead | QuantityHead]:
@@ -144,9 +175,6 @@ class ExactLearner:
         blends = {k: replace(b, heads=list(map(pruned, b.heads))) for k, b in self.blends.items()}
         return replace(self, blends=blends)
 
-    def without(self, task: str) -> Self:
-        return replace(self, blends={k: blend for k, blend in self.blends.items() if k != task})
-
     def predictive(self, x: Encoded, task: str, target: Target, refine: bool) -> TablePrediction:
         """Predict on the CPU, in the label's own units."""
         return self.blends[task].predict(x, x.schema.inputs)
@@ -169,11 +197,6 @@ class ExactLearner:
         """A regression's least and greatest label, if it knows them."""
         head = self.heads[task]
         return (head.least, head.greatest) if isinstance(head, QuantityHead) else None
-
-    def is_noiseless(self, task: str) -> bool:
-        """Whether its intervals have no width, because the label has never varied."""
-        head = self.heads[task]
-        return isinstance(head, QuantityHead) and head.least == head.greatest
 
     def as_exact(self, purpose: str) -> Self:
         """Itself, if batches can be taken out of its posterior, or else an error for `purpose`."""
@@ -207,3 +230,27 @@ def _reordered(head: Any, old: list[Any], new: list[Any]) -> Any:
     """`head`, whose outputs are the classes `old`, with outputs for the classes `new`."""
     places = {key: at for at, key in enumerate(new)}
     return head if old == new else head.with_classes([places.get(key) for key in old], len(new))
+
+
+def _restore_head(values: dict[str, Any], file: ModelFile, number: int) -> ClassHead | QuantityHead:
+    prefix, names = f"exact/{number}", ("gram", "cross", "squares", "records")
+    packed, cross, squares, records = own = [file.tensors[f"{prefix}/{n}"].double() for n in names]
+    basis = Basis.from_json(values.pop("basis"))
+    size = len(basis)
+    if len(packed) != size * (size + 1) // 2 or cross.shape != (size, len(squares)):
+        raise ValueError("its sums do not fit its features")
+    if not all(tensor.isfinite().all() for tensor in own):
+        raise ValueError("its sums are not finite")
+    gram = symmetric(packed.new_zeros(size, size).masked_scatter_(_upper(size), packed))
+    sums = Sums(values.pop("rows"), values.pop("squared_weights"), gram, cross, squares)
+
+    sources = file.tensors[f"{prefix}/sources"]
+    values["novelties"] = file.tensors[f"{prefix}/novelties"].double()
+    for name in values.keys() & {"ledger", "ranges", "squares"}:  # JSON's keys are text
+        values[name] = {int(source): value for source, value in values[name].items()}
+    return HEADS[values.pop("kind")](basis, sums, records=records, sources=sources, **values)
+
+
+def _upper(size: int) -> torch.Tensor:
+    """A mask of the upper triangle, which is all that is stored of the symmetric Gram matrix."""
+    return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_()

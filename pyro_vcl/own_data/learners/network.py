@@ -150,9 +150,6 @@ class NetworkLearner:
     def label_range(self, task: str) -> None:
         return None
 
-    def is_noiseless(self, task: str) -> bool:
-        return False  # its prior on the noise keeps the intervals open
-
     def as_exact(self, purpose: str) -> NoReturn:
         raise InputError(
             f"A network cannot {purpose}: its posterior is an approximation, in which the batches "

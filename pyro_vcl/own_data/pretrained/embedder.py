@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import sqlite3
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +16,14 @@ import numpy as np
 from ...core.history import Progress
 from ...devices import resolve_device
 from ...errors import InputError, require_count
-from . import cache
+from ...files import NO_GROUP, make_private
 from .hub import Files, Kind
 from .networks import Network, load
 
 MOST_BYTES_IN_MEMORY = 2**24
 MAX_IMAGE_SIZE = 1024
+CACHE_FILE = "vectors-1.sqlite"  # the number is the version of its layout
+LOCK_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -121,12 +125,10 @@ class Embedder:
         `item(row)` gives the text or image of `keys[row]`, and is called only if it is not cached.
         """
         vectors = _zeros(len(keys), encoder.width)
-        with cache.opened(self.cache) as store:
+        with open_cache(self.cache) as store:
             needed = []
-            for row, key in enumerate(keys):
-                if not key:
-                    continue
-                known = store.get(encoder.cache_key(key), encoder.width) if store else None
+            for row in np.flatnonzero([bool(key) for key in keys]).tolist():
+                known = store.get(encoder.cache_key(keys[row]), encoder.width) if store else None
                 if known is None:
                     needed.append(row)
                 else:
@@ -185,3 +187,46 @@ def _zeros(rows: int, width: int) -> np.ndarray:
             file.write(bytes(4 * width))
         file.flush()
         return np.memmap(file, np.float32, "r+", shape=(rows, width))
+
+
+class Cache(sqlite3.Connection):
+    """Vectors that have been computed before, in a file that processes can share."""
+
+    def get(self, key: bytes, width: int) -> np.ndarray | None:
+        """The stored vector, unless its size or its length shows that it is damaged."""
+        row = self.execute("SELECT vector FROM vectors WHERE key = ?", [key]).fetchone()
+        if row is None or len(row[0]) != 4 * width:
+            return None
+        vector = np.frombuffer(row[0], "<f4")
+        return vector if abs(np.linalg.norm(vector) - 1) < 1e-3 else None
+
+    def put(self, keys: Sequence[bytes], vectors: np.ndarray) -> None:
+        """Each batch is committed, so an interrupted run keeps its work."""
+        with self:
+            rows = zip(keys, map(bytes, vectors.astype("<f4")), strict=True)
+            self.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
+
+
+@contextmanager
+def open_cache(folder: Path | None) -> Iterator[Cache | None]:
+    if folder is None:
+        yield None
+        return
+    try:
+        # A vector can reveal its text, and the folder may have been there, open to all.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not (folder / CACHE_FILE).exists():
+            (folder / CACHE_FILE).touch(0o600)
+        make_private(folder / CACHE_FILE, frozenset({("", NO_GROUP)}))
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the cache {folder}: {error.strerror}. Check --cache."
+        ) from None
+    try:
+        with closing(Cache(folder / CACHE_FILE, LOCK_WAIT_SECONDS)) as cache:
+            cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
+            yield cache
+    except sqlite3.Error as error:
+        raise InputError(
+            f"Cannot use the cache {folder / CACHE_FILE}: {error}. Delete it, or drop --cache."
+        ) from None

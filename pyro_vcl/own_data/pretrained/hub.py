@@ -3,8 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -141,22 +140,8 @@ def _text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-@contextmanager
-def _bars_shown(are_wanted: bool) -> Iterator[None]:
-    from huggingface_hub import utils
-
-    if are_wanted or utils.are_progress_bars_disabled():
-        yield
-        return
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        utils.enable_progress_bars()
-
-
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     snapshot = partial(
         snapshot_download,
@@ -171,9 +156,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     is_here = copy is not None and any(copy.glob(WEIGHTS))
     if copy and is_here and revision:  # a revision never changes, so the hub need not be asked
         return copy
+    is_quiet = is_here or not sys.stderr.isatty()
+    if hides_bars := is_quiet and not utils.are_progress_bars_disabled():
+        utils.disable_progress_bars()
     try:
-        with _bars_shown(not is_here and sys.stderr.isatty()):
-            return Path(snapshot())
+        return Path(snapshot())
     except Exception as error:  # the hub's client and its HTTP library share no base class
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         is_unknown = getattr(response, "status_code", 0) in (401, 403, 404)
@@ -189,3 +176,6 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"Cannot reach Hugging Face to fetch {name!r}, and there is no copy here. Connect, or "
             "download it elsewhere and give its folder as --encoder."
         ) from None
+    finally:
+        if hides_bars:
+            utils.enable_progress_bars()

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,7 @@ from .columns import (
     to_mask,
 )
 from .conventions import DateOrders, DecimalMarks, usual_mark
-from .dates import EXAMPLES, Clock, Dates, dated_text, is_open_end
+from .dates import EXAMPLES, OPEN_ENDS, Clock, Dates, dated_text
 from .numbers import SPELLINGS, Amounts, is_currency
 from .request import MISSING, Dialect
 from .table import Table, name_key
@@ -52,10 +51,6 @@ class Habits:
     dialect: Dialect = field(default_factory=Dialect)
     units: Mapping[str, str] = field(default_factory=dict)
     zones: Mapping[str, Sequence[float]] = field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(Dialect(**stored["dialect"]), dict(stored["units"]), dict(stored["zones"]))
 
 
 class Cells:
@@ -214,7 +209,7 @@ class Cells:
         for name, dates in found.items():
             is_gap = self.is_gap(dates.cells)
             days = np.where(is_gap, np.nan, dates.days(self.orders.of(name)))
-            is_wrong, is_open = np.isnan(days) & ~is_gap, is_open_end(days)
+            is_wrong, is_open = np.isnan(days) & ~is_gap, np.isin(np.floor(days), OPEN_ENDS)
             if is_wrong.any():
                 index, cell = dates.text.first(is_wrong)
                 problem = f"{cell[:40]!r} is not a {dates.clock}"

@@ -58,7 +58,7 @@ _PATTERNS = {
     "time": rf"^{_TIME}$",
 }
 # Databases and libraries mark "never" with the ends of their ranges.
-_OPEN_ENDS = np.array(["0001-01-01", "1677-09-21", "2262-04-11", "9999-12-31"], "datetime64[D]")
+OPEN_ENDS = np.array(["0001-01-01", "1677-09-21", "2262-04-11", "9999-12-31"], "M8[D]").astype(int)
 
 
 class Dates:
@@ -172,10 +172,6 @@ def dated_text(column: Column) -> Text:
     if isinstance(column, Text):
         return text
     return Text(text.codes, pc.replace_substring_regex(text.cells, r"\.0\D?$", ""))
-
-
-def is_open_end(days: np.ndarray) -> np.ndarray:
-    return np.isin(np.floor(days), _OPEN_ENDS.astype(np.int64))
 
 
 def is_dated(text: Text, clock: Clock) -> np.ndarray:

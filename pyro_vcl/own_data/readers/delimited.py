@@ -13,8 +13,7 @@ import pyarrow.csv
 
 from ...errors import InputError
 from .decoding import MAX_LINE_CHARACTERS, open_text, read_lines
-from .header import HEADER_SEARCH_ROWS, NumberedRow, find_header, is_blank, looks_numeric
-from .layout import Layout
+from .layout import HEADER_SEARCH_ROWS, Layout, NumberedRow, find_header, is_blank, looks_numeric
 from .packing import Source
 from .request import Request
 from .table import MIN_CHUNK_ROWS, Table

@@ -1,7 +1,6 @@
 """Tables that are already in memory."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,9 +61,3 @@ def _column(column: pd.Series, flags_as_numbers: bool) -> Column:
         names = text_of([*kind.categories, None])
         return Text(names.codes[column.cat.codes.to_numpy()], names.cells)[:]  # drops unused ones
     return text_of(column.astype(object).where(column.notna(), None).tolist())
-
-
-def from_array(x: np.ndarray) -> Table:
-    """The caller names the columns."""
-    require_width(Path("X"), x.shape[1])
-    return Table(Path("X"), [""] * x.shape[1], list(x.T), np.arange(len(x)))

@@ -2,11 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -41,13 +40,8 @@ class ImageShape:
     width: int
     height: int
     colour: bool
-    levels: tuple[float, float] | None = None
+    levels: Sequence[float] | None = None
     column: str | None = None
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        levels = stored["levels"]
-        return cls(**{**stored, "levels": levels and tuple(levels)})
 
 
 def as_paths(column: str) -> ImageShape:
@@ -116,16 +110,13 @@ def choose_shape(folder: Path, advice: str = "") -> ImageShape:
     if extremes:
         low, high = float(min(extremes)), float(max(extremes))
         # Beside images of 8 bits, white must mean the same in both.
-        levels = (0.0, _nearest_white(high)) if has_8_bits or low == high else (low, high)
+        nearest = next((float(white) for white in WHITES if white >= high), high)
+        levels = (0.0, nearest) if has_8_bits or low == high else (low, high)
     return ImageShape(max(round(width * shrink), 1), max(round(height * shrink), 1), colour, levels)
 
 
 def _resized(picture: Picture, size: tuple[int, int], how: int | None = None) -> np.ndarray:
     return np.dstack([np.asarray(plane.resize(size, how)) for plane in picture])
-
-
-def _nearest_white(brightest: float) -> float:
-    return float(next((white for white in WHITES if white >= brightest), brightest))
 
 
 def _pixels(picture: Picture, shape: ImageShape) -> np.ndarray:
@@ -194,7 +185,7 @@ def read_images(source: Path, shape: ImageShape) -> Iterator[Table]:
 
 def _is_off_scale(picture: Picture, pixels: np.ndarray, shape: ImageShape) -> bool:
     if not is_deep(picture):
-        return shape.levels is not None and shape.levels not in [(0, white) for white in WHITES]
+        return shape.levels is not None and (shape.levels[0] != 0 or shape.levels[1] not in WHITES)
     if shape.levels is None:
         return bool(pixels.max() < 16) and np.nanmax(np.asarray(picture[0])) > 255
     return bool(np.abs(pixels).max() > 8 * 255)

@@ -80,13 +80,13 @@ def _chunks(source: Source, request: Request) -> Iterator[tuple[int, dict[str, C
             names[f"{UNNAMED_INDEX}0__"] = INDEX
         ranges = {name: r for name, r in _ranges(file.schema_arrow) if name_key(name) in wanted}
 
-        needed, done = [name for name, shown in names.items() if not request.skips(shown)], 0
+        keys, done = {name: name_key(shown) for name, shown in names.items()}, 0
+        needed = [name for name in names if keys[name] not in request.skipped_keys]
         for batch in file.iter_batches(chunk_rows(len(names)), columns=needed):
             columns: dict[str, Column] = dict.fromkeys(names.values(), blank_column(len(batch)))
             for name in needed:
-                columns[names[name]] = column_from_arrow(
-                    batch[name], request.keeps_text(names[name])
-                )
+                keeps_text = keys[name] in request.text_keys
+                columns[names[name]] = column_from_arrow(batch[name], keeps_text)
             for name, index in ranges.items():
                 columns[name] = index["start"] + index["step"] * (np.arange(len(batch)) + done)
             yield len(batch), columns

@@ -76,22 +76,16 @@ class Request:
     dialect: Dialect = Dialect()
     is_batch: bool = True
 
-    def keeps_text(self, name: str) -> bool:
-        return name_key(name) in self._verbatim
+    @cached_property
+    def text_keys(self) -> set[str]:
+        return set(map(name_key, self.verbatim))
 
-    def skips(self, name: str) -> bool:
-        return name_key(name) in self._skipped
+    @cached_property
+    def skipped_keys(self) -> set[str]:
+        return set(map(name_key, self.skipped)) - set(map(name_key, self.expected)) - self.text_keys
 
     @cached_property
     def missing_cells(self) -> pa.Array:
         """The words for a missing value, in their usual letter cases."""
         words = self.dialect.missing_words
         return strings_of([case(w) for w in words for case in (str.lower, str.upper, str.title)])
-
-    @cached_property
-    def _verbatim(self) -> set[str]:
-        return set(map(name_key, self.verbatim))
-
-    @cached_property
-    def _skipped(self) -> set[str]:
-        return set(map(name_key, self.skipped)) - set(map(name_key, self.expected)) - self._verbatim

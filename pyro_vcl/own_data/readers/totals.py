@@ -82,15 +82,10 @@ def find_sums(table: Table, index: int, tolerance: float) -> Iterator[bool]:
     """Whether each number of the row is the sum of the others. A sum of zero shows nothing."""
     for column in table.columns:
         readings = [values for values in _readings(column, index) if np.isfinite(values[index])]
-        is_sum = any(_is_sum(values, index, tolerance) for values in readings)
+        totals = [np.nansum(np.delete(values, index), dtype=np.float64) for values in readings]
+        is_sum = bool(np.isclose([v[index] for v in readings], totals, tolerance, 1e-9).any())
         if readings and (not is_sum or any(values[index] for values in readings)):
             yield is_sum
-
-
-def _is_sum(values: np.ndarray, index: int, tolerance: float) -> bool:
-    others = values[1:] if index == 0 else values[:-1]
-    total = np.nansum(others, dtype=np.float64)
-    return bool(np.isclose(values[index], total, rtol=tolerance, atol=1e-9))
 
 
 def _readings(column: Column, index: int) -> list[np.ndarray]:

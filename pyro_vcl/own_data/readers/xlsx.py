@@ -8,8 +8,7 @@ from typing import IO, Any
 
 from ...errors import InputError, listing
 from .columns import cell_text
-from .header import HEADER_SEARCH_ROWS, find_header, is_blank
-from .layout import Layout
+from .layout import HEADER_SEARCH_ROWS, Layout, find_header, is_blank
 from .packing import Source
 from .request import Request
 from .table import Table, name_key
@@ -63,8 +62,8 @@ def _check_formulas(sheet: Any, layout: Layout) -> None:
 
     request, used = layout.request, set()
     expected = set(map(name_key, request.expected))
-    for place, name in enumerate(layout.names, 1):
-        if name_key(name) in expected or (name and request.is_batch and not request.skips(name)):
+    for place, key in enumerate(map(name_key, layout.names), 1):
+        if key in expected or (key and request.is_batch and key not in request.skipped_keys):
             used.add(get_column_letter(place))
     with sheet._get_source() as xml:  # noqa: SLF001
         block = b""

@@ -9,7 +9,7 @@ from tables import customers
 
 import pyro_vcl as vcl
 from pyro_vcl.exact import solver
-from pyro_vcl.own_data.encoders.ngrams import hashed
+from pyro_vcl.own_data.encoders.embedded import hashed
 
 
 def test_ngrams_have_unit_length_and_see_through_case_and_typos():
