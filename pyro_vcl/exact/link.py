@@ -167,4 +167,6 @@ class Pool(Link):
         # Each fit's logits are fixed only up to a constant. The trusted classes give them one zero.
         anchors = (trust * self.shares).log().log_softmax(0)
         h, g = both - (both + anchors).logsumexp(2, keepdim=True)
-        return torch.stack([trust * h, (1 - trust) * h, (1 - trust) * g, g])
+        # Its odds are extreme for an odd row, so beside a trusted fit they stop at the floor.
+        floored = g.maximum(np.log(self.floor) - self._log_shares)
+        return torch.stack([trust * h, (1 - trust) * h, (1 - trust) * g, g.lerp(floored, trust)])

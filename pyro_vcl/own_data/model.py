@@ -193,7 +193,8 @@ class TableModel:
                     "would count their evidence twice. To learn it anyway, add --force."
                 )
         whole, samples = self.hashes_of(self.updates_of(task))
-        if repeats.overlap(batch.hashes, whole, samples):
+        is_window = repeats.mostly_among(batch.hashes, whole) and batch.has_measurements
+        if is_window or repeats.overlap(batch.hashes, whole, samples):
             rows = batch.rows[repeats.among(batch.hashes, repeats.pooled([*whole, *samples]))]
             raise InputError(
                 f"{batch.source} repeats {'at least ' * bool(samples)}{len(rows):,} rows that the "

@@ -59,9 +59,25 @@ def test_an_overlapping_export_is_refused_or_gives_only_its_new_rows(rows, start
     assert rows_of(model.unlearn(export[::-1]).learn(frame[rows + 1 :])) == [rows, 0, rows - 1]
 
 
+@pytest.mark.parametrize(("window", "step"), [(4, 1), (14, 5)])
+def test_a_short_rolling_window_gives_each_row_once(window, step):
+    frame = customers(0, 60, regression=True)
+    model = model_of(frame[:window])
+    for start in range(step, 4 * step, step):
+        export = frame[start : start + window]
+        refused(model, export, f"repeats {window - step} rows")
+        model.learn(export, new_rows_only=True)
+    assert rows_of(model) == [window, step, step, step]
+
+
 def survey(random, rows, levels):
     answers = pd.DataFrame(random.integers(levels, size=(rows, 2)), columns=["a", "b"])
     return answers.assign(y=np.where(answers.a + random.normal(size=rows) > 1, "yes", "no"))
+
+
+def test_a_few_different_answers_may_come_again():
+    answers = pd.DataFrame({"a": range(8), "y": ["yes", "no"] * 4})
+    assert rows_of(model_of(answers[:7], answers[1:])) == [7, 7]
 
 
 @FEW

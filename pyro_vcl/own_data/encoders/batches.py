@@ -126,6 +126,16 @@ class Batch:
         """The files that its columns of images name."""
         return [path for f in self.schema.embedded for path in self.columns[f.name].files]
 
+    @property
+    def has_measurements(self) -> bool:
+        """Whether dates or fractions tell its rows apart, so that chance hardly repeats one."""
+        numbers = [(f.clock, self.columns[f.name]) for f in self.schema.features]
+        return any(
+            (clock or (values % 1 > 0).any()) and len(np.unique(values)) == len(values)
+            for clock, values in [*numbers, (None, self.y)]
+            if isinstance(values, np.ndarray)
+        )
+
     @cached_property
     def hashes(self) -> np.ndarray:
         return self.fingerprint.of_each_row()

@@ -14,7 +14,7 @@ SAMPLE = 128  # what is left of an old batch beyond that: its least hashes, whic
 FALSE_ALARMS = 1e-4
 MOST_COPIES = 1000  # a commoner row says little, and takes long
 FEW_COPIES, LEEWAY = 3, 4
-RARELY = 0.05
+RARELY, MOSTLY, LEAST_REPEATS = 0.05, 0.6, 3
 
 
 def to_json(hashes: Hashes) -> dict[str, str]:
@@ -49,6 +49,12 @@ def among(rows: np.ndarray, held: np.ndarray) -> np.ndarray:
 
 def rarely_repeat(rows: np.ndarray) -> bool:
     return len(np.unique(rows)) >= (1 - RARELY) * len(rows)
+
+
+def mostly_among(rows: np.ndarray, whole: Sequence[np.ndarray]) -> bool:
+    """As in a rolling window, which may be too short for `overlap` to be sure of."""
+    held, least = pooled(whole), max(LEAST_REPEATS, MOSTLY * len(rows))
+    return among(rows, held).sum() >= least and rarely_repeat(held)
 
 
 def overlap(
