@@ -202,11 +202,10 @@ class Basis:
                 [i.kind == "quantity" for i in self.inputs], dtype=torch.bool
             )
             x = self._tamed(x).where(is_quantity, x)
-        weights, biases = (tensor.to(x) for tensor in self._layer)
         features = x.new_empty(len(x), len(self))
         ones, units, terms = features.tensor_split([1, 1 + self.units.count], 1)
         ones.fill_(1)
-        torch.addmm(biases, compressed(x), weights, out=units).relu_()
+        torch.mm(torch.cat([compressed(x), ones], 1), self._layer.to(x), out=units).relu_()
         # A linear term must not carry a wild value, such as a typo, into the prediction.
         low, high = self._limits.to(x)
         inside, width = x.clamp(low, high), (high - low).clamp(1e-30, 1e30) * LEAST_WIDENING
@@ -255,8 +254,9 @@ class Basis:
         return groups
 
     @cached_property
-    def _layer(self) -> tuple[Tensor, Tensor]:
-        return self.units.layer(self.inputs)
+    def _layer(self) -> Tensor:
+        """The units' weights, with their biases as the last row."""
+        return torch.vstack(self.units.layer(self.inputs))
 
     @cached_property
     def _wiring(self) -> list[Tensor]:

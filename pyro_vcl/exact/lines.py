@@ -27,10 +27,12 @@ class Lines:
     Attributes:
         matrix: Sparse, with a row for the constant and one for each line.
         groups: For each line, as a basis has them.
+        first_term: The place of the first feature that a line may have.
     """
 
     matrix: Tensor
     groups: list[list[str]]
+    first_term: int
 
     @classmethod
     def of(cls, basis: Basis) -> Self:
@@ -48,16 +50,14 @@ class Lines:
             else:
                 steps = row.new_tensor(list(widths[at].values()))
                 row[list(widths[at])] = steps.sign() * steps.abs() ** WIDTH_POWER
-        return cls(matrix.to_sparse(), [basis.groups[place - 1] for place in straight])
+        groups = [basis.groups[place - 1] for place in straight]
+        return cls(matrix.to_sparse(), groups, 1 + basis.units.count)
 
     def __call__(self, features: Tensor) -> Tensor:
         """From a basis's features of some rows. The constant is left out."""
-        places, matrix = self._used
-        used = features.index_select(1, places.to(features.device))
-        return (matrix.to(features) @ used.T.contiguous()).T[:, 1:]
+        terms = features[:, self.first_term :].T.contiguous()
+        return (self._of_terms.to(features) @ terms).T[:, 1:]
 
     @cached_property
-    def _used(self) -> tuple[Tensor, Tensor]:
-        """The features that some line has, and the matrix's columns for those."""
-        places = self.matrix.indices()[1].unique()
-        return places, self.matrix.index_select(1, places).coalesce()
+    def _of_terms(self) -> Tensor:
+        return self.matrix.narrow_copy(1, self.first_term, self.matrix.shape[1] - self.first_term)

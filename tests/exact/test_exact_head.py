@@ -13,7 +13,7 @@ import pyro_vcl as vcl
 from pyro_vcl.exact import basis, evidence, quantities
 from pyro_vcl.exact.evidence import Prior
 from pyro_vcl.exact.head import Head
-from pyro_vcl.exact.link import Link
+from pyro_vcl.exact.link import Link, Pool
 from pyro_vcl.exact.records import priority_sample
 from pyro_vcl.exact.solver import Solution, leave_one_out
 from pyro_vcl.exact.sums import Sums
@@ -190,6 +190,18 @@ def test_the_link_recovers_the_logit_scale_that_drew_the_labels():
     link = Link(torch.full((3,), 1 / 3), spread=0.3, floor=1e-5)
     fitted = link.fit(outputs, torch.multinomial(truth, 1)[:, 0], torch.ones(20_000))
     assert (link.probabilities(outputs, fitted) - truth).abs().max() < 0.03
+
+
+def test_a_sure_second_fit_overrules_the_full_one_only_for_a_rare_class():
+    def chance_of_second_class(rows):
+        counts = torch.tensor([1000.0, rows])
+        shares = counts / counts.sum()
+        variances = shares * (1 - shares)
+        pool = Pool(shares, 0.1, 1e-3, counts=counts, variances=variances, residuals=variances / 10)
+        undecided_then_sure = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]])
+        return pool.logits(torch.cat(undecided_then_sure, 1), [1, 0, 1, 0.2, 0, 0]).softmax(1)[0, 1]
+
+    assert chance_of_second_class(1000) > 0.1 and chance_of_second_class(5) < 1e-6
 
 
 def test_students_quantiles():
