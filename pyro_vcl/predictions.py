@@ -47,11 +47,16 @@ class ClassPrediction(Averaged):
     @classmethod
     def average(cls, draws: Iterable[Tensor]) -> Self:
         """Average `draws`, each of which holds one drawn network's probabilities."""
+        return cls.pooled(probs[None] for probs in draws)
+
+    @classmethod
+    def pooled(cls, groups: Iterable[Tensor]) -> Self:
+        """The same for `groups` of draws, each with its draws along the first axis."""
         count, total, entropy = 0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu")
-        for probs in draws:
-            count += 1
-            total = total + probs
-            entropy = entropy + _entropy_terms(probs)
+        for probs in groups:
+            count += len(probs)
+            total = total + probs.sum(0)
+            entropy = entropy + _entropy_terms(probs).sum(0)
         probs = total / count
         information = (_entropy_terms(probs) - entropy / count).sum(-1)
         return cls(probs, information.clamp_min(0))

@@ -29,6 +29,7 @@ class FusedAdam(PyroOptim):
         """For the parameters that have a rate of their own, its ratio to `lr`."""
         self.entry_factors: Mapping[Tensor, Tensor] = {}
         """For some parameters, what multiplies each entry's step."""
+        self._before: dict[Tensor, Tensor] = {}  # reused, as fresh memory costs more than a copy
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
     def follow(self, schedule: Schedule, step: int, steps: int) -> None:
@@ -42,12 +43,15 @@ class FusedAdam(PyroOptim):
         for p in params:
             if p.grad is not None:
                 groups[self.lr_factors.get(p, 1.0)][p] = p.grad
-        before = {p: p.detach().clone() for p in self.entry_factors}
+        for p in self.entry_factors:
+            if p not in self._before:
+                self._before[p] = torch.empty_like(p)
+            self._before[p].copy_(p.detach())
         for factor, gradients in groups.items():
             self._update(gradients, self.lr if factor == 1 else self.lr * factor)
         with torch.no_grad():
             for p, factors in self.entry_factors.items():
-                torch.lerp(before[p], p, factors, out=p)
+                torch.lerp(self._before[p], p, factors, out=p)
 
     def _update(self, gradients: Mapping[Tensor, Tensor], lr: float | Tensor) -> None:
         for p in gradients:

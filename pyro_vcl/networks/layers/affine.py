@@ -65,6 +65,12 @@ def rotation(x: Tensor, basis: Tensor) -> Tensor:
     return affine(x, basis)
 
 
+@effectful(type="matrix")
+def whole_matrix(layer: "Layer") -> Tensor | None:
+    """The layer's weights for a fused kernel, if a handler has no need to see each use."""
+    return None
+
+
 class Layer(PyroModule):
     """A map that is linear in `weight`, a `PyroSample` that the model sets when it is built.
 

@@ -39,6 +39,10 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         is_swapped = self.batch_first and query.ndim == 3
         projected = self.q_proj(query), self.k_proj(key), self.v_proj(value)  # type: ignore[operator]
+        extras = key_padding_mask, attn_mask, self.bias_k
+        is_plain = all(extra is None for extra in extras) and not (is_causal or self.add_zero_attn)
+        if is_plain and is_swapped and not need_weights:
+            return self.out_proj(self._attend(*projected)), None
         query, key, value = (x.transpose(0, 1) if is_swapped else x for x in projected)
         # Torch's own function then handles the heads and the masks. Its projections do nothing.
         identity = torch.eye(self.embed_dim, dtype=query.dtype, device=query.device)
@@ -68,3 +72,12 @@ class Attention(nn.Module):
             is_causal=is_causal,
         )
         return self.out_proj(output.transpose(0, 1) if is_swapped else output), weights
+
+    def _attend(self, *projected: Tensor) -> Tensor:
+        """The plainest case, with no products by the identity."""
+        query, key, value = (
+            x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in projected
+        )
+        dropout = self.dropout.p if self.dropout.training else 0.0
+        output = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+        return output.transpose(1, 2).flatten(2)

@@ -1,10 +1,17 @@
 """An embedding whose site may hold only some of its rows."""
 
-from functools import partial
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
+
+
+@effectful(type="lookup")
+def lookup(ids: Tensor, table: Tensor, by_frequency: bool) -> Tensor:
+    """Some rows of a site. A handler may add their noise, in place of drawing the whole table."""
+    return F.embedding(ids, table, scale_grad_by_freq=by_frequency)
 
 
 class SomeRows(NamedTuple):
@@ -17,6 +24,24 @@ class SomeRows(NamedTuple):
 
     positions: Tensor
     others: Tensor
+
+
+class DrawnRows:
+    """One draw of a table, whose rows get their noise when they are first looked up."""
+
+    def __init__(self, mean: Tensor, variance: Tensor) -> None:
+        self.mean, self.variance = mean, variance
+        self.places = torch.full(mean.shape[:1], -1, device=mean.device)  # of the rows in `noise`
+        self.noise = mean.new_empty(0, mean.shape[1])
+
+    def look_up(self, ids: Tensor, by_frequency: bool) -> Tensor:
+        rows, positions = ids.long().unique(return_inverse=True)
+        mean, variance = (F.embedding(rows, each) for each in (self.mean, self.variance))
+        new = rows[self.places[rows] < 0]
+        self.places[new] = torch.arange(len(new), device=new.device) + len(self.noise)
+        self.noise = torch.cat([self.noise, torch.randn_like(mean[: len(new)])])
+        drawn = mean.addcmul(variance.sqrt(), F.embedding(self.places[rows], self.noise))
+        return F.embedding(positions, drawn, scale_grad_by_freq=by_frequency)
 
 
 class Embedding(nn.Module):
@@ -38,13 +63,12 @@ class Embedding(nn.Module):
         self.some_rows: SomeRows | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        look_up = partial(F.embedding, scale_grad_by_freq=self.scale_grad_by_freq)
         if self.some_rows is None:
-            found = look_up(input, self.weight)
+            found = lookup(input, self.weight, self.scale_grad_by_freq)
         else:
             others = F.embedding(input, self.some_rows.others)
             positions = self.some_rows.positions[input]
-            found = look_up(positions.clamp_min(0), self.weight)
+            found = lookup(positions.clamp_min(0), self.weight, self.scale_grad_by_freq)
             found = found.where(positions[..., None] >= 0, others)
         if self.padding_idx is not None:
             padding = found.detach() if self.padding is None else self.padding

@@ -45,7 +45,7 @@ class Variances:
         self._source, self._edits = log_scale, log_scale._version  # noqa: SLF001 (torch's count)
 
     def still_follow(self, log_scale: Tensor) -> bool:
-        return log_scale is self._source and log_scale._version == self._edits  # noqa: SLF001
+        return log_scale.is_set_to(self._source) and log_scale._version == self._edits  # noqa: SLF001
 
 
 class VarianceAndKL(Function):
@@ -80,7 +80,7 @@ class MeanAndKL(Function):
     @once_differentiable
     def backward(ctx: Any, d_mean: Tensor, d_minus_kl: Tensor) -> tuple[Any, ...]:
         [pull] = ctx.saved_tensors
-        d_loc = d_mean.to(pull.dtype, copy=True).addcmul_(pull, d_minus_kl, value=-1)
+        d_loc = torch.addcmul(d_mean.to(pull.dtype), pull, d_minus_kl, value=-1)
         return d_loc, d_minus_kl, None, None
 
 

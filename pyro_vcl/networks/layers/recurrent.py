@@ -1,12 +1,13 @@
 """Torch's recurrent layers, written as calls of dense layers so that a guide sees their inputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .affine import Dense, Origin, dense_from
+from .affine import Dense, Origin, dense_from, whole_matrix
 
 State = tuple[Tensor, ...]
 """The hidden state h, and in an LSTM the cell state c too."""
@@ -113,9 +114,16 @@ class Recurrent(nn.Module):
         self, name: str, rows: Tensor, sizes: list[int], state: State
     ) -> tuple[Tensor, State]:
         """One layer in one direction. A sequence that is not running keeps its state."""
-        order = slice(None, None, -1 if name.endswith("_reverse") else 1)
-        recurrence, outputs = getattr(self, f"hh_{name}"), []
-        for from_input in getattr(self, f"ih_{name}")(rows).split(sizes)[order]:
+        is_reversed = name.endswith("_reverse")
+        entry, recurrence = (getattr(self, f"{part}_{name}") for part in ("ih", "hh"))
+        if self.mode == "LSTM" and rows.is_cpu and sizes[0] == sizes[-1] and not self.proj_size:
+            matrices = whole_matrix(entry), whole_matrix(recurrence)
+            if None not in matrices and rows.shape[1] == entry.inputs:
+                return _fused_lstm(
+                    matrices, rows.unflatten(0, (len(sizes), -1)), state, is_reversed
+                )
+        order, outputs = slice(None, None, -1 if is_reversed else 1), []
+        for from_input in entry(rows).split(sizes)[order]:
             running = len(from_input)
             old = tuple(part[:running] for part in state)
             new = _next_state(self.mode, from_input, recurrence(old[0]), old)
@@ -126,6 +134,29 @@ class Recurrent(nn.Module):
                 new = tuple(torch.cat([a, b[running:]]) for a, b in zip(new, state, strict=True))
             state = new
         return torch.cat(outputs[order]), state
+
+
+def _fused_lstm(
+    matrices: Sequence[Tensor], steps: Tensor, state: State, is_reversed: bool
+) -> tuple[Tensor, State]:
+    """Torch's own kernel, which is twice as fast. It has none for the other modes."""
+    widths = steps.shape[-1], state[0].shape[-1]
+    weights = [
+        matrix[:width].T.contiguous() for matrix, width in zip(matrices, widths, strict=True)
+    ]
+    biases = [matrix[-1] for matrix in matrices] if len(matrices[0]) > widths[0] else []
+    output, *last = torch.lstm(
+        steps.flip(0) if is_reversed else steps,
+        [part[None] for part in state],
+        weights + biases,
+        has_biases=bool(biases),
+        num_layers=1,
+        dropout=0.0,
+        train=True,
+        bidirectional=False,
+        batch_first=False,
+    )
+    return (output.flip(0) if is_reversed else output).flatten(0, 1), tuple(p[0] for p in last)
 
 
 def _reordered(states: State, order: Tensor | None) -> State:

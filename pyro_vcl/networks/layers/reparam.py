@@ -16,6 +16,7 @@ from ...core.objective import IS_EXTRA
 from ...core.priors import normal_parameters
 from .affine import Dense, Layer, affine
 from .draws import NoisyAffine, VarianceGradient
+from .embedding import DrawnRows
 from .kl import MeanAndKL, NormalPrior, VarianceAndKL, Variances, minus_kl
 
 
@@ -59,6 +60,8 @@ class FixedVariances(Messenger):
     def _pyro_preactivation(self, msg: Message) -> None:
         msg[IS_EXTRA] = True
 
+    _pyro_matrix = _pyro_preactivation
+
 
 class LocalReparameterization(Messenger):
     """Draw layers' outputs in place of their weights (Kingma, Salimans and Welling, 2015).
@@ -83,6 +86,8 @@ class LocalReparameterization(Messenger):
         """Layers whose variances get no gradient in this step, which saves a product."""
         self.drawn_sites: Collection[str] = ()
         """Sites that are no layer's matrix, so must hold a draw."""
+        self.large_tables: Collection[str] = ()
+        """Those of them that hold their mean, and draw only the rows that are looked up."""
         self.dtypes: Mapping[str, torch.dtype] = {}
         """The type of a dense layer's matrix products, if it is not that of its weights."""
         self.rotated_inputs: dict[str, Tensor] = {}
@@ -92,6 +97,7 @@ class LocalReparameterization(Messenger):
         self._minus_kl: dict[str, Tensor] = {}
         self._awaiting_prior: dict[str, tuple[Tensor, Tensor]] = {}
         self._drawn: dict[str, Tensor] = {}
+        self._tables: dict[Tensor, DrawnRows] = {}  # by the site's value
         self._kept: dict[str, Variances] = {}  # frozen ones, for as long as they stay the same
 
     def use_bfloat16(self, sites: Collection[str]) -> None:
@@ -125,6 +131,8 @@ class LocalReparameterization(Messenger):
                     self._awaiting_prior[name] = loc, log_scale
             if prior or name in self.conditional:
                 is_drawn = name in self.drawn_sites
+                if is_drawn and name in self.large_tables:
+                    self._tables[loc], is_drawn = DrawnRows(mean, variance), False
                 draw = mean + variance.sqrt() * torch.randn_like(mean) if is_drawn else loc
                 msg["fn"] = KnownDensity(draw)
             self.moments[name] = Moments(mean, variance)
@@ -141,7 +149,7 @@ class LocalReparameterization(Messenger):
         variances = self._kept.get(site)
         if variances is None or not variances.still_follow(log_scale):
             variances = Variances(log_scale, self.normal_priors[site], self.rotations[site], dtype)
-        if site not in self.frozen_variances:
+        if log_scale.requires_grad and site not in self.frozen_variances:
             return VarianceAndKL.apply(log_scale, variances)
         if not log_scale.is_cuda:  # the replay of a CUDA graph would not notice a change
             self._kept[site] = variances
@@ -163,6 +171,23 @@ class LocalReparameterization(Messenger):
         mean, variance = moments if is_data else (moments.mean, moments.variance.detach())
         estimate = self.variance_gradient(layer)
         msg["value"] = NoisyAffine.apply(x, mean, variance, estimate, rotated, outputs)
+
+    def _pyro_matrix(self, msg: Message) -> None:
+        [layer] = msg["args"]
+        if IS_EXTRA not in msg and layer.site in self.moments and not self.reads_uses(layer.site):
+            msg["value"] = self.drawn_matrix(layer)
+
+    def reads_uses(self, site: str) -> bool:
+        """Whether a subclass needs the inputs of each use of the site, in this step."""
+        return False
+
+    def drawn_matrix(self, layer: Layer) -> Tensor:
+        return layer.turned_back(self.drawn_weights(layer.site, *self.moments[layer.site]))
+
+    def _pyro_lookup(self, msg: Message) -> None:
+        ids, table, by_frequency = msg["args"]
+        if rows := self._tables.get(table):
+            msg["value"] = rows.look_up(ids, by_frequency)
 
     def _from_same_draw(self, layer: Layer, x: Tensor) -> Tensor:
         mean, variance = self.moments[layer.site]

@@ -16,6 +16,7 @@ from ...core.mean_field import AutoMeanField
 from ...core.optimizer import FusedAdam
 from ...core.posterior import Posterior
 from ...errors import InputError, require_positive
+from ..layers.affine import Layer
 from ..layers.latents import TypicalLatents
 from ..layers.substitute import Substitute
 from ..likelihoods.classes import Categorical
@@ -47,6 +48,9 @@ class _AtMeans(SquaredGradients):
 
     def _pyro_preactivation(self, msg: Message) -> None:
         """Nothing is drawn."""
+
+    def drawn_matrix(self, layer: Layer) -> Tensor:
+        return layer.turned_back(layer.weight)
 
 
 class KroneckerProjection(NetworkProjection):

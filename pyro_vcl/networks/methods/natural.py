@@ -25,12 +25,14 @@ from torch.distributions import ExpTransform, Transform
 from ...core.bases import Bases
 from ...core.optimizer import FusedAdam
 from ...core.schedule import Schedule
-from ..layers.affine import Layer
+from ..layers.affine import Dense, Layer
 from ..layers.draws import VarianceGradient
 from ..layers.reparam import LocalReparameterization
 from .curvature import squared_gradients
 
 MOST_USES = 512  # in one batch; rotating every patch of an image would cost several steps' work
+Use = tuple[Tensor, Tensor]
+"""A run of a layer: its inputs, and its g times the root of the weight of g²."""
 
 
 class NaturalAdam(FusedAdam):
@@ -71,7 +73,7 @@ class NaturalAdam(FusedAdam):
     def _log_growth(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         change = gradient.mul_(self.rate)
         if parameter in self.sampled:  # IVON's extra term keeps P positive (Shen et al., 2024)
-            return torch.addcmul(change, change, change, value=0.5).log1p_()
+            return change.addcmul_(change, change, value=0.5).add_(1).log_()
         # A prior that is sampled can give a negative curvature too, so a precision at most halves.
         return change.clamp_min_(-0.5).add_(1).log_()
 
@@ -100,6 +102,7 @@ class SquaredGradients(LocalReparameterization):
         super().__init__(priors, hierarchical)
         self.natural_sites, self.row_weight = sites, row_weight
         self._is_probing = False
+        self._watched: dict[str, tuple[Tensor, Tensor, list[Use]]] = {}
 
     def variance_gradient(self, layer: Layer) -> VarianceGradient | None:
         if layer.site not in self.natural_sites:
@@ -112,16 +115,22 @@ class SquaredGradients(LocalReparameterization):
 
         return estimate
 
+    def reads_uses(self, site: str) -> bool:
+        return site in self.natural_sites and site not in self.frozen_variances
+
     def from_drawn_weights(self, layer: Layer, x: Tensor) -> Tensor:
         site = layer.site
-        if site not in self.natural_sites:
+        if not self.reads_uses(site):
             return super().from_drawn_weights(layer, x)
         mean, variance = self.moments[site]
-        output = layer.linear_map(x, self.drawn_weights(site, mean, variance.detach()))
-        if site in self.frozen_variances:
-            return output
-        root, rotation = partial(self._root, []), self.rotations[site]
-        return CurvatureByUse.apply(output, variance, layer, x.detach(), rotation, root)
+        drawn = self.drawn_weights(site, mean, variance.detach())
+        if site not in self._watched or self._watched[site][0] is not drawn:
+            uses: list[Use] = []
+            weights = CurvatureOfUses.apply(drawn, variance, layer, uses, self.rotations[site])
+            self._watched[site] = drawn, weights, uses
+        _, weights, uses = self._watched[site]
+        root = partial(self._root, [])
+        return NotedUse.apply(layer.linear_map(x, weights), x.detach(), root, uses)
 
     def _root(self, probes: list[Tensor], d_output: Tensor) -> tuple[Tensor, float]:
         """g, and the weight of its square. A run of a layer has a probe for each head's rows."""
@@ -134,40 +143,31 @@ class SquaredGradients(LocalReparameterization):
 
     def _pyro_likelihood(self, msg: Message) -> None:
         likelihood, outputs, log_noise = msg["args"]
-        if (
-            self.frozen_variances
-            or not self.natural_sites
-            or getattr(likelihood, "observed_curvature", True)
-        ):
+        layers = [site for site in self.natural_sites if site not in self.drawn_sites]
+        if self.frozen_variances or not layers or getattr(likelihood, "observed_curvature", True):
             return
         # A distribution that cannot be drawn from has only its observed gradients to offer.
         with suppress(NotImplementedError):
             noise = None if log_noise is None else log_noise.detach()
             root = likelihood.fisher_root(outputs.detach(), noise, 1.0)
-            layers = [site for site in self.natural_sites if site not in self.drawn_sites]
             variances = [self.moments[site].variance for site in layers]
             self._is_probing = True
             torch.autograd.grad(outputs, variances, root, retain_graph=True, allow_unused=True)
         self._is_probing = False
 
 
-class CurvatureByUse(Function):
-    """Passes on the `output` of drawn weights, and gives their variances a gradient.
-
-    That is the gradient they would have if each use were a row under local reparameterization.
-    """
+class NotedUse(Function):
+    """Passes on a layer's `output`, and adds to its `uses` once the gradient arrives."""
 
     @staticmethod
     def forward(
         ctx: Any,
         output: Tensor,
-        variance: Tensor,
-        layer: Layer,
         x: Tensor,
-        rotation: Bases,
         root: Callable[[Tensor], tuple[Tensor, float]],
+        uses: list[Use],
     ) -> Tensor:
-        ctx.layer, ctx.rotation, ctx.root = layer, rotation, root
+        ctx.root, ctx.uses = root, uses
         ctx.save_for_backward(x)
         ctx.mark_dirty(output)  # so that an in-place ReLU may follow, with no copy
         return output
@@ -176,6 +176,32 @@ class CurvatureByUse(Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
         root, weight = ctx.root(d_output)
-        rows = ctx.layer.as_rows(*ctx.saved_tensors, root, MOST_USES)
-        d_variance = weight * sum(squared_gradients(a, g, ctx.rotation) for a, g in rows)
-        return d_output, d_variance, None, None, None, None
+        ctx.uses.append((*ctx.saved_tensors, root * weight**0.5))
+        return d_output, None, None, None
+
+
+class CurvatureOfUses(Function):
+    """Passes on drawn `weights`, and gives their variances a gradient after all of their `uses`.
+
+    That is the gradient they would have if each use were a row under local reparameterization.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, weights: Tensor, variance: Tensor, layer: Layer, uses: list[Use], rotation: Bases
+    ) -> Tensor:
+        ctx.layer, ctx.uses, ctx.rotation = layer, uses, rotation
+        return weights.view_as(weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_weights: Tensor) -> tuple[Any, ...]:
+        layer, uses, most = ctx.layer, [*ctx.uses], MOST_USES
+        ctx.uses.clear()
+        if isinstance(layer, Dense) and uses[1:]:  # one sample of all the steps of a sequence
+            most = max(most, *(len(x) for x, _ in uses))
+            x, g = (torch.cat([*map(layer.output_rows, part)]) for part in zip(*uses, strict=True))
+            uses = [(x[None], g[None])]
+        rows = (pair for use in uses for pair in layer.as_rows(*use, most))
+        d_variance = sum(squared_gradients(a, g, ctx.rotation) for a, g in rows)
+        return d_weights, d_variance, None, None, None

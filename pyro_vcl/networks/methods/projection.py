@@ -93,6 +93,7 @@ class NetworkProjection(Projection):
             self.independent_priors(local), natural, row_weight, model.hierarchical
         )
         self.reparameterize.drawn_sites = parameters.keys()
+        self.reparameterize.large_tables = model.architecture.large_tables
         self.tally = Tally([name for name in mean_field if name not in model.correlated])
         self.handlers: list[Any] = [self.tally, self.reparameterize]  # the outermost first
         if schedule.variances == "separate" and not local:

@@ -23,6 +23,7 @@ from .probe import TrunkTraits, Wanted, probe
 from .trunk import SHARED, NetworkSite, Trunk
 
 CHUNK_FLOATS = 2**20  # of the widest activation in a chunk, so that a pass stays in the cache
+LARGE_TABLE = 2**16  # entries
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Architecture:
         }
         if self.likelihood.learns_noise:
             noise = NetworkSite((1, self.heads[head]), is_weight=False, is_dense=False)
-            sites[f"{prefix}.log_noise"] = noise
+            sites[self.noise_site(head)] = noise
         for name, norm in zip(self.norm_sites(head), self.trunk.norms, strict=True):
             sites[name] = NetworkSite(tuple(norm.initial.shape), is_weight=False, is_dense=False)
         return sites
@@ -159,6 +160,15 @@ class Architecture:
     def is_plain_dense(self, name: str, site: NetworkSite) -> bool:
         """Whether the site is a dense layer that each row meets once."""
         return site.is_dense and name not in self.traits.reused
+
+    def noise_site(self, head: str) -> str:
+        return f"heads.{self.head_number(head)}.log_noise"
+
+    @property
+    def large_tables(self) -> list[str]:
+        """The sites of embeddings that cost too much to draw whole."""
+        sites = self.trunk.sites
+        return [name for name in self.traits.tables if math.prod(sites[name].shape) > LARGE_TABLE]
 
     def norm_sites(self, head: str) -> list[str]:
         return [f"heads.{self.head_number(head)}.norm_{at}" for at in range(len(self.trunk.norms))]

@@ -49,8 +49,9 @@ class AsImages(nn.Module):
         self.shape = shape
 
     def forward(self, x: Tensor) -> Tensor:
-        # Each layer keeps this layout, in which a step on a CPU is about a third faster.
-        return _as_images(x, self.shape).contiguous(memory_format=torch.channels_last)
+        # Channels last in memory, in a form that `vmap` takes. Each layer keeps this layout, in
+        # which a step on a CPU is about a third faster.
+        return _as_images(x, self.shape).movedim(1, -1).contiguous().movedim(-1, 1)
 
     def plain(self) -> nn.Module:
         """The same function, from torch's own classes."""

@@ -92,4 +92,4 @@ class Past:
                     return stemmed, outputs, log_noise
             push = Sampled(draws, int(torch.randint(2**31, (), device="cpu")))
             [each] = push(model, self.posterior, head, [x])
-            return stemmed, torch.stack([outputs.clone() for outputs, _ in each]).mean(0), log_noise
+            return stemmed, torch.cat([group.outputs.clone() for group in each]).mean(0), log_noise

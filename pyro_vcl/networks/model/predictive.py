@@ -1,7 +1,8 @@
 """The one path of a network's predictions, in memory that does not grow with the draws."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from typing import NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -10,16 +11,31 @@ from torch import Tensor
 
 from ...core.posterior import Posterior
 from ...errors import InputError, require_count
-from ...predictions import Prediction
+from ...predictions import ClassPrediction, Prediction
+from ..layers.substitute import Substitute
+from ..likelihoods.classes import Categorical
 from ..rows.batches import as_float
 from .architecture import Architecture
 from .multi_head import MultiHead
 
 MOST_DRAWS = 10**6
 
-Draw = tuple[Tensor, dist.Distribution]
-"""A head's outputs, and the targets' distribution. The next draw may overwrite them."""
-Pushforward = Callable[[MultiHead, Posterior, str, Iterable[Tensor]], Iterator[Iterator[Draw]]]
+Values = Mapping[str, Tensor]
+
+
+class Draws(NamedTuple):
+    """Some drawn networks.
+
+    Attributes:
+        outputs: A head's, by draw and then by row. The next `Draws` may overwrite them.
+        values: What each drew, which includes every site of the likelihood.
+    """
+
+    outputs: Tensor
+    values: Sequence[Values]
+
+
+Pushforward = Callable[[MultiHead, Posterior, str, Iterable[Tensor]], Iterator[Iterator[Draws]]]
 """How a posterior is pushed through the network: for a head, the draws for each chunk of rows."""
 
 
@@ -44,21 +60,35 @@ def predictive(
     """Average the likelihood over the draws of `push`."""
     posterior = posterior.covering(architecture.sites([head]))
     chunks = (as_float(part.to(architecture.device)) for part in x.split(architecture.chunk_rows))
-    kept: list[list[Tensor]] = []  # by chunk, then draw
+    kept: list[list[Tensor]] = []  # by chunk, then group of draws
 
-    def distributions(draws: Iterator[Draw]) -> Iterator[dist.Distribution]:
+    def keeping(groups: Iterator[Draws]) -> Iterator[Draws]:
         kept.append([])
-        for outputs, distribution in draws:
+        for group in groups:
             if keep_outputs:
-                kept[-1].append(outputs.clone())
-            yield distribution
+                kept[-1].append(group.outputs.clone())
+            yield group
 
     with pyro.validation_enabled(False):
         model = MultiHead(architecture, posterior, [head])
-        average = model.likelihood_of(head).average
-        parts = [average(distributions(draws)) for draws in push(model, posterior, head, chunks)]
+        by_chunk = push(model, posterior, head, chunks)
+        parts = [_average(model, head, keeping(groups)) for groups in by_chunk]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
     prediction = type(parts[0])(*map(torch.cat, columns))
     if keep_outputs:
-        vars(prediction)["outputs"] = torch.cat([torch.stack(draws) for draws in kept], 1)
+        vars(prediction)["outputs"] = torch.cat([torch.cat(groups) for groups in kept], 1)
     return prediction
+
+
+def _average(model: MultiHead, head: str, groups: Iterator[Draws]) -> Prediction:
+    likelihood, noise_site = model.likelihood_of(head), model.architecture.noise_site(head)
+    if type(likelihood) is Categorical:
+        return ClassPrediction.pooled(group.outputs.softmax(-1) for group in groups)
+
+    def distribution(outputs: Tensor, values: Values) -> dist.Distribution:
+        model.latents.forget()
+        with Substitute(values), model.latents.of(""):
+            return likelihood(outputs, values.get(noise_site))
+
+    draws = (draw for group in groups for draw in zip(*group, strict=True))
+    return likelihood.average(distribution(*draw) for draw in draws)

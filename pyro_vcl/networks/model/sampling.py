@@ -1,7 +1,8 @@
 """Pushing a posterior through the network by drawing its weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from pyro.poutine.runtime import Message
@@ -11,9 +12,10 @@ from ...core.posterior import Diagonal, Posterior
 from ..layers.affine import Dense, affine
 from ..layers.substitute import Substitute
 from .frozen import FrozenOutputs
+from .groups import group_size, in_groups
 from .multi_head import MultiHead
-from .predictive import Draw
-from .trunk import NetworkSite
+from .predictive import Draws, Values
+from .table_noise import TableNoise, key_name, large_tables
 
 
 @dataclass(frozen=True)
@@ -26,27 +28,35 @@ class Sampled:
 
     def __call__(
         self, model: MultiHead, posterior: Posterior, head: str, chunks: Iterable[Tensor]
-    ) -> Iterator[Iterator[Draw]]:
-        trunk, likelihood = model.architecture.trunk, model.likelihood_of(head)
-        first_is_fixed = not (trunk.norms or trunk.parameter_sites)
-        frozen = FrozenOutputs(model.trunk, trunk.frozen_parts if self.draws > 1 else ())
+    ) -> Iterator[Iterator[Draws]]:
+        architecture = model.architecture
+        frozen_parts = architecture.trunk.frozen_parts if self.draws > 1 else ()
+        frozen = FrozenOutputs(model.trunk, frozen_parts)
+        of_likelihood = [architecture.noise_site(head), *architecture.likelihood_sites]
 
-        def draws_for(chunk: Tensor) -> Iterator[Draw]:
-            stemmed = model.stemmed(chunk)
-            generator = torch.Generator(model.device).manual_seed(self.seed)
-            shared = PosteriorDraws(
-                posterior, model.active, generator, self.whole_networks, first_is_fixed
-            )
+        def draws_for(chunk: Tensor) -> Iterator[Draws]:
+            stemmed, shared = model.stemmed(chunk), PosteriorDraws(model, posterior, self)
             frozen.forget()
-            for _ in range(self.draws or 1):
-                shared.next_draw()
+
+            def run(drawn: Values) -> Tensor:
+                shared.start(drawn)
                 frozen.next_pass()
-                model.latents.forget()
                 with shared if self.draws else Substitute(shared.values):
-                    outputs = model.head_outputs(head, model.features(head, stemmed, len(chunk)))
-                    with model.latents.of(""):
-                        distribution = likelihood(*outputs)
-                yield outputs[0], distribution
+                    return model.head_outputs(head, model.features(head, stemmed, len(chunk)))[0]
+
+            if not self.draws:
+                yield Draws(run({})[None], [shared.values])
+                return
+            # One pass shows what a draw needs, and a second which frozen parts' inputs vary.
+            alone = 2 if frozen_parts else 1
+            for _ in range(alone):
+                outputs = run({})
+                for site in filter(model.active.__contains__, of_likelihood):
+                    shared.value(site)
+                yield Draws(outputs[None], [shared.drawn])
+            size = group_size(len(chunk), architecture.chunk_rows, shared.drawn)
+            shared.reuses_outputs = size == 1
+            yield from in_groups(run, (shared.draw() for _ in range(self.draws - alone)), size)
 
         return map(draws_for, chunks)
 
@@ -58,41 +68,55 @@ class PosteriorDraws(Substitute):
     depend on which rows are beside it. The first layer's input is the same in every draw, so
     its output's moments are computed once, and only that output is drawn. That is right for
     each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
-    A norm or an embedding may come before the first layer. Without `first_is_fixed`, no layer
-    counts as the first.
+    A norm or an embedding may come before the first layer. Then no layer counts as the first.
     """
 
-    def __init__(
-        self,
-        posterior: Posterior,
-        sites: Mapping[str, NetworkSite],
-        generator: torch.Generator,
-        whole_networks: bool,
-        first_is_fixed: bool,
-    ) -> None:
-        means = {name: posterior[name].marginal(name)[0] for name in posterior}
+    def __init__(self, model: MultiHead, posterior: Posterior, settings: Sampled) -> None:
+        trunk, tables = model.architecture.trunk, large_tables(model, posterior)
+        means = {name: posterior[name].marginal(name)[0] for name in model.active}
         # A network may change its own parameter in place, as an embedding's `max_norm` does.
-        super().__init__({n: means[n].clone() if s.places else means[n] for n, s in sites.items()})
-        self.posterior, self.sites, self.generator = posterior, sites, generator
-        self.whole_networks, self.first_is_fixed = whole_networks, first_is_fixed
+        own = (name for name in trunk.parameter_sites if name not in tables)
+        super().__init__(means | {name: means[name].clone() for name in own})
+        self.posterior, self.sites = posterior, model.active
+        self.generator = torch.Generator(model.device).manual_seed(settings.seed)
+        self.tables = {means[name]: name for name in tables}
+        self.table_noise = TableNoise(posterior, tables, settings.draws, self.generator)
+        self.whole_networks = settings.whole_networks
+        self.first_is_fixed = not (trunk.norms or trunk.parameter_sites)
         self.first_rotated: Tensor | None = None
         self.first_moments: tuple[Tensor, Tensor] | None = None
-        self.outputs: dict[int, Tensor] = {}  # reused, as fresh memory costs more than the maths
-        self.next_draw()
+        self.reuses_outputs = False  # for many rows, whose fresh memory costs more than the maths
+        self._outputs: dict[int, Tensor] = {}
+        self._sources: dict[str, Callable[[], Values]] = {}
+        self.start({})
 
-    def next_draw(self) -> None:
-        self.drawn: dict[str, Tensor] = {}
-        self.layers_run = 0
+    def start(self, drawn: Values) -> None:
+        """A pass takes the values in `drawn`, and draws any other when it needs it."""
+        self.drawn, self.layers_run = dict(drawn), 0
 
-    def _value(self, name: str) -> Tensor:
+    def draw(self) -> Values:
+        """All that the passes so far have needed, in the same order."""
+        return {name: v for source in self._sources.values() for name, v in source().items()}
+
+    def value(self, site: str) -> Tensor:
+        return self._drawn_by(partial(self.posterior[site].draw, self.generator), site)
+
+    def _drawn_by(self, source: Callable[[], Values], name: str) -> Tensor:
         if name not in self.drawn:
-            self.drawn |= self.posterior[name].draw(self.generator)
+            self._sources.setdefault(name, source)
+            self.drawn |= source()
         return self.drawn[name]
 
     def _pyro_sample(self, msg: Message) -> None:
         super()._pyro_sample(msg)  # a weight waits for its layer, which may not need it drawn
-        if not self.sites[msg["name"]].is_weight:
-            msg["value"] = self._value(msg["name"])
+        if not (self.sites[msg["name"]].is_weight or msg["value"] in self.tables):
+            msg["value"] = self.value(msg["name"])
+
+    def _pyro_post_lookup(self, msg: Message) -> None:
+        ids, table, _ = msg["args"]
+        if site := self.tables.get(table):
+            self._drawn_by(self.table_noise.keys, key_name(site))
+            msg["value"] = self.table_noise.of(site, ids, self.drawn) + msg["value"]
 
     def _pyro_rotation(self, msg: Message) -> None:
         if self.first_is_fixed and self.layers_run == 0:
@@ -105,15 +129,18 @@ class PosteriorDraws(Substitute):
         is_first = self.first_is_fixed and self.layers_run == 0
         self.layers_run += 1
         if not isinstance(layer, Dense) or layer.is_reused:
-            msg["value"] = layer.linear_map(x, self._value(layer.site))
+            msg["value"] = layer.linear_map(x, self.value(layer.site))
             return
-        if self.layers_run not in self.outputs:
-            self.outputs[self.layers_run] = x.new_empty(len(x), layer.shape[1])
-        factor, out = self.posterior[layer.site], self.outputs[self.layers_run]
+        if self.reuses_outputs and self.layers_run not in self._outputs:
+            self._outputs[self.layers_run] = x.new_empty(len(x), layer.shape[1])
+        factor, out = self.posterior[layer.site], self._outputs.get(self.layers_run)
         if not is_first or self.whole_networks or not isinstance(factor, Diagonal):
-            msg["value"] = affine(x, self._value(layer.site), out)
+            msg["value"] = affine(x, self.value(layer.site), out)
             return
         if self.first_moments is None:
             self.first_moments = affine(x, factor.loc), affine(x * x, factor.scale**2).sqrt_()
-        noise = x.new_empty(layer.shape[1]).normal_(generator=self.generator)
+        name, like = f"{layer.site}/outputs", factor.loc[0]
+        noise = self._drawn_by(
+            lambda: {name: torch.empty_like(like).normal_(generator=self.generator)}, name
+        )
         msg["value"] = torch.addcmul(*self.first_moments, noise, out=out)

@@ -51,7 +51,7 @@ class Step:
     def outputs(self, x: Any, head: str) -> Tensor:
         """The outputs of any `head`, such as its logits, for the rows `x`."""
         model, x = self._model, self._checked(x, head, self._model.architecture.heads)
-        with pyro.poutine.block(hide_types=["preactivation"]), model.in_training(False):
+        with pyro.poutine.block(hide_types=["preactivation", "matrix"]), model.in_training(False):
             return model.head_outputs(head, model.encode(head, x))[0]
 
     def previous_outputs(self, x: Any, head: str) -> Tensor:

@@ -9,6 +9,7 @@ from helpers import as_dense, random_posterior
 from torch import nn
 
 import pyro_vcl as vcl
+from pyro_vcl.networks.model import linearised
 
 
 def with_one(x):
@@ -24,9 +25,12 @@ class AtEachPosition(nn.Module):
         return self.layer(x.view(-1, 2, 2)).tanh().flatten(1)
 
 
-@pytest.mark.parametrize("whole_networks", [False, True])
+@pytest.mark.parametrize("route", ["closed form", "tangents", "whole networks"])
 @pytest.mark.parametrize("positions", [1, 2])
-def test_outputs_have_the_covariance_of_the_jacobian(positions, whole_networks, doubles):
+def test_outputs_have_the_covariance_of_the_jacobian(positions, route, doubles, monkeypatch):
+    whole_networks = route == "whole networks"
+    if route == "tangents":
+        monkeypatch.setattr(linearised, "JACOBIAN_FOR_A_DRAW", 0)
     trunk = AtEachPosition() if positions == 2 else nn.Sequential(nn.Linear(4, 3), nn.Tanh())
     learner = vcl.VCL(trunk, likelihood=vcl.Gaussian(0.5), schedule=vcl.Schedule(epochs=1))
     x = torch.randn(3, 4)
