@@ -61,9 +61,9 @@ def test_an_own_method_gets_the_same_table_from_python_and_from_a_sweep(cli, mon
     table = re.compile(r"\\begin\{tabular\}.*\\end\{tabular\}", re.DOTALL)
     assert table.findall(own) == table.findall(swept) != []
     # The comparison is fair: only the method and its own settings differ.
-    for text in (own, swept):
+    for text, term in ((own, "terms"), (swept, "term")):
         differing = re.findall(r"^([a-z\\_ ]+): ", text, re.MULTILINE)
-        assert sorted(differing) == ["coreset", "lr", "method", "strength", "terms"]
+        assert sorted(differing) == ["coreset", "lr", "method", "strength", term]
     compile_latex(compile_it.removeprefix("pdflatex "))
 
 

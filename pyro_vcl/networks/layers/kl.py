@@ -45,7 +45,8 @@ class Variances:
         self._source, self._edits = log_scale, log_scale._version  # noqa: SLF001 (torch's count)
 
     def still_follow(self, log_scale: Tensor) -> bool:
-        return log_scale.is_set_to(self._source) and log_scale._version == self._edits  # noqa: SLF001
+        is_same = log_scale.data_ptr() == self._source.data_ptr()  # it may be detached anew
+        return is_same and log_scale._version == self._edits  # noqa: SLF001
 
 
 class VarianceAndKL(Function):

@@ -78,11 +78,12 @@ class KroneckerProjection(NetworkProjection):
                 self.usual_rates.pop(means[site], None)
 
     def before_epoch(self, done: int, passes: int) -> None:
-        if done >= passes // 2:  # the noise then stays, and every row is learned
-            self._hidden = {}
+        is_halfway = done >= passes // 2
         for hidden in self._hidden.values():
             if done and isinstance(hidden, HiddenLabels):
-                hidden.check(done)
+                hidden.check(done, is_last=is_halfway)
+        if is_halfway:  # the noise then stays, and every row is learned
+            self._hidden = {}
 
     def take_passes(self, done: int, passes: int, *watchers: Any) -> None:
         if not may_overfit(self):

@@ -47,14 +47,17 @@ class HiddenLabels:
         return self.shown[rows]
 
     @torch.no_grad()
-    def check(self, done: int) -> None:
-        """Put the best means back before raising `Overfit`."""
+    def check(self, done: int, is_last: bool) -> None:
+        """Only the last check may raise `Overfit`, since early steps overshoot and then recover.
+
+        It first puts the best means back.
+        """
         losses = self._losses()
         rise = losses - self.best_losses
         error = rise.std() * len(rise) ** 0.5
         if rise.sum() < 0:
             self._keep(losses, done)
-        elif rise.sum() > max(CLEAR_RISE * self.labels, CLEAR_ERRORS * error):
+        elif is_last and rise.sum() > max(CLEAR_RISE * self.labels, CLEAR_ERRORS * error):
             for site, best in self.best_means.items():
                 self.means[site].copy_(best)
             raise Overfit(done)

@@ -143,3 +143,10 @@ def test_a_fit_stops_before_it_learns_noisy_labels_by_heart(noise, stops):
     assert (numbers[-1] < 125) == stops
     best = F.binary_cross_entropy(torch.special.ndtr(x[1000:, 0] / noise), y[1000:].float())
     assert learner.predict(x[1000:]).score(y[1000:])["nll"] < best + 0.1
+
+
+def test_an_early_overshoot_does_not_stop_a_fit():
+    """On this seed, the hidden rows' loss rises in the first passes of both tasks."""
+    tasks = vcl.benchmark("split-digits", order="0/1,2/3")
+    results = vcl.run_tasks(vcl.VCL(vcl.mlp(64, 100), guide="kronecker", seed=1), tasks)
+    assert min(results["task_accuracy"]) > 0.97

@@ -139,3 +139,20 @@ def test_the_fused_lstm_fits_as_the_loop_does(guide, options, monkeypatch, doubl
         monkeypatch.setattr(recurrent, "whole_matrix", lambda layer: None)
     assert fused
     torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_tensor_is_on_the_learners_device(kind, guide, device):
+    """With meta as the default, a tensor made without naming its device breaks the run."""
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    network, rows = KINDS[kind]
+    learner = vcl.VCL(network(), guide=guide, schedule=BRIEF, device=device)
+    x, y = rows(20), torch.arange(20) % 2
+    learner.observe(x, y, "first")
+    with torch.device("meta"):
+        probs = learner.observe(x, y, "second").predict(x[:1], "first", draws=9).probs
+    assert probs.device.type == device
+    assert float(probs.sum()) == pytest.approx(1)
