@@ -1,20 +1,14 @@
-"""A later batch of `Continual`: CPU time beside an earlier commit's, and the error from NUTS."""
+"""How far `Continual` ends from NUTS on all the rows, after five batches."""
 
-import json
-import os
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import click
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import MCMC, NUTS
-from release import environment_of
-from timing import in_new_process, print_table
+from timing import print_table
 
 import pyro_vcl as vcl
 
@@ -114,27 +108,15 @@ def error(means, draws):
 
 
 @click.command(help=__doc__)
-@click.argument("commit", default="ec32fed")
 @click.option("--only", multiple=True, type=click.Choice(list(STREAMS)))
 @click.option("--seeds", default=3)
-@click.option("--worker", is_flag=True, hidden=True)
-def main(commit: str, only: tuple[str, ...], seeds: int, worker: bool) -> None:
-    jobs = [(name, seed) for name in only or STREAMS for seed in range(seeds)]
-    if worker:
-        print(json.dumps([learn(*job) for job in jobs]))
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        now, before = (
-            json.loads(in_new_process(*sys.argv, "--worker", env=environment)[2])
-            for environment in (os.environ, environment_of(commit, Path(folder)))
-        )
-    rows = []
-    for job, (seconds, means), (old_seconds, old_means) in zip(jobs, now, before, strict=True):
-        draws = nuts(*job)
-        times = f"{1000 * seconds:.0f}", f"{1000 * old_seconds:.0f}", f"{seconds / old_seconds:.3f}"
-        rows.append([*job, *times, *(f"{error(each, draws):.2f}" for each in (means, old_means))])
-    columns = ["Model", "Seed", "ms", f"ms at {commit}", "Ratio", "Error", f"Error at {commit}"]
-    print_table("A later batch; the largest error of a mean, in NUTS's deviations", columns, rows)
+def main(only: tuple[str, ...], seeds: int) -> None:
+    rows = [
+        [name, *(f"{error(learn(name, seed)[1], nuts(name, seed)):.2f}" for seed in range(seeds))]
+        for name in only or STREAMS
+    ]
+    columns = ["Model", *(f"Seed {seed}" for seed in range(seeds))]
+    print_table("The largest error of a mean, in NUTS's deviations", columns, rows)
 
 
 if __name__ == "__main__":

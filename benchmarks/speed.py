@@ -1,68 +1,58 @@
-"""Speed and memory, as ratios to peers in the same run. Prints the tables of docs/speed.md."""
+"""Every job that users call, timed beside a peer or a floor. The worst ratio comes first.
 
-import json
+For one core, set OMP_NUM_THREADS=1. The part `release` needs MNIST and the project's git history.
+"""
+
 import platform
-from pathlib import Path
-from typing import Any
+import warnings
 
 import click
-import operations
 import pyro
-import steps
 import torch
-from timing import in_new_process, print_table
+from speed_networks import files, libraries, predictions, steps
+from speed_release import release
+from speed_tables import commands, tables
+from timing import Timing, print_table
 
-import pyro_vcl as vcl
 from pyro_vcl.devices import resolve_device
 
-PARTS = ("steps", "operations", "headline", "scaling")
+PARTS = {
+    part.__name__: part
+    for part in (steps, libraries, predictions, release, tables, files, commands)
+}
 
 
-def workload(*arguments: object) -> tuple[float, float, Any]:
-    seconds, megabytes, output = in_new_process(
-        Path(__file__).with_name("workloads.py"), *arguments
-    )
-    return seconds, megabytes, json.loads(output.splitlines()[-1])
-
-
-def headline(device: torch.device) -> None:
-    total, megabytes, phases = workload("headline", device)
-    phases |= {"The rest": total - sum(phases.values()), "In all": total}
-    rows = [[phase, f"{seconds:.1f}"] for phase, seconds in phases.items()]
-    print_table(
-        f"The headline command, which peaks at {megabytes:.0f} MB", ["Phase", "Seconds"], rows
-    )
-
-
-def scaling(device: torch.device) -> None:
-    sizes = [(5, 6000), (5, 60_000), (50, 6000)]
-    results = [workload("scaling", device, *size) for size in sizes]
+def show(title: str, timings: list[Timing]) -> None:
+    """By how far each is from its target."""
+    timings = sorted(timings, key=lambda each: each.ratio / (each.target or 1), reverse=True)
     rows = [
-        [f"{tasks} of {count:,} rows", f"{micro:.0f}", f"{micro / results[0][2]:.2f}×", f"{mb:.0f}"]
-        for (tasks, count), (_, mb, micro) in zip(sizes, results, strict=True)
+        [t.job, f"{1000 * t.seconds:,.1f}", t.peer, f"{t.ratio:.3g}", f"{t.target or 0:.2g}"]
+        for t in timings
     ]
-    print_table("Scaling", ["Tasks", "µs a training row", "Ratio", "Peak MB"], rows)
-    rows = [[count, f"{workload('draws', device, count)[1]:.0f}"] for count in (10, 500)]
-    print_table("Predicting 10,000 images", ["Draws", "Peak MB"], rows)
+    columns = ["Job", "ms", "Beside", "Ratio", "Target"]
+    if rows:
+        width = len(columns) - (timings[0].target is None)
+        print_table(title, columns[:width], [row[:width] for row in rows])
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--device", default="cpu", show_default=True)
-def main(parts: tuple[str, ...], device: str) -> None:
+@click.option("--only", default="", help="Only the networks or commands whose name has this text.")
+def main(parts: tuple[str, ...], device: str, only: str) -> None:
     place = resolve_device(device)
     name = torch.cuda.get_device_name(place) if place.type == "cuda" else platform.machine()
     print(
         f"{place} ({name}), {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}, Pyro {pyro.__version__}"
     )
-    task = vcl.benchmark("split-mnist")[0]
-    in_process = {"steps": steps.run, "operations": operations.run}
-    for part in parts or PARTS:
-        if part in in_process:
-            in_process[part](task, place)
-        else:
-            globals()[part](place)
+    timings = []
+    with warnings.catch_warnings(action="ignore"):
+        for timing in (each for part in parts or PARTS for each in PARTS[part](place, only)):
+            click.echo(f"{timing.job}: {timing.ratio:.3g} ({timing.seconds:.3g} s)", err=True)
+            timings.append(timing)
+    show("With a target", [each for each in timings if each.target])
+    show("Beside a floor", [each for each in timings if not each.target])
 
 
 if __name__ == "__main__":

@@ -5,9 +5,27 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import psutil
 import torch
+
+Call = Callable[[], object]
+CONTEST_SECONDS, MOST_ROUNDS = 1.5, 50
+
+
+class Timing(NamedTuple):
+    """A job's seconds beside a peer's, and the highest ratio that we aim for, if there is one."""
+
+    job: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+    target: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds / self.peer_seconds
 
 
 def synchronise() -> None:
@@ -17,23 +35,24 @@ def synchronise() -> None:
         torch.mps.synchronize()
 
 
-def clock(function: Callable[[], object]) -> float:
+def clock(function: Call, calls: int = 1) -> float:
+    """The mean seconds of a call."""
     synchronise()
     began = time.perf_counter()
-    function()
+    for _ in range(calls):
+        function()
     synchronise()
-    return time.perf_counter() - began
+    return (time.perf_counter() - began) / calls
 
 
-def medians(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1
-) -> dict[str, float]:
-    """Median seconds for a call. Each round gives each rival `calls` in a row."""
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(rounds):
-        for name, function in rivals.items():
-            times[name] += [clock(function) for _ in range(calls)]
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+def contest(job: str, ours: Call, peer: str, theirs: Call, target: float | None = None) -> Timing:
+    """The median of rounds in which each has a turn. A slow job has one round."""
+    rounds = [(clock(ours), clock(theirs))]
+    while sum(map(sum, rounds)) < CONTEST_SECONDS and len(rounds) < MOST_ROUNDS:
+        rounds.append((clock(ours), clock(theirs)))
+    return Timing(
+        job, peer, *map(statistics.median, zip(*rounds[1:] or rounds, strict=True)), target
+    )
 
 
 def in_new_process(

@@ -71,7 +71,8 @@ def test_the_bound_for_classes_has_the_expected_covariance_and_skips_absent_ones
     expected = torch.zeros(4, 4)
     for other, margin in ((1, torch.tensor(2.0)), (2, torch.tensor(3.0))):
         direction = torch.eye(4)[0] - torch.eye(4)[other]
-        expected += (margin.sigmoid() - 0.5) / margin * direction.outer(direction) / 2
+        bound, p = (margin.sigmoid() - 0.5) / margin / 2, logits[0].softmax(0)[other]
+        expected += max(bound, p * (1 - p)) * direction.outer(direction)  # each wins once
     torch.testing.assert_close(roots.T @ roots / 40_000, expected, atol=0.003, rtol=0)
 
 

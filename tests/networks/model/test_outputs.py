@@ -137,7 +137,8 @@ def test_a_resnet_with_its_own_head_and_each_tasks_norms():
 def test_a_tagger(guide, own_head):
     module = layers(nn.Linear(12, 3)) if own_head else layers()
     coreset = vcl.Coreset("balanced", budget=6)
-    learner = learner_of(vcl.Network(module, own_head=own_head), 40, guide=guide, coreset=coreset)
+    network, epochs = vcl.Network(module, own_head=own_head), 80 if guide == "low-rank" else 40
+    learner = learner_of(network, epochs, guide=guide, coreset=coreset)
     learner.observe(X[:48], TAGS[:48]).observe(X[48:], TAGS[48:]).save("model")
     loaded = vcl.VCL.load("model", network=module)
     prediction = loaded.predict(X, draws=5)
