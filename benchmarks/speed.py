@@ -9,7 +9,7 @@ import warnings
 import click
 import pyro
 import torch
-from speed_networks import files, libraries, predictions, steps
+from speed_networks import files, libraries, predictions, rehearsal, steps
 from speed_release import release
 from speed_tables import commands, tables
 from timing import Timing, print_table
@@ -18,7 +18,7 @@ from pyro_vcl.devices import resolve_device
 
 PARTS = {
     part.__name__: part
-    for part in (steps, libraries, predictions, release, tables, files, commands)
+    for part in (steps, rehearsal, libraries, predictions, release, tables, files, commands)
 }
 
 

@@ -9,7 +9,7 @@ from helpers import assert_same, quick_learner, snapshot
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.rows.weights import draw_by_weight
+from pyro_vcl.networks.rows.batches import draw_by_weight
 
 SITE, NOISE = "heads.0.0.weight", 0.5
 FIT = {"prior": "normal", "likelihood": vcl.Gaussian(NOISE)}

@@ -20,9 +20,8 @@ from ..likelihoods.classes import Categorical
 from ..model.architecture import Architecture
 from ..model.past import Past
 from ..model.terms import Term
-from ..rows.batches import Data, group_by_head
+from ..rows.batches import Data, Weights, group_by_head
 from ..rows.memory import Division, hold_out, keep_copies, to_rehearse
-from ..rows.weights import Weights
 
 OnRecord = Callable[[History, Callable[[], Posterior]], bool]
 """Given the history so far and a way to get the posterior, it says whether to stop the fit."""

@@ -24,7 +24,7 @@ from ..likelihoods.base import Likelihood
 from ..likelihoods.calibrated import calibrated
 from ..likelihoods.classes import CalibratedOneHot
 from ..parts import called, joined, row_shape
-from ..rows.weights import Weights
+from ..rows.batches import Weights
 from .architecture import Architecture, latent_sites
 from .checkpoints import without_checkpoints
 from .modes import buffers_of, training

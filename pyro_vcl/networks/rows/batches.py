@@ -12,9 +12,10 @@ from ...errors import InputError
 from ..coresets import TaskRows
 from ..parts import Parts, joined, row_shape
 from .lazy import LazyRows
-from .weights import Weights, draw_by_weight
 
 Rows = tuple[Tensor, Tensor]
+Weights = Mapping[str, Tensor]
+"""Each row's weight, by head. It is empty if every row counts once."""
 Data = Mapping[str, tuple[Any, Tensor]]
 """Rows by head. A task has one head, but points evicted from a coreset bring their own.
 
@@ -121,3 +122,14 @@ def chunks(data: Data, size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
     for head, (x, y) in data.items():
         for inputs, targets in zip(x.split(size), y.split(size), strict=True):
             yield head, as_float(inputs), targets
+
+
+def draw_by_weight(weights: Weights) -> dict[str, Tensor]:
+    """The numbers of as many rows as there are, each as often as its share of the weight.
+
+    One comb of evenly spaced points draws them all, so no row's count is off by more than one.
+    """
+    ends = torch.cat([*weights.values()]).cpu().double().cumsum(0)
+    teeth = (ends * len(ends) / ends[-1] + torch.rand((), device="cpu")).floor()
+    counts = teeth.diff(prepend=teeth.new_zeros(1)).long().split([*map(len, weights.values())])
+    return {head: torch.repeat_interleave(each) for head, each in zip(weights, counts, strict=True)}

@@ -1,6 +1,6 @@
 """Rows that count more or less than once. A weight of 2 is the same row twice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,7 @@ from torch import Tensor
 from ...errors import InputError
 from ..coresets import TaskRows
 from .arrays import finite_tensor
-
-Weights = Mapping[str, Tensor]
-"""Each row's weight, by head. It is empty if every row counts once."""
+from .batches import Weights
 
 
 def validate_weights(values: Any, y: Tensor) -> Tensor | None:
@@ -41,17 +39,6 @@ def weights_by_head(parts: Sequence[TaskRows]) -> Weights:
 
 def mean_weight(weights: Weights) -> float:
     return float(torch.cat([*weights.values()]).mean()) if weights else 1.0
-
-
-def draw_by_weight(weights: Weights) -> dict[str, Tensor]:
-    """The numbers of as many rows as there are, each as often as its share of the weight.
-
-    One comb of evenly spaced points draws them all, so no row's count is off by more than one.
-    """
-    ends = torch.cat([*weights.values()]).cpu().double().cumsum(0)
-    teeth = (ends * len(ends) / ends[-1] + torch.rand((), device="cpu")).floor()
-    counts = teeth.diff(prepend=teeth.new_zeros(1)).long().split([*map(len, weights.values())])
-    return {head: torch.repeat_interleave(each) for head, each in zip(weights, counts, strict=True)}
 
 
 def weigh_roots(rows: Tensor, weights: Tensor | None) -> Tensor:
