@@ -97,7 +97,8 @@ class LocalReparameterization(Messenger):
         self._minus_kl: dict[str, Tensor] = {}
         self._awaiting_prior: dict[str, tuple[Tensor, Tensor]] = {}
         self._drawn: dict[str, Tensor] = {}
-        self._tables: dict[Tensor, DrawnRows] = {}  # by the site's value
+        self._tables: dict[str, DrawnRows] = {}
+        self._values: dict[str, Tensor] = {}  # as the model has them
         self._kept: dict[str, Variances] = {}  # frozen ones, for as long as they stay the same
 
     def use_bfloat16(self, sites: Collection[str]) -> None:
@@ -112,6 +113,7 @@ class LocalReparameterization(Messenger):
         if (name := self.sites.get(msg["name"])) is None:
             return
         if msg["value"] is not None:  # the model, replaying the guide's value
+            self._values[name] = msg["value"]
             if name in self._minus_kl:
                 msg["fn"] = KnownDensity(msg["value"], self._minus_kl.pop(name))
             elif name in self._awaiting_prior:
@@ -132,7 +134,7 @@ class LocalReparameterization(Messenger):
             if prior or name in self.conditional:
                 is_drawn = name in self.drawn_sites
                 if is_drawn and name in self.large_tables:
-                    self._tables[loc], is_drawn = DrawnRows(mean, variance), False
+                    self._tables[name], is_drawn = DrawnRows(mean, variance), False
                 draw = mean + variance.sqrt() * torch.randn_like(mean) if is_drawn else loc
                 msg["fn"] = KnownDensity(draw)
             self.moments[name] = Moments(mean, variance)
@@ -186,8 +188,9 @@ class LocalReparameterization(Messenger):
 
     def _pyro_lookup(self, msg: Message) -> None:
         ids, table, by_frequency = msg["args"]
-        if rows := self._tables.get(table):
-            msg["value"] = rows.look_up(ids, by_frequency)
+        for site, rows in self._tables.items():
+            if table is self._values.get(site):
+                msg["value"] = rows.look_up(ids, by_frequency)
 
     def _from_same_draw(self, layer: Layer, x: Tensor) -> Tensor:
         mean, variance = self.moments[layer.site]

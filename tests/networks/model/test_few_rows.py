@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_vcl as vcl
@@ -111,13 +112,15 @@ def test_a_step_gives_each_row_of_a_table_one_draw():
     torch.testing.assert_close(noise.view(1500, 4).T.cov(), torch.eye(4), atol=0.12, rtol=0)
 
 
-def test_a_large_table_reaches_the_mean_field_optimum_of_its_linear_model(monkeypatch):
+@pytest.mark.parametrize("guide", ["normal", AutoNormal])
+def test_a_large_table_reaches_the_mean_field_optimum_of_its_linear_model(guide, monkeypatch):
     monkeypatch.setattr(architecture, "LARGE_TABLE", 0)
     ids, network = torch.randint(6, (200, 3)), vcl.Network(Sum(6), own_head=True)
     counts = nn.functional.one_hot(ids).sum(1).float()
     y = counts @ torch.randn(6, 2) + torch.randn(200, 2)
     schedule = vcl.Schedule(epochs=600, lr=0.05)
-    learner = vcl.VCL(network, prior="normal", likelihood=vcl.Gaussian(1.0), schedule=schedule)
+    parts = {"prior": "normal", "guide": guide, "likelihood": vcl.Gaussian(1.0)}
+    learner = vcl.VCL(network, schedule=schedule, **parts)
     [site] = q = learner.observe(ids, y).posterior
     precision = torch.eye(6) + counts.T @ counts
     torch.testing.assert_close(q.mean(site), precision.inverse() @ counts.T @ y, atol=0.06, rtol=0)
