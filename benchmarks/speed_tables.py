@@ -27,7 +27,7 @@ COMMANDS = (
     "unlearn taught.safetensors {table}",
     "predict model.safetensors {table}",
     "evaluate model.safetensors {table}",
-    "suggest model.safetensors {table}",
+    "suggest model.safetensors {unlabelled}",
     "inspect taught.safetensors",
     "report taught.safetensors",
     "restore taught.safetensors",
@@ -83,20 +83,24 @@ def commands(_device: torch.device, only: str) -> Iterator[Timing]:
     """Each runs once, in a process of its own, beside the imports that none can avoid."""
     for rows in (100, 100_000):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            table(rows).to_csv(path := Path(folder, "table.csv"), index=False)
+            frames = {"table": (frame := table(rows)), "unlabelled": apart(frame)[0]}
+            paths = {name: Path(folder, f"{name}.csv") for name in frames}
+            for name, path in paths.items():
+                frames[name].to_csv(path, index=False)
             Path("start").mkdir()
             vcl.Model().learn(table(2000)).save("start/model.safetensors")
-            for name, batch in {"taught": path, "other": table(100)}.items():
+            for name, batch in {"taught": paths["table"], "other": table(100)}.items():
                 copy = shutil.copy("start/model.safetensors", f"start/{name}.safetensors")
                 vcl.Model.load(copy).learn(batch).save(copy)
             for number, command in enumerate(COMMANDS):
-                if only not in command or (rows > 100 and "{table}" not in command):
+                reads_rows = "{" in command
+                if only not in command or (rows > 100 and not reads_rows):
                     continue
                 with contextlib.chdir(shutil.copytree("start", str(number))):
                     ours, *_ = in_new_process(
-                        "-m", "pyro_vcl_cli", *command.format(table=path).split()
+                        "-m", "pyro_vcl_cli", *command.format(**paths).split()
                     )
                 floor, *_ = in_new_process("-c", "import torch, pandas")
-                size = f", {rows:,} rows" * ("{table}" in command) + ", a new model" * (not number)
+                size = f", {rows:,} rows" * reads_rows + ", a new model" * (not number)
                 job = f"`pyro-vcl {command.split()[0]}`{size}"
                 yield Timing(job, "`import torch, pandas`", ours, floor)

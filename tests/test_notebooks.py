@@ -38,8 +38,9 @@ def test_each_notebook_has_a_test():
     )
 
 
-def test_notebook_1_keeps_the_first_task_and_a_coreset_saves_one_head():
-    names = run("1-vcl-in-ten-lines", {"epochs=200": "epochs=100"})
+def test_notebook_1_keeps_the_first_task_and_a_coreset_saves_one_head(monkeypatch):
+    monkeypatch.setitem(vcl.core.schedule.AUTOMATIC_STEPS, "natural", 200)
+    names = run("1-vcl-in-ten-lines", {})
     assert (names["prediction"].labels == names["y"]).float().mean() > 0.9
     without, with_rows = (each["average_accuracy"] for each in names["results"].values())
     assert without < 0.5 < with_rows
