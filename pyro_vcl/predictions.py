@@ -55,7 +55,7 @@ class ClassPrediction(Averaged):
         count, total, entropy = 0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu")
         for probs in groups:
             count += len(probs)
-            total = total + probs.sum(0)
+            total = sum(probs, total)  # the rounding of `sum(0)` depends on a row's place
             entropy = entropy + _entropy_terms(probs).sum(0)
         probs = total / count
         information = (_entropy_terms(probs) - entropy / count).sum(-1)
