@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import InputError, require_count
 from ..predictions import RealPrediction
 from .encoders.batches import Data, Reading
+from .encoders.matrix import Encoded
 from .encoders.targets import TablePrediction
 from .model import TableModel
 from .output import Options, id_columns, prediction_columns, read_in_parts
@@ -44,15 +45,20 @@ def suggested(
         raise InputError(
             f"--count can be at most {MAX_COUNT:,}. Label those, learn, and ask again."
         )
-    best, gains = None, torch.zeros(0)
-    for pool in _pools(model, data, reading, id_column, max(count, POOL_ROWS)):
-        if len(gains) == count:  # a row's gain is its uncertainty at most
-            pool = pool.take(pool.uncertainty > gains[-1])
-        if best is not None:
-            frames, uncertainties, points = zip(best, pool, strict=True)
-            pool = Pool(pd.concat(frames), torch.cat(uncertainties), torch.cat(points))
-        chosen, gains = greedy_choice(pool.uncertainty, pool.points, count)
-        best = pool.take(chosen)
+    task, best, gains = model.known_task(reading.task), None, torch.zeros(0)
+    for frame, uncertainty, x in _unlabelled(model, data, reading, id_column):
+        for rows in torch.arange(len(x), device="cpu").split(max(count, POOL_ROWS)):
+            if len(gains) == count:  # a row's gain is its uncertainty at most
+                rows = rows[uncertainty[rows] > gains[-1]]
+            if not len(rows):
+                continue
+            points = model.learner.coordinates(x.take(rows.numpy()), task).float()
+            pool = Pool(frame.iloc[rows.numpy()], uncertainty[rows], points)
+            if best is not None:
+                frames, *tensors = zip(best, pool, strict=True)
+                pool = Pool(pd.concat(frames), *map(torch.cat, tensors))
+            chosen, gains = greedy_choice(pool.uncertainty, pool.points, count)
+            best = pool.take(chosen)
     assert best is not None
     if len(gains) < count:
         warnings.warn(f"Only {len(gains):,} unlabelled rows differ from each other.", stacklevel=3)
@@ -78,10 +84,10 @@ def greedy_choice(uncertainty: Tensor, points: Tensor, count: int) -> tuple[Tens
     return torch.tensor(chosen, device="cpu"), uncertainty.new_tensor(gains)
 
 
-def _pools(
-    model: TableModel, data: Data, reading: Reading, id_column: str | None, size: int
-) -> Iterator[Pool]:
-    """The unlabelled rows of `data`, in pools of up to `size` rows."""
+def _unlabelled(
+    model: TableModel, data: Data, reading: Reading, id_column: str | None
+) -> Iterator[tuple[pd.DataFrame, Tensor, Encoded]]:
+    """For each part of `data`: its unlabelled rows in the result, their uncertainty and inputs."""
     task, cells, is_empty = model.known_task(reading.task), model.cells(reading), True
     target = model.targets[task]
     parts, ids = read_in_parts(model, data, reading, id_column)
@@ -90,15 +96,14 @@ def _pools(
         if not part.has_images and name_key(target.label) in map(name_key, part.names):
             labels = as_text(part.select([target.label])[0])
             part = part.take(np.flatnonzero(cells.is_gap(labels.cells)[labels.codes]))
-        for start in range(0, len(part), size):
-            table, is_empty = part.take(slice(start, start + size)), False
-            x = model.encoded(table, cells, reading.allow_missing)
-            prediction = model.cautious_prediction(x, task)
-            guess = prediction_columns(prediction, target.classes.values(), Options())["prediction"]
-            columns = [("row", table.rows), *id_columns(table, ids), ("prediction", guess)]
-            frame = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
-            points = model.learner.coordinates(x, task)
-            yield Pool(frame, _uncertainty(prediction).float(), points.float())
+        if not len(part):
+            continue
+        x, is_empty = model.encoded(part, cells, reading.allow_missing), False
+        prediction = model.cautious_prediction(x, task)
+        guess = prediction_columns(prediction, target.classes.values(), Options())["prediction"]
+        columns = [("row", part.rows), *id_columns(part, ids), ("prediction", guess)]
+        frame = pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+        yield frame, _uncertainty(prediction).float(), x
     if is_empty:
         raise InputError(
             f"Every row of {part.path} has a label in {target.label!r}. Give rows that have none, "
