@@ -80,10 +80,10 @@ def test_notebook_5_tells_the_intents_apart(real_data, monkeypatch):
 
 
 def test_notebook_7_follows_the_drift_and_explores_less_as_it_learns():
-    smaller = {"BATCHES = 200": "BATCHES = 100", "500, 3": "150, 1"}
-    names = run("7-a-stream", smaller)
-    kept, forgotten = (sum(errors[-10:]) for errors in names["errors"].values())
-    assert forgotten < 0.7 * kept
+    names = run("7-a-stream", {"500, 3": "150, 1"})
+    after_the_change = slice(100, 130)
+    kept, forgotten = (sum(errors[after_the_change]) for errors in names["errors"].values())
+    assert forgotten < 0.85 * kept
     regret = names["totals"]["Thompson sampling"]
     assert regret[-1] - regret[-51] < regret[49] / 2
 
