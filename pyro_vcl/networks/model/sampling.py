@@ -1,8 +1,9 @@
 """Pushing a posterior through the network by drawing its weights."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from pyro.poutine.runtime import Message
@@ -16,6 +17,9 @@ from .groups import group_size, in_groups
 from .multi_head import MultiHead
 from .predictive import Draws, Values
 from .table_noise import TableNoise, key_name, large_tables
+
+# Drawing a weight costs as much as using it for 250 rows, and drawing outputs doubles the products.
+LARGE_LAYER = 2**17  # weights, from which drawing them all would keep one row waiting for 0.1 s
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Sampled:
                     shared.value(site)
                 yield Draws(outputs[None], [shared.drawn])
             size = group_size(len(chunk), architecture.chunk_rows, shared.drawn)
-            shared.reuses_outputs = size == 1
+            shared.runs_singly = size == 1
             yield from in_groups(run, (shared.draw() for _ in range(self.draws - alone)), size)
 
         return map(draws_for, chunks)
@@ -65,10 +69,10 @@ class PosteriorDraws(Substitute):
     """Successive draws from a posterior, for one chunk of rows.
 
     All rows share a draw's noise. Each row's prediction keeps its distribution, and does not
-    depend on which rows are beside it. The first layer's input is the same in every draw, so
-    its output's moments are computed once, and only that output is drawn. That is right for
-    each row alone. With `whole_networks` the weights are drawn, which is right for rows together.
-    A norm or an embedding may come before the first layer. Then no layer counts as the first.
+    depend on which rows are beside it. The first dense layer, and any large one, draws only its
+    outputs. That is right for each row alone. With `whole_networks` the weights are drawn, which is
+    right for rows together. The first layer's input is the same in every draw, so its output's
+    moments are computed once. If a norm or an embedding may come before it, none is the first.
     """
 
     def __init__(self, model: MultiHead, posterior: Posterior, settings: Sampled) -> None:
@@ -85,8 +89,9 @@ class PosteriorDraws(Substitute):
         self.first_is_fixed = not (trunk.norms or trunk.parameter_sites)
         self.first_rotated: Tensor | None = None
         self.first_moments: tuple[Tensor, Tensor] | None = None
-        self.reuses_outputs = False  # for many rows, whose fresh memory costs more than the maths
-        self._outputs: dict[int, Tensor] = {}
+        self.runs_singly = False  # one draw at a time, as for many rows
+        self._outputs: dict[int, Tensor] = {}  # fresh memory would cost more than the maths
+        self._variances = cache(lambda site: posterior[site].marginal(site)[1].square())
         self._sources: dict[str, Callable[[], Values]] = {}
         self.start({})
 
@@ -118,6 +123,12 @@ class PosteriorDraws(Substitute):
             self._drawn_by(self.table_noise.keys, key_name(site))
             msg["value"] = self.table_noise.of(site, ids, self.drawn) + msg["value"]
 
+    def _pyro_matrix(self, msg: Message) -> None:
+        [layer] = msg["args"]
+        if self.runs_singly:  # `vmap` cannot take a fused kernel
+            self.layers_run += 1
+            msg["value"] = layer.turned_back(self.value(layer.site))
+
     def _pyro_rotation(self, msg: Message) -> None:
         if self.first_is_fixed and self.layers_run == 0:
             if self.first_rotated is None:
@@ -131,16 +142,20 @@ class PosteriorDraws(Substitute):
         if not isinstance(layer, Dense) or layer.is_reused:
             msg["value"] = layer.linear_map(x, self.value(layer.site))
             return
-        if self.reuses_outputs and self.layers_run not in self._outputs:
+        if self.runs_singly and self.layers_run not in self._outputs:
             self._outputs[self.layers_run] = x.new_empty(len(x), layer.shape[1])
         factor, out = self.posterior[layer.site], self._outputs.get(self.layers_run)
-        if not is_first or self.whole_networks or not isinstance(factor, Diagonal):
+        is_worth_it = is_first or math.prod(layer.shape) >= LARGE_LAYER
+        if not is_worth_it or self.whole_networks or not isinstance(factor, Diagonal):
             msg["value"] = affine(x, self.value(layer.site), out)
             return
-        if self.first_moments is None:
-            self.first_moments = affine(x, factor.loc), affine(x * x, factor.scale**2).sqrt_()
+        moments = self.first_moments if is_first else None
+        if moments is None:
+            moments = affine(x, factor.loc), affine(x * x, self._variances(layer.site)).sqrt_()
+        if is_first:
+            self.first_moments = moments
         name, like = f"{layer.site}/outputs", factor.loc[0]
         noise = self._drawn_by(
             lambda: {name: torch.empty_like(like).normal_(generator=self.generator)}, name
         )
-        msg["value"] = torch.addcmul(*self.first_moments, noise, out=out)
+        msg["value"] = torch.addcmul(*moments, noise, out=out)

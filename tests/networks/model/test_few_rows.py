@@ -10,7 +10,7 @@ from torch import nn
 import pyro_vcl as vcl
 from pyro_vcl.networks.layers import recurrent
 from pyro_vcl.networks.layers.embedding import DrawnRows
-from pyro_vcl.networks.model import architecture, linearised
+from pyro_vcl.networks.model import architecture, linearised, sampling
 
 BRIEF = vcl.Schedule(epochs=2)
 
@@ -37,8 +37,10 @@ def sequences(rows):
 
 KINDS = {
     "dense": (lambda: vcl.mlp(12, 5, 5), lambda rows: torch.randn(rows, 12)),
+    "wide": (lambda: vcl.mlp(12, 400, 400), lambda rows: torch.randn(rows, 12)),
     "cnn": (lambda: vcl.cnn((2, 8, 8), 2, 4), lambda rows: torch.rand(rows, 2, 8, 8)),
     "GRU": (lambda: Reader(nn.GRU(4, 5, batch_first=True)), sequences),
+    "LSTM": (lambda: Reader(nn.LSTM(4, 5, batch_first=True)), sequences),
     "attention": (lambda: Reader(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), sequences),
     "table": (lambda: Reader(nn.Embedding(20_000, 4)), lambda rows: torch.randint(9, (rows, 3))),
 }
@@ -71,6 +73,29 @@ def test_draws_share_a_pass_unless_the_network_branches_on_them(is_linearised, m
     torch.testing.assert_close(*found)
     assert passes[0] == 2
     assert passes[1] > 30
+
+
+@pytest.mark.parametrize("large", [0, 10**6])
+def test_later_layers_have_the_moments_of_drawn_weights(large, monkeypatch):
+    monkeypatch.setattr(sampling, "LARGE_LAYER", large)
+    layers = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3)))
+    learner = vcl.VCL(
+        vcl.Network(layers, own_head=True), likelihood=vcl.Gaussian(1.0), schedule=BRIEF
+    )
+    x = torch.randn(2, 3)
+    sites = learner.observe(x, x).posterior
+    q = vcl.Posterior(
+        [vcl.Diagonal(s, torch.randn(3, 3), 0.2 + torch.rand(3, 3) / 2) for s in sites]
+    )
+    learner._state = replace(learner._state, posterior=q)
+    mean, second = x, x[:, :, None] * x[:, None]
+    for site in sorted(q):
+        m, noise = q.mean(site), second.diagonal(0, 1, 2) @ q.stddev(site).square()
+        mean, second = mean @ m, m.T @ second @ m + noise.diag_embed()
+    deviations = (second.diagonal(0, 1, 2) - mean.square()).sqrt()
+    found = learner.predict(x, draws=6000)
+    torch.testing.assert_close(found.epistemic_stddev, deviations, rtol=0.08, atol=0)
+    assert ((found.mean - mean).abs() < 0.06 * deviations).all()
 
 
 class Sum(nn.Module):
