@@ -130,7 +130,7 @@ def _expand(
             fixed.update(SIZES)
         label = {"variant": name} if name else {}
         for point in _points({key: axis for key, axis in grids[name].items() if key not in fixed}):
-            layers = [base, Document(point, base.source), Document(variant, base.source), flags]
+            layers = [*_recipes_first([base, point, variant], base.source), flags]
             try:
                 resolution = explain(layers, RunConfig, trusted=imports)
                 config = resolution.config
@@ -148,6 +148,13 @@ def _expand(
             identity = name + config.model_dump_json(exclude=set(idle))
             runs.setdefault(identity, Run(config, label | varied))
     return Sweep(slug(Path(source).stem), title, description, quick, [*runs.values()]), messages
+
+
+def _recipes_first(parts: Sequence[Layer], source: Source) -> list[Document]:
+    """The parts of one file, so that no part's recipe overrides what another part says."""
+    recipes = [{"recipe": part["recipe"]} for part in parts if "recipe" in part]
+    settings = [{key: value for key, value in part.items() if key != "recipe"} for part in parts]
+    return [Document(layer, source) for layer in recipes + settings]
 
 
 def _words(report: dict[str, Any], default_title: str) -> tuple[str, str]:

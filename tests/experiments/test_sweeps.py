@@ -58,6 +58,21 @@ def test_grids_and_variants_expand_and_flags_override_them():
 
 
 @pytest.mark.parametrize(
+    ("text", "epochs"),
+    [
+        ("[variants.a]\nrecipe = 'early-stop'\ngrid = { epochs = [5, 50] }", [5, 50]),
+        ("[grid]\nepochs = [5, 50]\n[variants.a]\nrecipe = 'early-stop'", [5, 50]),
+        ("epochs = 7\n[variants.a]\nrecipe = 'early-stop'", [7]),
+        ("epochs = 7\n[grid]\nrecipe = ['early-stop', 'paper']", [7, 7]),
+        ("recipe = 'early-stop'\n[variants.a]\n[variants.b]\nrecipe = 'paper'", [10, 120]),
+    ],
+)
+def test_no_recipe_overrides_what_the_file_says(text, epochs):
+    runs = plan(study(f"tasks = 'split-mnist'\n{text}"), {}).runs
+    assert [run.config.epochs for run in runs] == epochs
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("[grid]\nsiz = [1]", "Did you mean 'size'"),
