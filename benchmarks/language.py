@@ -1,14 +1,13 @@
 """A small GPT-2 learns four domains of Banking77's questions in turn, with its own head."""
 
 import math
-import os
-from pathlib import Path
 from statistics import fmean
 
 import click
 import pandas as pd
 import torch
 from convergence import spread
+from pretrained import questions
 from timing import print_table
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -24,11 +23,7 @@ EPOCHS = {"finetune": 5, "ewc": 10, "joint": 5}  # each fit of joint training go
 
 def domains(validation: bool) -> list[vcl.Task]:
     """A domain is a run of the intents in alphabetical order."""
-    folder = Path(os.environ["PYRO_VCL_DATA"], "Banking77")
-    train, test = (pd.read_csv(folder / f"{name}.csv") for name in ("train", "test"))
-    if validation:
-        is_held = train.groupby("category").cumcount() % 6 == 5
-        train, test = train[~is_held], train[is_held]
+    train, test = questions(validation)
 
     def words(table: pd.DataFrame) -> pd.Series:
         return table.text.str.lower().str.findall(r"[\w']+|[^\w\s]")

@@ -47,13 +47,19 @@ def through(function: Callable[[Tensor], Tensor], tasks: list[vcl.Task]) -> list
     return [vcl.Task(task.name, train=rows(*task.train), test=rows(*task.test)) for task in tasks]
 
 
-def banking77(validation: bool) -> list[vcl.Task]:
-    """The intents in alphabetical order, eleven to a task."""
+def questions(validation: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Banking77's rows to learn, and those to score."""
     folder = Path(os.environ["PYRO_VCL_DATA"], "Banking77")
     train, test = (pd.read_csv(folder / f"{name}.csv") for name in ("train", "test"))
     if validation:
         is_held = train.groupby("category").cumcount() % 6 == 5
         train, test = train[~is_held], train[is_held]
+    return train, test
+
+
+def banking77(validation: bool) -> list[vcl.Task]:
+    """The intents in alphabetical order, eleven to a task."""
+    train, test = questions(validation)
     tokenizer, intents = AutoTokenizer.from_pretrained(MODEL), sorted(set(train.category))
 
     def rows(table: pd.DataFrame, task: int) -> tuple[Tensor, Tensor]:
