@@ -80,7 +80,7 @@ def test_notebook_5_tells_the_intents_apart(real_data, monkeypatch):
 
 
 def test_notebook_7_follows_the_drift_and_explores_less_as_it_learns():
-    names = run("7-a-stream", {"500, 3": "150, 1"})
+    names = run("7-a-stream", {"500, 3": "150, 3"})
     after_the_change = slice(100, 130)
     kept, forgotten = (sum(errors[after_the_change]) for errors in names["errors"].values())
     assert forgotten < 0.85 * kept
