@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
@@ -31,6 +32,9 @@ MOST_OUTPUTS = 32  # with more, a backward pass for each costs more than a tange
 JACOBIAN_FOR_A_DRAW = 2**13  # entries of a row's Jacobian that cost about as much as one tangent
 NUDGE = 0.02  # of a draw, in a finite difference
 OUTPUTS = "/outputs"  # among a draw's values, the noise of the part that is in closed form
+
+Lookups = dict[str, list[Tensor]]
+"""For each table, a tensor for each time that a row looks it up."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Linearised:
                     )
             root = _root(covariance).view(*centre.shape, -1) if closed else None
             generator = torch.Generator(model.device).manual_seed(self.seed)
-            tables = TableNoise(posterior, large_tables(model, posterior), self.draws, generator)
+            drawn_tables = [site for site in large_tables(model, posterior) if site not in closed]
+            tables = TableNoise(posterior, drawn_tables, self.draws, generator)
             factors = posterior.without([*closed, *tables.scales]).factors
 
             def draw() -> Values:
@@ -95,11 +100,11 @@ class Linearised:
         dense = [name for name, site in sites.items() if architecture.is_plain_dense(name, site)]
         if architecture.traits.feature_axis:  # only a head has a row for each position
             return [name for name in dense if name not in architecture.trunk.sites], []
-        others = [n for n in sites if n in moving and n not in (*dense, *architecture.large_tables)]
-        entries = outputs * sum(math.prod(sites[name].shape) for name in others)
-        return dense, others if entries <= min(
-            JACOBIAN_FOR_A_DRAW * self.draws, MOST_FLOATS
-        ) else []
+        others = [name for name in sites if name in moving and name not in dense]
+        whole = (sites[name] for name in others if name not in architecture.large_tables)
+        entries = outputs * sum(math.prod(site.shape) for site in whole)
+        is_small = entries <= min(JACOBIAN_FOR_A_DRAW * self.draws, MOST_FLOATS)
+        return dense, others if is_small else []
 
 
 class _Tangent:
@@ -140,33 +145,67 @@ class _Tangent:
         return outputs.detach(), covariance
 
     def by_jacobians(self, x: Tensor | Parts, sites: Collection[str]) -> Tensor:
-        """For each row, the outputs' covariance J S Jᵀ from sites of any kind."""
-        values = {site: self.means[site] for site in sites}
+        """For each row, the outputs' covariance J S Jᵀ from sites of any kind.
 
-        def outputs(values: Values, row: Any) -> Tensor:
-            with Substitute({**self.means, **values}):
-                return self._outputs(row)[0]
+        A large table's Jacobian is taken in what the row looks up, and not in the whole table.
+        """
+        tables = [site for site in sites if site in self.model.architecture.large_tables]
+        values = {site: self.means[site] for site in sites if site not in tables}
+        offsets = self._zeros_for_lookups(x[:1], tables) if tables else {}
+
+        def outputs(values: Values, offsets: Lookups, row: Any) -> tuple[Tensor, Lookups]:
+            ids: Lookups = {site: [] for site in tables}
+
+            def offset(site: str, own: Tensor) -> Tensor:
+                ids[site].append(own.flatten())
+                return offsets[site][len(ids[site]) - 1].view(*own.shape, -1)
+
+            with Substitute({**self.means, **values}), self._adding(tables, offset):
+                return self._outputs(row)[0], ids
 
         def covariance(*tensors: Tensor) -> Tensor:
             batch = tuple(tensor[None] for tensor in tensors)
             row = replace(x, tensors=batch) if isinstance(x, Parts) else batch[0]
-            jacobians = torch.func.jacrev(outputs)(values, row)
-            roots = ((jacobians[site] * self.scales[site]).flatten(1) for site in sites)
-            return reduce(torch.add, (root @ root.T for root in roots))
+            jacobian = torch.func.jacrev(outputs, argnums=(0, 1), has_aux=True)
+            (by_site, by_lookup), ids = jacobian(values, offsets, row)
+            roots = [by_site[site] * self.scales[site] for site in values]
+            for site in filter(ids.get, tables):
+                own = torch.cat(ids[site]).long()
+                scaled = torch.cat(by_lookup[site], 1) * F.embedding(own, self.scales[site])
+                roots.append(_summed_by_id(scaled, own))
+            return reduce(torch.add, (root.flatten(1) @ root.flatten(1).T for root in roots))
 
-        entries = self.model.architecture.heads[self.head] * sum(map(Tensor.numel, values.values()))
+        floats = sum(map(Tensor.numel, chain(values.values(), *offsets.values())))
+        entries = self.model.architecture.heads[self.head] * floats
         with transformable():
-            return torch.vmap(covariance, chunk_size=2 * MOST_FLOATS // entries)(*tensors_of(x))
+            by_row = torch.vmap(covariance, chunk_size=max(2 * MOST_FLOATS // entries, 1))
+            return by_row(*tensors_of(x))
+
+    def _zeros_for_lookups(self, row: Any, tables: Collection[str]) -> Lookups:
+        zeros: Lookups = {site: [] for site in tables}
+
+        def note(site: str, ids: Tensor) -> Tensor:
+            zeros[site].append(self.means[site].new_zeros(ids.numel(), self.means[site].shape[1]))
+            return self.means[site].new_zeros(())
+
+        with Substitute(self.means), self._adding(tables, note):
+            self._outputs(row)
+        return zeros
+
+    def _adding(self, tables: Iterable[str], added: Callable[[str, Tensor], Tensor]) -> Messenger:
+        return _AddToLookups({self.means[site]: site for site in tables}, added)
 
     def along(self, x: Tensor, drawn: Values, tables: TableNoise) -> Tensor:
         """J(x) δ for the sites that are `drawn`: how the outputs change on the way to them."""
         steps = {name: drawn[name] - mean for name, mean in self.means.items() if name in drawn}
-        looked_up = {self.means[site]: site for site in tables.scales}
 
         def outputs_at(share: Tensor) -> Tensor:
             moved = {name: self.means[name] + share * step for name, step in steps.items()}
-            noise = _AddToLookups(looked_up, lambda site, ids: share * tables.of(site, ids, drawn))
-            with Substitute({**self.means, **moved}), noise:
+
+            def noise(site: str, ids: Tensor) -> Tensor:
+                return share * tables.of(site, ids, drawn)
+
+            with Substitute({**self.means, **moved}), self._adding(tables.scales, noise):
                 return self._outputs(x)
 
         one = torch.ones((), device=self.model.device)
@@ -186,6 +225,12 @@ class _AddToLookups(Messenger):
         ids, table, _ = msg["args"]
         if site := self.sites.get(table):
             msg["value"] = self.added(site, ids) + msg["value"]
+
+
+def _summed_by_id(gradients: Tensor, ids: Tensor) -> Tensor:
+    """Lookups of one id share their noise, so their gradients, along axis 1, go to one place."""
+    places = torch.searchsorted(ids.sort().values, ids)[:, None].expand_as(gradients)
+    return torch.zeros_like(gradients).scatter_add(1, places, gradients)
 
 
 def _root(covariance: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class PosteriorDraws(Substitute):
         ids, table, _ = msg["args"]
         if site := self.tables.get(table):
             self._drawn_by(self.table_noise.keys, key_name(site))
-            msg["value"] = self.table_noise.of(site, ids, self.drawn) + msg["value"]
+            msg["value"] = self.table_noise.of(site, ids, self.drawn).add_(msg["value"])
 
     def _pyro_matrix(self, msg: Message) -> None:
         [layer] = msg["args"]

@@ -45,7 +45,7 @@ class TableNoise:
         """What the draw adds to the means of these rows."""
         (slope, shift), windows = drawn[key_name(site)], self.windows[site]
         places = (ids.long() * slope + shift) % PRIME % len(windows)
-        return windows[places] * F.embedding(ids, self.scales[site])
+        return F.embedding(places, windows).mul_(F.embedding(ids, self.scales[site]))
 
 
 def key_name(site: str) -> str:

@@ -9,7 +9,7 @@ from helpers import as_dense, random_posterior
 from torch import nn
 
 import pyro_vcl as vcl
-from pyro_vcl.networks.model import linearised
+from pyro_vcl.networks.model import architecture, linearised
 
 
 def with_one(x):
@@ -58,6 +58,46 @@ def test_outputs_have_the_covariance_of_the_jacobian(positions, route, doubles, 
         )
     sampled = learner.predict(x, draws=2000).mean.flatten()
     assert ((sampled - network(*means)).abs() > 0.08 * deviations).any()
+
+
+class Tokens(nn.Module):
+    """One table is looked up twice, and all rows look up the same places of the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(5, 2), nn.Embedding(4, 2)
+
+    def forward(self, ids):
+        tokens = self.words(ids) + self.places(torch.arange(4))
+        return tokens.tanh().sum(1) * self.words(ids[:, 0])
+
+
+@pytest.mark.filterwarnings("error::UserWarning:torch", "error::UserWarning:pyro_vcl")
+def test_large_tables_add_their_covariance_in_closed_form(doubles, monkeypatch):
+    monkeypatch.setattr(architecture, "LARGE_TABLE", 0)
+    network, schedule = vcl.Network(Tokens(), own_head=True), vcl.Schedule(epochs=1)
+    learner = vcl.VCL(network, likelihood=vcl.Gaussian(0.5), schedule=schedule)
+    ids = torch.tensor([[0, 1, 2, 3], [4, 4, 1, 4], [2, 0, 0, 2]])
+    sites = sorted(learner.observe(ids, torch.randn(3, 2)).posterior)
+    assert sorted(learner._state.architecture.large_tables) == sites
+    q = vcl.Posterior(
+        [
+            vcl.Diagonal(s, torch.randn(n, 2), torch.rand(n, 2))
+            for s, n in zip(sites, (4, 5), strict=True)
+        ]
+    )
+    learner._state = replace(learner._state, posterior=q)
+    covariances, root = [], linearised._root
+    monkeypatch.setattr(linearised, "_root", lambda each: covariances.append(each) or root(each))
+    monkeypatch.delattr(linearised._Tangent, "along")
+    learner.predict(ids, linearised=True)
+
+    def plain(places, words):
+        return (words[ids] + places).tanh().sum(1) * words[ids[:, 0]]
+
+    jacobians = torch.autograd.functional.jacobian(plain, tuple(map(q.mean, sites)))
+    roots = [(j * q.stddev(site)).flatten(2) for j, site in zip(jacobians, sites, strict=True)]
+    torch.testing.assert_close(covariances, [sum(each @ each.mT for each in roots)])
 
 
 def test_a_layer_with_no_forward_mode_has_the_tangent_of_its_plain_twin():
