@@ -130,7 +130,7 @@ def _expand(
             fixed.update(SIZES)
         label = {"variant": name} if name else {}
         for point in _points({key: axis for key, axis in grids[name].items() if key not in fixed}):
-            layers = [*_recipes_first([base, point, variant], base.source), flags]
+            layers = [*_recipes_first(base, [point, variant]), flags]
             try:
                 resolution = explain(layers, RunConfig, trusted=imports)
                 config = resolution.config
@@ -150,11 +150,23 @@ def _expand(
     return Sweep(slug(Path(source).stem), title, description, quick, [*runs.values()]), messages
 
 
-def _recipes_first(parts: Sequence[Layer], source: Source) -> list[Document]:
+def _recipes_first(base: Document, parts: Sequence[Layer]) -> list[Document]:
     """The parts of one file, so that no part's recipe overrides what another part says."""
-    recipes = [{"recipe": part["recipe"]} for part in parts if "recipe" in part]
-    settings = [{key: value for key, value in part.items() if key != "recipe"} for part in parts]
-    return [Document(layer, source) for layer in recipes + settings]
+    own = {key: value for key, value in base.items() if key != "recipe"}
+    first = {key: value for key, value in base.items() if key == "recipe"}
+    recipes, settings = zip(*map(_recipes_and_settings, parts), strict=True)
+    return [Document(layer, base.source) for layer in (first, *recipes, own, *settings)]
+
+
+def _recipes_and_settings(layer: Layer) -> tuple[Layer, Layer]:
+    """Each has the `when` sections of `layer`."""
+    recipes, settings = {}, {}
+    for key, value in layer.items():
+        if isinstance(value, Mapping):
+            recipes[key], settings[key] = _recipes_and_settings(value)
+        else:
+            (recipes if key == "recipe" else settings)[key] = value
+    return recipes, settings
 
 
 def _words(report: dict[str, Any], default_title: str) -> tuple[str, str]:

@@ -63,6 +63,8 @@ def test_grids_and_variants_expand_and_flags_override_them():
         ("[variants.a]\nrecipe = 'early-stop'\ngrid = { epochs = [5, 50] }", [5, 50]),
         ("[grid]\nepochs = [5, 50]\n[variants.a]\nrecipe = 'early-stop'", [5, 50]),
         ("epochs = 7\n[variants.a]\nrecipe = 'early-stop'", [7]),
+        ("[grid]\nepochs = [5, 50]\n[variants.a.when.data.benchmark]\nrecipe = 'paper'", [5, 50]),
+        ("[variants.a.when.data.benchmark]\nrecipe = 'paper'", [120]),
         ("epochs = 7\n[grid]\nrecipe = ['early-stop', 'paper']", [7, 7]),
         ("recipe = 'early-stop'\n[variants.a]\n[variants.b]\nrecipe = 'paper'", [10, 120]),
     ],
