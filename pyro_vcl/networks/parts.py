@@ -1,7 +1,7 @@
 """Inputs that come as a dict or a tuple of tensors, such as ids with their mask."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -92,6 +92,16 @@ def as_points(x: Tensor | Parts) -> Tensor:
     dtype = torch.promote_types(x.dtype or torch.float32, torch.float32)
     columns = [tensor.reshape(len(x), -1).to(dtype, copy=True) for tensor in tensors_of(x)]
     return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Parts):
+        yield from value.tensors
+    elif isinstance(value, tuple | list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(part)
 
 
 def takes_one_argument(module: nn.Module) -> bool:

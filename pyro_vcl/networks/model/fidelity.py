@@ -15,13 +15,13 @@ from ...devices import seeded
 from ...errors import InputError, listing
 from ..layers.substitute import Substitute
 from ..likelihoods.classes import Categorical
-from ..parts import called
+from ..parts import called, tensors_in
 from .architecture import Architecture
 from .checkpoints import without_checkpoints
 from .export import plain_trunk
+from .failures import NETWORK_ERRORS, UnfaithfulError, failing_part
 from .modes import buffers_of, training
 from .multi_head import MultiHead
-from .probe import NETWORK_ERRORS, UnfaithfulError, failing_part, tensors_in
 from .readout import arranged, main_output
 from .trunk import first_means
 

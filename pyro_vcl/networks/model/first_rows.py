@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...devices import seeded
-from ..parts import called, joined
+from ..parts import called, joined, tensors_in
 from ..rows.batches import as_float
 from .architecture import Architecture
 from .copying import copy_module
+from .failures import NETWORK_ERRORS, UnfaithfulError
 from .fidelity import require_faithful
-from .probe import NETWORK_ERRORS, UnfaithfulError, tensors_in
 from .trunk import Trunk
 
 CHECKED_ROWS = 4

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .failures import NETWORK_ERRORS
 from .predictive import Draws, Values
-from .probe import NETWORK_ERRORS
 
 MOST_ROWS, MOST_FLOATS = 256, 2**21  # over all the draws of a group
 FEWEST_DRAWS = 4  # a smaller group is slower than a loop

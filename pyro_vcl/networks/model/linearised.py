@@ -22,10 +22,10 @@ from ...core.posterior import Diagonal, Posterior
 from ..layers.affine import affine
 from ..layers.substitute import Recorder, Substitute
 from ..parts import Parts, tensors_of
+from .failures import NETWORK_ERRORS
 from .groups import MOST_FLOATS, group_size, in_groups, transformable
 from .multi_head import MultiHead
 from .predictive import Draws, Values
-from .probe import NETWORK_ERRORS
 from .table_noise import TableNoise, large_tables
 
 MOST_OUTPUTS = 32  # with more, a backward pass for each costs more than a tangent for each draw

@@ -1,11 +1,10 @@
 """Running two rows through a user's trunk, to see how it behaves."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -20,30 +19,16 @@ from ..layers.affine import Dense, Layer
 from ..layers.embedding import Embedding
 from ..layers.norms import Statistics, TaskNorm
 from ..layers.substitute import Substitute
-from ..parts import Parts, RowShape, Shape, called, joined, row_shape
+from ..parts import Parts, RowShape, Shape, called, joined, row_shape, tensors_in
 from ..rows.batches import as_float
 from .checkpoints import without_checkpoints
 from .copying import copy_module
+from .failures import NETWORK_ERRORS, UnfaithfulError, failing_part
 from .modes import DROPOUTS, training, warn_of_lost_dropout
 from .readout import arranged, ends_in_sigmoid, ends_in_softmax, main_output, output_keys
 from .trunk import Trunk, holder_of, layers_by_site, norms_of
 
-NETWORK_ERRORS = (RuntimeError, ValueError, LookupError, AttributeError, TypeError, AssertionError)
 EMBEDDINGS = (Embedding, nn.Embedding, nn.EmbeddingBag)
-
-
-class UnfaithfulError(InputError):
-    """Our copy does not compute what the user's module does on these `rows`."""
-
-    def __init__(self, difference: str, rows: Any) -> None:
-        super().__init__(
-            f"The learner's copy of the network {difference}, unlike your own module. Freeze that "
-            "part, or keep its state in buffers and reach its parameters only by their names."
-        )
-        self.difference, self.rows = difference, rows
-
-    def __reduce__(self) -> tuple[Any, ...]:  # for a worker's process to raise
-        return type(self), (self.difference, None)
 
 
 class Wanted(NamedTuple):
@@ -356,16 +341,6 @@ class _Probe:
         return traits, output
 
 
-def failing_part(error: BaseException, parts: Iterable[tuple[str, nn.Module]]) -> str:
-    """The name of the innermost of `parts` that was running when `error` arose."""
-    names = {id(module): name for name, module in parts}
-    frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    running = [
-        names.get(id(f.f_locals.get("self"))) for f in frames if f.f_code.co_name == "forward"
-    ]
-    return next((repr(name) for name in reversed(running) if name), "the trunk's own forward")
-
-
 def _leaves(output: Tensor) -> set[Tensor]:
     """The tensors that a gradient of `output` would reach."""
     seen, waiting = set(), [output.grad_fn]
@@ -374,16 +349,6 @@ def _leaves(output: Tensor) -> set[Tensor]:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Parts):
-        yield from value.tensors
-    elif isinstance(value, tuple | list | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(part)
 
 
 def _edits(value: object) -> int:

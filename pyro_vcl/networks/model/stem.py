@@ -14,7 +14,7 @@ from ..layers.affine import affine
 from ..parts import called
 from ..rows.batches import Data, as_float, count_rows
 from ..rows.lazy import LazyRows
-from .probe import NETWORK_ERRORS
+from .failures import NETWORK_ERRORS
 
 
 @contextmanager
