@@ -1,4 +1,14 @@
-"""A model's record of its updates. docs/formats.md lists the fields."""
+"""A model's record of its updates. docs/formats.md lists the keys that users read.
+
+The others are:
+    id: A random number, by which a merge tells copies' batches apart.
+    fingerprint, residue, slack, weighing: The parts of its `Fingerprint`, which covers any rows
+        that were left out too. `hashed` says whether that is over "each row" or the "sorted rows".
+    weight, late_columns: Its column of weights, and those in use that came after the first batch.
+    labels: A regression's least and greatest.
+    misses: A regression's rows, and the labels outside their 90% intervals: within the ranges
+        learned, and then outside them. `None` after a merge, or if an earlier batch was unlearned.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime

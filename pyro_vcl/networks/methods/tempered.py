@@ -13,7 +13,9 @@ from .curvature import NoisyRecorder, fisher_rows, squared_gradients
 class AutoTempered(AutoMeanField):
     """SVI finds the means. The Fisher information, times λ, then sets the basis and the variances.
 
-    Unlike `AutoKronecker`, it must be tuned for each problem, together with the prior.
+    Unlike `AutoKronecker`, it must be tuned for each problem, together with the prior. It has only
+    the basis of the inputs, draws noise in its fit, and predicts by sampling. With λ and the
+    temperature at 1, its variances are at the ELBO's Gauss-Newton optimum.
 
     Args:
         model: The network, which `VCL` passes in.
