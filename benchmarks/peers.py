@@ -1,9 +1,11 @@
 """What one would otherwise use, for `speed.py`. A function that returns a `Call` sets up a step."""
 
-from collections.abc import Sequence
+import importlib.util
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pyro
@@ -15,8 +17,15 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule, PyroSample
 from timing import Call
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 ROWS = 12_000  # in a task
+
+
+def is_installed(module: str) -> bool:
+    if not (found := importlib.util.find_spec(module)):
+        print(f"{module} is not installed, so it is left out.")
+    return bool(found)
 
 
 def dense(*widths: int) -> nn.Sequential:
@@ -64,6 +73,55 @@ def tyxe(widths: Sequence[int], x: Tensor, y: Tensor) -> Call:
             return svi.step((x,), y)
 
     return _with_own_store(step)
+
+
+def laplace(widths: Sequence[int], x: Tensor, y: Tensor, steps: int) -> Callable[[Tensor], Tensor]:
+    """Fit the means and then the Kronecker factors, and return the linearised predictive."""
+    from laplace import Laplace
+
+    network = dense(*widths).to(x.device)
+    optimizer = torch.optim.Adam(network.parameters())
+    for rows in torch.randint(len(x), (steps, 256), device=x.device):
+        optimizer.zero_grad()
+        F.cross_entropy(network(x[rows]), y[rows]).backward()
+        optimizer.step()
+    posterior = Laplace(network, "classification", "all", "kron")
+    posterior.fit(DataLoader(TensorDataset(x, y), 256))
+    return lambda x: torch.cat([posterior(part, link_approx="mc") for part in x.split(32)])
+
+
+def _numpyro_fit(steps: int = 1000) -> Callable[..., tuple[Any, Any]]:
+    """From a batch and a prior's mean and root to the posterior's. Its first call compiles it."""
+    import jax
+    import numpyro
+    from numpyro import distributions, infer
+
+    def model(x, y, *prior):
+        normal = distributions.MultivariateNormal(prior[0], scale_tril=prior[1])
+        weights = numpyro.sample("weights", normal)
+        numpyro.sample("y", distributions.Bernoulli(logits=x @ weights), obs=y)
+
+    @jax.jit
+    def fit(*arguments):
+        start = infer.init_to_value(values={"weights": arguments[2]})
+        guide = infer.autoguide.AutoMultivariateNormal(model, init_loc_fn=start)
+        optimizer = numpyro.optim.Adam(lambda step: 0.02 * (1 - step / steps))
+        svi = infer.SVI(model, guide, optimizer, infer.Trace_ELBO())
+        params = svi.run(jax.random.key(0), steps, *arguments, progress_bar=False).params
+        return params["auto_loc"], params["auto_scale_tril"]
+
+    return fit
+
+
+class NumPyroLogistic:
+    """A logistic regression's stream, under a full Gaussian."""
+
+    def __init__(self, inputs: int) -> None:
+        self.mean, self.root, self._fit = torch.zeros(inputs), torch.eye(inputs), _numpyro_fit()
+
+    def observe(self, x: Tensor, y: Tensor) -> None:
+        found = self._fit(*(each.numpy() for each in (x, y, self.mean, self.root)))
+        self.mean, self.root = (torch.tensor(np.asarray(each)) for each in found)
 
 
 class StockNetwork(PyroModule):

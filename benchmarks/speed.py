@@ -9,17 +9,16 @@ import warnings
 import click
 import pyro
 import torch
-from speed_networks import files, libraries, predictions, rehearsal, steps
+from speed_any_model import any_model
+from speed_networks import files, laplace, libraries, predictions, rehearsal, steps
 from speed_release import release
 from speed_tables import commands, tables
 from timing import Timing, print_table
 
 from pyro_vcl.devices import resolve_device
 
-PARTS = {
-    part.__name__: part
-    for part in (steps, rehearsal, libraries, predictions, release, tables, files, commands)
-}
+NETWORKS = steps, rehearsal, libraries, laplace, predictions, files
+PARTS = {part.__name__: part for part in (*NETWORKS, any_model, release, tables, commands)}
 
 
 def show(title: str, timings: list[Timing]) -> None:

@@ -1,7 +1,6 @@
 """The jobs of `VCL` for `speed.py`, on made-up rows. Each is timed on a second task."""
 
 import copy
-import importlib.util
 import statistics
 import tempfile
 import time
@@ -150,10 +149,8 @@ def libraries(device: torch.device, only: str) -> Iterator[Timing]:
     """The default guide on two dense layers, beside other Bayesian libraries."""
     makers = {"stock Pyro": peers.stock_pyro}
     for module, make in {"tyxe": peers.tyxe, "posteriors": peers.posteriors_diag}.items():
-        if importlib.util.find_spec(module):
+        if peers.is_installed(module):
             makers[f"`{module}`"] = make
-        else:
-            print(f"{module} is not installed, so it is left out.")
     widths, dense = (784, 256, 256, 2), TWO_LAYERS
     learner = taught(dense, "normal", device)
     for batch, precision in ((256, "full"), (256, "auto"), (4000, "auto")):
@@ -172,6 +169,19 @@ def libraries(device: torch.device, only: str) -> Iterator[Timing]:
     yield contest("Predicting 10,000 rows", ours, "Pyro's `Predictive`", stock, 0.5)
     ours, plain = partial(kcenter, x, y, 200), partial(peers.kcenter, x.cpu().numpy() / 255, 200)
     yield contest("K-center, 200 of 10,000 images", ours, "NumPy", plain, 0.5)
+
+
+def laplace(device: torch.device, _only: str) -> Iterator[Timing]:
+    """The Kronecker guide on two dense layers. Both take 517 steps, as it does by default."""
+    if not peers.is_installed("laplace"):
+        return
+    x, y = task(TWO_LAYERS, peers.ROWS, device)
+    blank = partial(vcl.VCL, TWO_LAYERS.network(), guide="kronecker", device=device)
+    fit = partial(peers.laplace, (784, 256, 256, 2), as_plain(x), y, steps=517)
+    yield contest("A task: `kronecker`", lambda: blank().observe(x, y), "laplace-torch", fit, 0.5)
+    ours = partial(taught(TWO_LAYERS, "kronecker", device).predict, x[:MANY_ROWS])
+    theirs = partial(fit(), as_plain(x[:MANY_ROWS]))
+    yield contest(f"Predicting {MANY_ROWS} rows: `kronecker`", ours, "laplace-torch", theirs, 0.5)
 
 
 def predictions(device: torch.device, only: str) -> Iterator[Timing]:
