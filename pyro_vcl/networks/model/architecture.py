@@ -122,13 +122,17 @@ class Architecture:
         return self.traits.input_shape
 
     @property
-    def chunk_rows(self) -> int:
-        """How many rows a pass without gradients should take at a time."""
+    def widest_activation(self) -> int:
+        """The floats of one row, in the part of the network that has the most."""
         traits = self.traits
         heads = [*self.head_widths, *(self.heads.values() if traits.feature_axis else ())]
         heads = [traits.positions * width for width in heads]
-        widest = max(*traits.trunk_sizes, *heads, max(traits.stem_sizes) // 4)
-        return min(max(CHUNK_FLOATS // widest, 16), 4096)
+        return max(*traits.trunk_sizes, *heads, max(traits.stem_sizes) // 4)
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows a pass without gradients should take at a time."""
+        return min(max(CHUNK_FLOATS // self.widest_activation, 16), 4096)
 
     def head_number(self, head: str) -> int:
         return list(self.heads).index(head)

@@ -1,4 +1,4 @@
-"""Running a few rows through many drawn networks at once, as Python costs more than the maths."""
+"""Running rows through many drawn networks at once, which saves Python's time for each."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .failures import NETWORK_ERRORS
 from .predictive import Draws, Values
 
-MOST_ROWS, MOST_FLOATS = 256, 2**21  # over all the draws of a group
+MOST_FLOATS = 2**21  # drawn for a group
 FEWEST_DRAWS = 4  # a smaller group is slower than a loop
 
 
-def group_size(rows: int, chunk_rows: int, drawn: Values) -> int:
-    """How many draws like `drawn` to run together."""
+def group_size(most: int, drawn: Values) -> int:
+    """How many draws like `drawn` to run together, if the rows leave room for `most`."""
     floats = max(sum(value.numel() for value in drawn.values()), 1)
-    size = min(min(MOST_ROWS, chunk_rows) // rows, MOST_FLOATS // floats)
+    size = min(most, MOST_FLOATS // floats)
     return size if size >= FEWEST_DRAWS else 1
 
 

@@ -20,6 +20,7 @@ from .table_noise import TableNoise, key_name, large_tables
 
 # Drawing a weight costs as much as using it for 250 rows, and drawing outputs doubles the products.
 LARGE_LAYER = 2**17  # weights, from which drawing them all would keep one row waiting for 0.1 s
+GROUP_ROWS = 256  # over all its draws. With more, the maths costs more than Python does
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Sampled:
                 for site in filter(model.active.__contains__, of_likelihood):
                     shared.value(site)
                 yield Draws(outputs[None], [shared.drawn])
-            size = group_size(len(chunk), architecture.chunk_rows, shared.drawn)
+            size = group_size(min(GROUP_ROWS, architecture.chunk_rows) // len(chunk), shared.drawn)
             shared.runs_singly = size == 1
             yield from in_groups(run, (shared.draw() for _ in range(self.draws - alone)), size)
 

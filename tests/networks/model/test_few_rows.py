@@ -46,13 +46,13 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("guide", ["normal", "kronecker"])
+@pytest.mark.parametrize(("guide", "outputs"), [("normal", 2), ("kronecker", 2), ("kronecker", 40)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_row_alone_is_predicted_as_it_is_among_many(kind, guide, doubles):
+def test_a_row_alone_is_predicted_as_it_is_among_many(kind, guide, outputs, doubles):
     network, rows = KINDS[kind]
     learner = vcl.VCL(network(), guide=guide, likelihood=vcl.Gaussian(), schedule=BRIEF)
     x = rows(100)
-    learner.observe(x, torch.randn(100, 2))
+    learner.observe(x, torch.randn(100, outputs))
     alone, among = (learner.predict(each, draws=12, seed=0) for each in (x[:1], x))
     assert (among.epistemic_stddev > 0).all()
     for field, value in vars(alone).items():
@@ -72,7 +72,8 @@ def test_draws_share_a_pass_unless_the_network_branches_on_them(is_linearised, m
         passes.append(Reader.passes)
     torch.testing.assert_close(*found)
     assert passes[0] == 2
-    assert passes[1] > 30
+    # A tangent runs the mean network, so a branch on its values is the same for every draw.
+    assert passes[1] == 2 if is_linearised else passes[1] > 30
 
 
 @pytest.mark.parametrize("large", [0, 10**6])

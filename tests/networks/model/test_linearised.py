@@ -25,12 +25,14 @@ class AtEachPosition(nn.Module):
         return self.layer(x.view(-1, 2, 2)).tanh().flatten(1)
 
 
-@pytest.mark.parametrize("route", ["closed form", "tangents", "whole networks"])
+@pytest.mark.parametrize("route", ["closed form", "tangents", "many outputs", "whole networks"])
 @pytest.mark.parametrize("positions", [1, 2])
 def test_outputs_have_the_covariance_of_the_jacobian(positions, route, doubles, monkeypatch):
     whole_networks = route == "whole networks"
     if route == "tangents":
         monkeypatch.setattr(linearised, "JACOBIAN_FOR_A_DRAW", 0)
+    if route == "many outputs":
+        monkeypatch.setattr(linearised, "MOST_OUTPUTS", 1)
     trunk = AtEachPosition() if positions == 2 else nn.Sequential(nn.Linear(4, 3), nn.Tanh())
     learner = vcl.VCL(trunk, likelihood=vcl.Gaussian(0.5), schedule=vcl.Schedule(epochs=1))
     x = torch.randn(3, 4)
@@ -89,7 +91,7 @@ def test_large_tables_add_their_covariance_in_closed_form(doubles, monkeypatch):
     learner._state = replace(learner._state, posterior=q)
     covariances, root = [], linearised._root
     monkeypatch.setattr(linearised, "_root", lambda each: covariances.append(each) or root(each))
-    monkeypatch.delattr(linearised._Tangent, "along")
+    monkeypatch.delattr(linearised.Tangent, "along")
     learner.predict(ids, linearised=True)
 
     def plain(places, words):
