@@ -60,11 +60,14 @@ class Kind(NamedTuple):
     prediction: float = 1.0
     guides: tuple[str, ...] = GUIDES
     batch: int = 256
+    classes: int = 2
 
 
 TWO_LAYERS = Kind(partial(vcl.mlp, 784, 256, 256), pixels(784))
 KINDS = {
     "dense": Kind(partial(vcl.mlp, 784, 256), pixels(784)),
+    "two dense": TWO_LAYERS,
+    "100 classes": TWO_LAYERS._replace(classes=100, guides=GUIDES[::2]),
     "wide dense": Kind(partial(vcl.mlp, 784, 1024, 1024), pixels(784), guides=GUIDES[::2]),
     "cnn": Kind(partial(vcl.cnn, (3, 32, 32)), pixels(3, 32, 32), batch=64),
     "GRU": Kind(GRU, pixels(784), prediction=0.5),
@@ -76,7 +79,7 @@ KINDS = {
 
 
 def task(kind: Kind, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    return kind.rows(rows).to(device), torch.arange(rows, device=device) % 2
+    return kind.rows(rows).to(device), torch.arange(rows, device=device) % kind.classes
 
 
 def as_plain(x: Tensor) -> Tensor:
@@ -186,8 +189,8 @@ def laplace(device: torch.device, _only: str) -> Iterator[Timing]:
 
 def predictions(device: torch.device, only: str) -> Iterator[Timing]:
     @torch.no_grad()
-    def passes(module: nn.Module, x: Tensor) -> None:
-        for _ in range(100):
+    def passes(module: nn.Module, x: Tensor, count: int = 100) -> None:
+        for _ in range(count):
             module(x)
 
     for label, kind, learner in learners(device, only):
@@ -199,6 +202,10 @@ def predictions(device: torch.device, only: str) -> Iterator[Timing]:
             )
             job = f"Predicting {rows:,} row{'s' * (rows > 1)}: {label}"
             yield contest(job, ours, "100 plain forward passes", plain, target)
+        if kind is KINDS["dense"]:
+            ours = partial(learner.predict, x[:1], draws=0)
+            plain = partial(passes, learner.as_module(), as_plain(x[:1]), 1)
+            yield contest(f"One row, by the mean: {label}", ours, "one forward pass", plain, 10)
 
 
 def files(device: torch.device, only: str) -> Iterator[Timing]:

@@ -251,6 +251,8 @@ class VCL:
             progress: As for `observe`, with the phase `"refine"`.
         """
         head = self._known_head(head)
+        if not self._state.memory:  # which spares a quick prediction the cost of isolation
+            return self.posterior
         with self._isolated("refine", head):
             refined = self._refined  # a callback that changes a setting replaces this dict
             if head not in refined:

@@ -46,8 +46,8 @@ def _distribution(
 class MultiHead(PyroModule):
     """The trunk and `heads`, with `prior` as the `PyroSample` prior of each site that it covers.
 
-    Each fit and each prediction builds its own. Other heads are left out, unless a joint factor
-    ties them to one of these sites. Its objective is the ELBO and its `terms`.
+    Each fit builds its own. Other heads are left out, unless a joint factor ties them to one of
+    these sites. Its objective is the ELBO and its `terms`.
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import pyro
 import pyro.distributions as dist
@@ -21,6 +22,8 @@ from .multi_head import MultiHead
 MOST_DRAWS = 10**6
 
 Values = Mapping[str, Tensor]
+
+_last_models: WeakKeyDictionary[Posterior, tuple[str, MultiHead]] = WeakKeyDictionary()
 
 
 class Draws(NamedTuple):
@@ -58,7 +61,6 @@ def predictive(
     keep_outputs: bool = False,
 ) -> Prediction:
     """Average the likelihood over the draws of `push`."""
-    posterior = posterior.covering(architecture.sites([head]))
     chunks = (as_float(part.to(architecture.device)) for part in x.split(architecture.chunk_rows))
     kept: list[list[Tensor]] = []  # by chunk, then group of draws
 
@@ -70,14 +72,27 @@ def predictive(
             yield group
 
     with pyro.validation_enabled(False):
-        model = MultiHead(architecture, posterior, [head])
-        by_chunk = push(model, posterior, head, chunks)
+        model = _model_for(architecture, posterior, head)
+        by_chunk = push(model, posterior.covering(architecture.sites([head])), head, chunks)
         parts = [_average(model, head, keeping(groups)) for groups in by_chunk]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
     prediction = type(parts[0])(*map(torch.cat, columns))
     if keep_outputs:
         vars(prediction)["outputs"] = torch.cat([torch.cat(groups) for groups in kept], 1)
     return prediction
+
+
+def _model_for(architecture: Architecture, posterior: Posterior, head: str) -> MultiHead:
+    """Building it costs more than running a row, so the last one is used again.
+
+    A user's network might remember its earlier rows, so each prediction has a new copy of that.
+    """
+    last_head, model = _last_models.get(posterior, (None, None))
+    if model is None or last_head != head or model.architecture is not architecture:
+        model = MultiHead(architecture, posterior.covering(architecture.sites([head])), [head])
+        if architecture.trunk.is_builtin and not architecture.trunk.frozen_parts:
+            _last_models[posterior] = head, model
+    return model
 
 
 def _average(model: MultiHead, head: str, groups: Iterator[Draws]) -> Prediction:

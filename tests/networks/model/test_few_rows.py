@@ -1,6 +1,10 @@
 """The quick paths of predictions and steps, against the plain ones and against closed forms."""
 
+import gc
+import weakref
+from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -185,3 +189,41 @@ def test_every_tensor_is_on_the_learners_device(kind, guide, device):
         probs = learner.observe(x, y, "second").predict(x[:1], "first", draws=9).probs
     assert probs.device.type == device
     assert float(probs.sum()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
+@pytest.mark.parametrize("kind", ["dense", "cnn"])
+def test_a_prediction_does_not_depend_on_those_before_it(kind, guide):
+    network, rows = KINDS[kind]
+    learner, x = vcl.VCL(network(), guide=guide, schedule=BRIEF), rows(20)
+    for head, classes in (("a", 2), ("b", 3), ("a", 2)):
+        learner.observe(x, torch.arange(20) % classes, head)
+        for asked, count, draws in product(learner.heads, (1, 20), (9, 0)):
+            given = {"x": x[:count], "head": asked, "draws": draws, "seed": 0}
+            assert learner.predict(**given).probs.equal(deepcopy(learner).predict(**given).probs)
+
+
+def test_a_network_that_remembers_its_rows_starts_each_prediction_afresh():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.calls = nn.Linear(2, 2), 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.layer(x) + (self.calls > 50)
+
+    x = torch.randn(20, 2)
+    learner = vcl.VCL(Remembering(), schedule=BRIEF).observe(x, x[:, 0] > 0)
+    first, *later = (learner.predict(x, draws=0).probs for _ in range(60))
+    assert all(map(first.equal, later))
+
+
+def test_a_prediction_keeps_no_old_posterior_alive():
+    x = torch.randn(20, 2)
+    learner = vcl.VCL(vcl.mlp(2, 3), schedule=BRIEF).observe(x, x[:, 0] > 0)
+    learner.predict(x)
+    old = weakref.ref(learner.posterior["trunk.0.weight"])
+    learner.observe(x, x[:, 0] > 0)
+    gc.collect()
+    assert old() is None
