@@ -66,6 +66,7 @@ class Kind(NamedTuple):
 TWO_LAYERS = Kind(partial(vcl.mlp, 784, 256, 256), pixels(784))
 KINDS = {
     "dense": Kind(partial(vcl.mlp, 784, 256), pixels(784)),
+    "small dense": Kind(partial(vcl.mlp, 20, 64), lambda rows: torch.randn(rows, 20)),
     "two dense": TWO_LAYERS,
     "100 classes": TWO_LAYERS._replace(classes=100, guides=GUIDES[::2]),
     "wide dense": Kind(partial(vcl.mlp, 784, 1024, 1024), pixels(784), guides=GUIDES[::2]),
