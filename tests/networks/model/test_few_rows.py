@@ -186,9 +186,11 @@ def test_every_tensor_is_on_the_learners_device(kind, guide, device):
     x, y = rows(20), torch.arange(20) % 2
     learner.observe(x, y, "first")
     with torch.device("meta"):
-        probs = learner.observe(x, y, "second").predict(x[:1], "first", draws=9).probs
-    assert probs.device.type == device
-    assert float(probs.sum()) == pytest.approx(1)
+        learner.observe(x, y * linearised.MOST_OUTPUTS, "many classes")
+        found = [learner.predict(x[:1], head, draws=9).probs for head in learner.heads]
+    for probs in found:
+        assert probs.device.type == device
+        assert float(probs.sum()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("guide", ["normal", "eigen", "kronecker"])
