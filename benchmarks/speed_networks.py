@@ -64,13 +64,15 @@ class Kind(NamedTuple):
 
 
 TWO_LAYERS = Kind(partial(vcl.mlp, 784, 256, 256), pixels(784))
+CNN = Kind(partial(vcl.cnn, (3, 32, 32)), pixels(3, 32, 32), batch=64)
 KINDS = {
     "dense": Kind(partial(vcl.mlp, 784, 256), pixels(784)),
     "small dense": Kind(partial(vcl.mlp, 20, 64), lambda rows: torch.randn(rows, 20)),
     "two dense": TWO_LAYERS,
     "100 classes": TWO_LAYERS._replace(classes=100, guides=GUIDES[::2]),
     "wide dense": Kind(partial(vcl.mlp, 784, 1024, 1024), pixels(784), guides=GUIDES[::2]),
-    "cnn": Kind(partial(vcl.cnn, (3, 32, 32)), pixels(3, 32, 32), batch=64),
+    "cnn": CNN,
+    "cnn of 10 classes": CNN._replace(classes=10, guides=GUIDES[2:]),
     "GRU": Kind(GRU, pixels(784), prediction=0.5),
     "LSTM": Kind(LSTM, pixels(784)),
     "transformer": Kind(Transformer, pixels(784), step=1.4),

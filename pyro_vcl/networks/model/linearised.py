@@ -74,7 +74,8 @@ class Linearised:
                 return outputs + tangent.along(drawn, tables, deviations)
 
             first = draw()
-            floats = max(len(chunk) * architecture.widest_activation, centre.numel())
+            widest = len(chunk) * architecture.widest_activation
+            floats = max(widest, centre.numel(), tangent.scores.largest)
             size = group_size(GROUP_FLOATS // floats, first)
             return in_groups(run, chain([first], (draw() for _ in range(self.draws - 1))), size)
 

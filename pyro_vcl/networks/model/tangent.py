@@ -20,6 +20,7 @@ from .failures import NETWORK_ERRORS
 from .groups import MOST_FLOATS, transformable
 from .multi_head import MultiHead
 from .predictive import Values
+from .scores import ScoreSizes
 from .table_noise import TableNoise
 
 NUDGE = 0.02  # of a draw, in a finite difference
@@ -38,6 +39,7 @@ class Tangent:
         marginals = {name: posterior[name].marginal(name) for name in model.active}
         self.means = {name: mean for name, (mean, _) in marginals.items()}
         self.scales = {name: scale for name, (_, scale) in marginals.items()}
+        self.scores = ScoreSizes()  # of the mean network's pass
 
     def _outputs(self, row: Any = None) -> Tensor:
         """Of the chunk, or of a `row` of it."""
@@ -50,7 +52,7 @@ class Tangent:
 
     def with_deviations(self, sites: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean network's outputs, and the deviations of these dense layers' own."""
-        with Recorder(self.means) as recorder:
+        with Recorder(self.means) as recorder, self.scores:
             outputs = self._outputs()
         records = (record for record in recorder.records if record.layer.site in sites)
         return outputs.detach(), {each.layer.site: self._deviations(each) for each in records}
@@ -60,7 +62,7 @@ class Tangent:
 
         For deviations d and gradients g, each adds Σⱼ gₖⱼ gₗⱼ dⱼ² to outputs k and l.
         """
-        with Recorder(self.means) as recorder, torch.set_grad_enabled(bool(sites)):
+        with Recorder(self.means) as recorder, self.scores, torch.set_grad_enabled(bool(sites)):
             outputs = self._outputs()
         records = [record for record in recorder.records if record.layer.site in sites]
         rows, count = outputs.shape[:-1].numel(), outputs.shape[-1]
@@ -110,6 +112,7 @@ class Tangent:
             return reduce(torch.add, (root.flatten(1) @ root.flatten(1).T for root in roots))
 
         floats = sum(map(Tensor.numel, chain(values.values(), *offsets.values())))
+        floats += self.scores.largest // len(x)
         entries = self.model.architecture.heads[self.head] * floats
         with transformable():
             by_row = torch.vmap(covariance, chunk_size=max(2 * MOST_FLOATS // entries, 1))

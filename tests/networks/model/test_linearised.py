@@ -123,3 +123,30 @@ def test_only_a_posterior_from_a_curvature_is_linearised_by_default(guide, defau
     usual = learner.observe(x, x[:, 0] > 0).predict(x, seed=0).probs
     assert usual.equal(learner.predict(x, linearised=default, seed=0).probs)
     assert not usual.equal(learner.predict(x, linearised=not default, seed=0).probs)
+
+
+class Attending(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.layer = how, nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        if self.how == "by hand":
+            x = self.layer(x, x[:, :1], x[:, :1])[0] + x
+            heads = x.unflatten(2, (2, 2)).transpose(1, 2)
+            return ((heads @ heads.mT).softmax(-1) @ heads).mean(2).flatten(1)
+        return self.layer(x, x, x, need_weights=self.how == "with weights")[0].mean(1)
+
+
+@pytest.mark.parametrize("how", ["fused", "with weights", "by hand"])
+def test_long_rows_share_a_pass_with_fewer_draws(how, monkeypatch):
+    """Their scores outgrow every activation, and the first task's rows may have been short."""
+    monkeypatch.setattr(linearised, "JACOBIAN_FOR_A_DRAW", 0)
+    monkeypatch.setattr(linearised, "GROUP_FLOATS", 2**17)
+    sizes, in_groups = [], linearised.in_groups
+    monkeypatch.setattr(linearised, "in_groups", lambda *a: sizes.append(a[2]) or in_groups(*a))
+    learner = vcl.VCL(Attending(how), guide="kronecker", schedule=vcl.Schedule(epochs=1))
+    learner.observe(torch.randn(8, 3, 4), torch.arange(8) % 2)
+    rows, heads, length = 4, 2, 32
+    learner.predict(torch.randn(rows, length, 4), draws=4)
+    assert sizes[-1] == 2**17 // (rows * heads * length**2)
