@@ -251,18 +251,15 @@ class VCL:
             progress: As for `observe`, with the phase `"refine"`.
         """
         head = self._known_head(head)
-        if not self._state.memory:  # which spares a quick prediction the cost of isolation
-            return self.posterior
-        with self._isolated("refine", head):
+        with self._exclusive():
             refined = self._refined  # a callback that changes a setting replaces this dict
             if head not in refined:
                 try:
-                    posterior = recursion.refine(self._spec, self._state, head, progress or _silent)
+                    with self._isolated("refine", head):
+                        arguments = self._spec, self._state, head, progress or _silent
+                        refined[head] = recursion.refine(*arguments)
                 except DivergenceError as error:
                     raise DivergenceError(f"The refinement of {head!r} {error}") from None
-                if posterior is self.posterior:  # there was nothing to refine on
-                    return posterior
-                refined[head] = posterior
             return refined[head]
 
     def predict(
@@ -388,7 +385,9 @@ class VCL:
     def _serialise(self, notes: Notes) -> bytes:
         with self._exclusive():
             spec = replace(self._spec.resolved(), schedule=self.schedule)
-            return vcl_file.serialise(spec, self._state, self._refined, notes)
+            # A head that had nothing to refine on has the posterior itself.
+            refined = {head: q for head, q in self._refined.items() if q is not self.posterior}
+            return vcl_file.serialise(spec, self._state, refined, notes)
 
     @classmethod
     def load(

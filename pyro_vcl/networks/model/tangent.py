@@ -46,15 +46,18 @@ class Tangent:
         stemmed, rows = (self.stemmed, len(self.x)) if row is None else (self.model.stemmed(row), 1)
         return self.model.head_outputs(self.head, self.model.features(self.head, stemmed, rows))[0]
 
+    def _mean_pass(self, sites: Collection[str]) -> tuple[Tensor, list[Record]]:
+        with Recorder(self.means) as recorder, self.scores:
+            outputs = self._outputs()
+        return outputs, [record for record in recorder.records if record.layer.site in sites]
+
     def _deviations(self, record: Record) -> Tensor:
         """Of a dense layer's outputs: √(a²ᵀS), for inputs a and variances S."""
         return affine(record.inputs.square(), self.scales[record.layer.site].square()).sqrt_()
 
     def with_deviations(self, sites: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean network's outputs, and the deviations of these dense layers' own."""
-        with Recorder(self.means) as recorder, self.scores:
-            outputs = self._outputs()
-        records = (record for record in recorder.records if record.layer.site in sites)
+        outputs, records = self._mean_pass(sites)
         return outputs.detach(), {each.layer.site: self._deviations(each) for each in records}
 
     def with_covariance(self, sites: Collection[str]) -> tuple[Tensor, Tensor]:
@@ -62,9 +65,8 @@ class Tangent:
 
         For deviations d and gradients g, each adds Σⱼ gₖⱼ gₗⱼ dⱼ² to outputs k and l.
         """
-        with Recorder(self.means) as recorder, self.scores, torch.set_grad_enabled(bool(sites)):
-            outputs = self._outputs()
-        records = [record for record in recorder.records if record.layer.site in sites]
+        with torch.set_grad_enabled(bool(sites)):
+            outputs, records = self._mean_pass(sites)
         rows, count = outputs.shape[:-1].numel(), outputs.shape[-1]
         covariance = outputs.new_zeros(rows, count, count)
         recorded, units = [record.output for record in records], outputs.new_ones(count).diag()

@@ -80,6 +80,18 @@ def test_draws_share_a_pass_unless_the_network_branches_on_them(is_linearised, m
     assert passes[1] == 2 if is_linearised else passes[1] > 30
 
 
+@pytest.mark.parametrize("outputs", [2, 40])
+@pytest.mark.parametrize("kind", KINDS)
+def test_tangents_in_a_group_equal_those_in_a_loop(kind, outputs, monkeypatch, doubles):
+    monkeypatch.setattr(linearised, "JACOBIAN_FOR_A_DRAW", 0)
+    network, rows = KINDS[kind]
+    learner, x = vcl.VCL(network(), guide="kronecker", schedule=BRIEF), rows(40)
+    learner.observe(x, torch.arange(40) % outputs)
+    together = learner.predict(x[:3], draws=6, seed=0).probs
+    monkeypatch.setattr(linearised, "GROUP_FLOATS", 0)
+    torch.testing.assert_close(learner.predict(x[:3], draws=6, seed=0).probs, together)
+
+
 @pytest.mark.parametrize("large", [0, 10**6])
 def test_later_layers_have_the_moments_of_drawn_weights(large, monkeypatch):
     monkeypatch.setattr(sampling, "LARGE_LAYER", large)
